@@ -1,0 +1,49 @@
+"""Run Gemma on your own machine. The names listed here are the public interface; every submodule is private."""
+
+from gemmule.api.bench import Benchmark, bench
+from gemmule.api.conversation import Conversation
+from gemmule.api.inspection import ModelInfo, inspect
+from gemmule.api.loading import load
+from gemmule.api.model import Model
+from gemmule.api.results import Completion, Piece
+from gemmule.api.stream import Stream
+from gemmule.api.verification import Verification, verify
+from gemmule.engine.sampler import TokenLogprob
+from gemmule.errors import (
+    ContextError,
+    GemmuleError,
+    HubError,
+    ModelFileError,
+    OptionError,
+    OutOfMemoryError,
+    PromptError,
+    StateError,
+    UnsupportedError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Benchmark",
+    "Completion",
+    "ContextError",
+    "Conversation",
+    "GemmuleError",
+    "HubError",
+    "Model",
+    "ModelFileError",
+    "ModelInfo",
+    "OptionError",
+    "OutOfMemoryError",
+    "Piece",
+    "PromptError",
+    "StateError",
+    "Stream",
+    "TokenLogprob",
+    "UnsupportedError",
+    "Verification",
+    "bench",
+    "inspect",
+    "load",
+    "verify",
+]

@@ -1,0 +1,3 @@
+from gemmule.cli import main
+
+main()

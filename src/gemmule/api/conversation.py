@@ -1,0 +1,102 @@
+"""A chat that remembers."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left
+from typing import TYPE_CHECKING, Any
+
+from gemmule.api import notices
+from gemmule.api.requests import Generation
+from gemmule.api.results import Completion
+from gemmule.api.stream import Stream
+from gemmule.errors import PromptError, StateError
+from gemmule.prompts.messages import Turn
+
+if TYPE_CHECKING:
+    from gemmule.api.model import Model
+
+MAX_RESERVED_TOKENS = 1024
+
+
+class Conversation:
+    """Keeps the history, and with it the cache: a turn reads only what is new.
+
+    When the history outgrows the context, its oldest exchanges are dropped, with a warning. The system prompt stays.
+    """
+
+    def __init__(self, model: Model, system: str | None = None) -> None:
+        if not isinstance(system, str | None):
+            raise PromptError(f"system must be a string, not {type(system).__name__}.")
+        self._model = model
+        self._system = [Turn("system", system)] if system else []
+        self._exchanges: list[tuple[Turn, Turn]] = []
+        self._answering = threading.Lock()
+        self._request: Generation | None = None
+        self.token_count = 0  # of the last prompt and its answer
+        self.dropped_turns = 0  # exchanges that no longer fit
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """A copy of the history, OpenAI-style."""
+        return [{"role": turn.role, "content": turn.content} for turn in self._turns(0)]
+
+    def send(self, text: str, **sampling: Any) -> Completion:
+        return self.stream(text, **sampling).result()
+
+    def stream(self, text: str, **sampling: Any) -> Stream:
+        """A cancelled answer is kept as far as it came. A turn that fails, or gets no token, changes nothing."""
+        if not isinstance(text, str):
+            raise PromptError(f"A conversation takes a string, not {type(text).__name__}.")
+        model, question = self._model, Turn("user", text)
+        options = model._sampling(sampling)
+        self._wait_for_turn()
+        try:
+            reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))
+            first = self._first_kept(question, model.context - reserved)
+            request = model._generation(model._reader.chat([*self._turns(first), question]), options, is_reply=True)
+            if first:
+                notices.warning(
+                    "The conversation has outgrown the context of %d tokens: dropped the oldest %s.",
+                    model.context,
+                    "turn" if first == 1 else f"{first} turns",
+                )
+            request.on_end = lambda completion: self._record(first, question, completion)
+            self._request = request
+            return model._start([request])[0]
+        except BaseException:
+            self._answering.release()
+            raise
+
+    def reset(self) -> None:
+        """Forget everything but the system prompt."""
+        self._wait_for_turn()
+        self._exchanges, self.token_count, self.dropped_turns = [], 0, 0
+        self._answering.release()
+
+    def _wait_for_turn(self) -> None:
+        ending = self._request is not None and self._request.cancelled
+        if not self._answering.acquire(blocking=ending):
+            raise StateError("This conversation is still answering. Finish or cancel that stream first.")
+
+    def _turns(self, first: int) -> list[Turn]:
+        return [*self._system, *(turn for exchange in self._exchanges[first:] for turn in exchange)]
+
+    def _first_kept(self, question: Turn, limit: int) -> int:
+        def fits(first: int, limit: int) -> bool:
+            return len(self._model._reader.encoder.chat([*self._turns(first), question])) <= limit
+
+        if not self._exchanges:
+            return 0
+        self._model._reader.chat([*self._system, question])  # too long by itself: refused before any more work
+        if fits(0, limit):
+            return 0
+        # Dropping changes the prefix and so costs a full prefill. Making some extra room spares the next turns that.
+        return bisect_left(range(len(self._exchanges)), True, key=lambda first: fits(first, limit * 3 // 4))
+
+    def _record(self, first: int, question: Turn, completion: Completion | None) -> None:
+        if completion is not None and completion.tokens:
+            self._exchanges = [*self._exchanges[first:], (question, Turn("assistant", completion.text))]
+            self.token_count = completion.prompt_tokens + len(completion.tokens)
+            self.dropped_turns += first
+        self._answering.release()

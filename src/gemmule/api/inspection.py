@@ -1,0 +1,87 @@
+"""`gemmule.inspect`: what a model is, from its headers alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from gemmule.api.footprint import Footprint, check_formats
+from gemmule.checkpoints.settings import MAX_SIZE
+from gemmule.checkpoints.sources import PathLike, open_checkpoint
+from gemmule.engine.sampling import whole_number
+from gemmule.machine import available_memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    name: str
+    shape: list[int]
+    type: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    path: str
+    format: str
+    family: str
+    tuned: bool | None  # None: the files do not say
+    parameters: int
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary_size: int
+    context: int
+    sliding_window: int | None
+    sliding_layers: int
+    tensor_types: dict[str, int]  # how many tensors are stored in each
+    weight_bytes: int  # once loaded
+    cache_bytes: int  # for one sequence that fills the context
+    memory_bytes: int  # weights, cache and working memory
+    available_bytes: int
+    tensors: list[TensorInfo]
+
+
+def inspect(
+    source: PathLike,
+    *,
+    quantize: str | None = None,
+    precision: str = "fast",
+    context: int | None = None,
+    config: PathLike | None = None,
+) -> ModelInfo:
+    """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
+    quantize = check_formats(quantize, precision)
+    checkpoint = open_checkpoint(source, config=config, weights=False)
+    spec, tensors = checkpoint.spec, checkpoint.tensors
+    context = spec.context if context is None else whole_number("context", context, 1, MAX_SIZE)
+    footprint, first = Footprint.of(str(source), checkpoint, quantize, precision), spec.layers[0]
+    windows = [layer.attention.window for layer in spec.layers if layer.attention.window]
+    described = [
+        TensorInfo(name=name, shape=list(tensor.shape), type=tensor.format.name.upper())
+        for name, tensor in tensors.items()
+    ]
+    return ModelInfo(
+        path=str(checkpoint.path),
+        format=checkpoint.format,
+        family=checkpoint.family.name,
+        tuned=checkpoint.tuned,
+        parameters=sum(math.prod(tensor.shape) for tensor in described),
+        layers=len(spec.layers),
+        hidden_size=spec.hidden_size,
+        mlp_size=first.mlp_size,
+        heads=first.attention.heads,
+        kv_heads=first.attention.kv_heads,
+        head_size=first.attention.head_size,
+        vocabulary_size=spec.vocabulary_size,
+        context=context,
+        sliding_window=max(windows, default=None),
+        sliding_layers=len(windows),
+        tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
+        weight_bytes=footprint.weight_bytes,
+        cache_bytes=footprint.cache_bytes(context),
+        memory_bytes=footprint.total_bytes(context),
+        available_bytes=available_memory(),
+        tensors=described,
+    )

@@ -1,0 +1,109 @@
+"""The two things that the engine is asked for: generated text, and logits."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.api.inputs import Input
+from gemmule.api.results import Completion, FinishReason, Piece
+from gemmule.api.stream import Channel
+from gemmule.engine.request import Request
+from gemmule.engine.sampler import Exp, Sampler, TokenLogprob, logprob_of
+from gemmule.engine.sampling import Sampling
+from gemmule.prompts.decoder import TextDecoder
+
+
+class Generation(Request):
+    def __init__(
+        self, prompt: Input, sampling: Sampling, exp: Exp, decoder: TextDecoder, end_tokens: frozenset[int], room: int
+    ) -> None:
+        super().__init__(prompt.tokens, [len(prompt.tokens) - 1], prompt.embeddings)
+        self.channel = Channel()
+        self.on_end: Callable[[Completion | None], None] = lambda _: None  # runs before the reader hears of the end
+        self._sampling, self._decoder, self._end_tokens = sampling, decoder, end_tokens
+        self._sampler = Sampler(sampling, prompt.tokens, exp)
+        self._limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        self._tokens: list[int] = []
+        self._texts: list[str] = []
+        self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
+        self._sent = 0
+        self._reason: FinishReason = "stop"
+        self._cached_tokens = 0
+        self._times: list[float] = []  # the start of work, and the first token
+
+    def start(self, cached_tokens: int) -> None:
+        self._cached_tokens, self._times = cached_tokens, [time.perf_counter()]
+
+    def prefilled(self, done: int, total: int) -> None:
+        if self._sampling.on_prefill:
+            self._sampling.on_prefill(done, total)
+
+    def read(self, logits: NDArray[np.float32]) -> int | None:
+        if not self._limit:
+            self._reason = "length"
+            return None
+        token = self._sampler.sample(logits[0])
+        if not self._tokens:
+            self._times.append(time.perf_counter())
+        self._tokens.append(token)
+        if self._logprobs is not None:
+            self._logprobs.append(logprob_of(logits[0], token, self._sampling.logprobs or 0))
+        self._texts.append(self._decoder.add(token))
+        if token in self._end_tokens or self._decoder.stopped:
+            return None
+        if len(self._tokens) == self._limit:
+            self._reason = "length"
+            return None
+        self.channel.put(self._piece())
+        return token
+
+    def finish(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.on_end(None)
+            self.channel.put(None, error)
+            return
+        self._texts.append(self._decoder.finish())
+        started, first_token, *_ = *self._times, (now := time.perf_counter()), now
+        completion = Completion(
+            text="".join(self._texts),
+            tokens=self._tokens,
+            logprobs=self._logprobs,
+            finish_reason=self._reason,
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self._cached_tokens,
+            prefill_seconds=first_token - started,
+            decode_seconds=now - first_token,
+        )
+        self.on_end(completion)
+        self.channel.put(self._piece(completion), completion)
+
+    def _piece(self, completion: Completion | None = None) -> Piece:
+        new, self._sent = slice(self._sent, None), len(self._tokens)
+        logprobs = None if self._logprobs is None else self._logprobs[new]
+        return Piece(text="".join(self._texts[new]), tokens=self._tokens[new], logprobs=logprobs, completion=completion)
+
+
+class Scoring(Request):
+    def __init__(self, prompt: Input, positions: Sequence[int], vocabulary_size: int) -> None:
+        super().__init__(prompt.tokens, positions, prompt.embeddings)
+        self._logits = np.empty((len(positions), vocabulary_size), np.float32)
+        self._filled = 0
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def read(self, logits: NDArray[np.float32]) -> None:
+        self._logits[self._filled : self._filled + len(logits)] = logits
+        self._filled += len(logits)
+
+    def finish(self, error: BaseException | None) -> None:
+        self._error = error
+        self._ended.set()
+
+    def result(self) -> NDArray[np.float32]:
+        self._ended.wait()
+        if self._error is not None:
+            raise self._error
+        return self._logits

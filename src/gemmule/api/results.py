@@ -1,0 +1,32 @@
+"""What generation returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gemmule.engine.sampler import TokenLogprob
+
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str = ""
+    thinking: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # with the end token, if one came
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason
+    error: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prefill_seconds: float = 0.0  # from the start of work to the first token
+    decode_seconds: float = 0.0  # from the first token to the last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    text: str = ""  # whole characters; empty while a character or a stop string is incomplete
+    thinking: str = ""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = None
+    completion: Completion | None = None  # on the last piece

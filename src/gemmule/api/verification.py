@@ -1,0 +1,93 @@
+"""`gemmule.verify`: does a model compute what the reference computes?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.api.loading import load
+from gemmule.api.reference import Reference, import_reference
+from gemmule.checkpoints.sources import PathLike, open_checkpoint
+from gemmule.engine.sampling import number, whole_number
+from gemmule.errors import OptionError
+
+DEFAULT_PROMPT = (
+    "A lighthouse keeper wrote down the weather three times a day for forty years. When the tower was automated, "
+    "his notebooks went to the town library, where"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    ok: bool  # the logits agree within atol, and so do the greedy answers
+    reference: str
+    positions: int
+    atol: float
+    max_difference: float
+    mean_kl: float
+    top1_agreement: float
+    text: str
+    reference_text: str  # up to and including the first token that differs
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    source: PathLike,
+    *,
+    against: PathLike | None = None,
+    prompt: str | list[int] | None = None,
+    atol: float = 1e-3,
+    max_tokens: int = 16,
+    **options: Any,
+) -> Verification:
+    """Compare the logits of a raw prompt and its greedy answer with transformers, or with another model's file.
+
+    `options` are those of `load`, and apply to `source`. Both sides run in float32 unless `precision` says otherwise.
+    """
+    atol, max_tokens = number("atol", atol, 0, np.inf), whole_number("max_tokens", max_tokens, 1)
+    if against is None:
+        import_reference()
+    with load(source, **{"precision": "float32", **options}) as model:
+        prompt = DEFAULT_PROMPT if prompt is None else prompt
+        ids = model.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
+        answer = model.generate(ids, max_tokens=max_tokens, temperature=0, repetition_penalty=1).tokens
+        tokens = ids + answer[:-1]
+        ours = model.logits(tokens)
+
+    if against is None:
+        theirs = Reference(open_checkpoint(source, config=options.get("config"))).logits(tokens)
+    else:
+        with load(against, precision="float32", threads=options.get("threads")) as other:
+            theirs = other.logits(tokens)
+    # Converters cut the rows that pad a table past the tokenizer's last id.
+    width = min(ours.shape[1], theirs.shape[1])
+    if max(ours.shape[1], theirs.shape[1]) > width + 128:
+        raise OptionError(
+            f"{source} has {ours.shape[1]} tokens and {against} has {theirs.shape[1]}. Compare files of one model."
+        )
+    ours, theirs = ours[:, :width], theirs[:, :width]
+
+    # While the answers agree, the reference's choice after our tokens is its own greedy answer.
+    their_answer = theirs[len(ids) - 1 :].argmax(axis=1).tolist()
+    differing = [index for index, token in enumerate(answer) if token != their_answer[index]]
+    difference = float(np.abs(ours - theirs).max())
+    return Verification(
+        ok=difference <= atol and not differing,
+        reference="transformers" if against is None else str(against),
+        positions=len(tokens),
+        atol=atol,
+        max_difference=difference,
+        mean_kl=float(np.mean([_kl(p, q) for p, q in zip(theirs, ours, strict=True)])),
+        top1_agreement=float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))),
+        text=model.detokenize(answer),
+        reference_text=model.detokenize(their_answer[: differing[0] + 1] if differing else their_answer),
+    )
+
+
+def _kl(reference: NDArray[np.float32], other: NDArray[np.float32]) -> float:
+    shifted = (logits.astype(np.float64) - logits.max() for logits in (reference, other))
+    p, q = (logits - np.log(np.exp(logits).sum()) for logits in shifted)
+    return float((np.exp(p) * (p - q)).sum())

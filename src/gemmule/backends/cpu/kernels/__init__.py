@@ -1,0 +1,1 @@
+"""The kernels: Python functions that emit the code of one op each."""

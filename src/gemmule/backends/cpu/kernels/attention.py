@@ -1,0 +1,192 @@
+"""Paged attention.
+
+Positions are cut into spans at fixed multiples of SPAN. Each span gives a partial result (a maximum, a sum of weights
+and weighted values), and partials are merged from left to right. One thread may do that for a whole row, or each span
+may go to a different thread and be merged afterwards: the arithmetic is the same.
+"""
+
+from enum import IntEnum
+
+from gemmule.backends.cpu.kernels import maths
+from gemmule.backends.cpu.kernels.float_tile import accumulate
+from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
+from gemmule.backends.cpu.kernels.kv_page import Heads
+from gemmule.backends.cpu.kernels.layouts import STRIP
+from gemmule.backends.cpu.lang import F32, I32, Buffer, Index, Var, Vec, const, loop, maximum, minimum, select
+from gemmule.backends.cpu.targets import Target
+from gemmule.step import PAGE_TOKENS
+
+SPAN = 4 * PAGE_TOKENS
+TASK_QUERIES = 48  # queries that share one reading of the keys and values
+NO_SCORE = -1e30  # finite, so that the difference of two is not NaN
+PREFETCH_BYTES = 2048
+
+
+class Task(IntEnum):
+    """The int32 fields of a piece of work: some consecutive rows of one sequence, against a range of spans."""
+
+    FIRST_ROW = 0
+    ROWS = 1
+    FIRST_SPAN = 2
+    STOP_SPAN = 3
+    FIRST_PARTIAL = 4
+    SIZE = 5
+
+
+def partial_floats(heads: Heads) -> int:
+    """One head's partial result: the weighted values, then the maximum and the sum on a cache line of their own."""
+    return heads.padded_size + 16
+
+
+def rows_per_task(group: int) -> int:
+    return max(1, TASK_QUERIES // group)
+
+
+def attend(
+    worker: Worker,
+    queries: Floats,
+    tasks: Ints,
+    positions: Ints,
+    table_starts: Ints,
+    page_tables: Ints,
+    cache: Bytes,
+    partials: Floats,
+    task_count: Count,
+    page_stride: Int,
+    window: Int,
+    cap: Float,
+    *,
+    heads: Heads,
+    capped: bool,
+) -> None:
+    target, size, group = worker.target, heads.size, heads.group
+    lanes, most, record = target.lanes, rows_per_task(group) * group, partial_floats(heads)
+    # The odd line keeps neighbouring rows out of each other's cache sets.
+    query_stride, score_stride = heads.padded_size + 16, SPAN + 16
+    gathered, scores = worker.scratch(F32, most * query_stride), worker.scratch(F32, most * score_stride)
+    fresh = worker.scratch(F32, most * record)
+
+    with worker.tiles(task_count * heads.keys) as tile:
+        head, task = tile // task_count, tasks.at(tile % task_count * Task.SIZE.value)
+        first_row, rows = task.index(Task.FIRST_ROW.value), task.index(Task.ROWS.value)
+        first_position, table = positions.index(first_row), page_tables.at(table_starts.index(first_row))
+        count = rows * group
+
+        def partial(query: Vec) -> Buffer:
+            row = task.index(Task.FIRST_PARTIAL.value) + query // group
+            return partials.at((row * heads.queries + head * group + query % group) * record)
+
+        with loop(0, count) as query:
+            source = queries.at(
+                (first_row + query // group) * heads.query_stride + (head * group + query % group) * size
+            )
+            with loop(0, size, heads.lanes(target)) as index:
+                gathered.store(query * query_stride + index, source.load(index, heads.lanes(target)))
+            _clear(target, heads, partial(query))
+
+        with loop(task.index(Task.FIRST_SPAN.value), task.index(Task.STOP_SPAN.value)) as span:
+            base = span * SPAN
+            # What any row of the task can see of this span. Pages outside it may not exist.
+            start = maximum(first_position + 1 - window, base) // PAGE_TOKENS * PAGE_TOKENS
+            stop = minimum(first_position + rows, base + SPAN)
+
+            def page_at(position: Vec) -> Buffer:
+                return cache.at(table.index(position // PAGE_TOKENS) * page_stride)
+
+            def multiply(sums: Buffer, stride: int, x: Buffer, x_stride: int, depth: Index, stored: Buffer) -> None:
+                def weights(k: Vec, lane: int) -> Vec:
+                    return heads.from_cache(target, stored.load(k * STRIP + lane, lanes))
+
+                def prefetch(k: Vec) -> None:
+                    stored.prefetch(k * STRIP + PREFETCH_BYTES // stored.dtype.size)
+
+                accumulate(target, sums, stride, x, x_stride, count, depth, weights, prefetch)
+
+            with loop(0, count) as query:
+                _zero(target, scores.at(query * score_stride), SPAN)
+                _zero(target, fresh.at(query * record), heads.padded_size)
+            with loop(start, stop, PAGE_TOKENS) as position:
+                keys = heads.keys_in(page_at(position), head)
+                multiply(scores.at(position - base), score_stride, gathered, query_stride, size, keys)
+
+            with loop(0, count) as query:
+                own = first_position + query // group - base
+                row, statistics = scores.at(query * score_stride), fresh.at(query * record + heads.padded_size)
+                visible = (maximum(own + 1 - window, 0), own + 1)
+                _softmax(target, row, start - base, stop - base, visible, cap if capped else None, statistics)
+
+            with loop(start, stop, PAGE_TOKENS) as position:
+                page, filled = page_at(position), minimum(stop - position, PAGE_TOKENS)
+                with loop(0, heads.padded_size // STRIP) as strip:
+                    values = heads.values_in(page, head, strip)
+                    multiply(fresh.at(strip * STRIP), record, scores.at(position - base), score_stride, filled, values)
+
+            with loop(0, count) as query:
+                _merge(target, heads, partial(query), fresh.at(query * record))
+
+
+def _softmax(
+    target: Target, scores: Buffer, start: Vec, stop: Vec, visible: tuple[Vec, Vec], cap: Vec | None, statistics: Buffer
+) -> None:
+    """Turn scores into unnormalised weights, zero where masked, and store their maximum and the weights' sum."""
+    lanes = target.lanes
+
+    def seen(index: Vec) -> Vec:
+        offsets = const(list(range(lanes)), I32) + index.to(I32)
+        return (offsets >= visible[0].to(I32)) & (offsets < visible[1].to(I32))
+
+    largest = Var(const(NO_SCORE, F32, lanes))
+    with loop(start, stop, lanes) as index:
+        score = scores.load(index, lanes)
+        score = select(seen(index), score if cap is None else maths.soft_cap(target, score, cap), NO_SCORE)
+        scores.store(index, score)
+        largest.value = maximum(largest.value, score)
+    top, total = largest.value.reduce(maximum), Var(const(0, F32, lanes))
+    with loop(start, stop, lanes) as index:
+        weight = select(seen(index), maths.exp(target, scores.load(index, lanes) - top), 0.0)
+        scores.store(index, weight)
+        total.value += weight
+    statistics.store(0, top)
+    statistics.store(1, total.value.sum())
+
+
+def _zero(target: Target, buffer: Buffer, count: int) -> None:
+    with loop(0, count, target.lanes) as index:
+        buffer.store(index, const(0, F32, target.lanes))
+
+
+def _clear(target: Target, heads: Heads, partial: Buffer) -> None:
+    _zero(target, partial, heads.padded_size)
+    partial.store(heads.padded_size, const(NO_SCORE, F32))
+    partial.store(heads.padded_size + 1, const(0, F32))
+
+
+def _merge(target: Target, heads: Heads, into: Buffer, other: Buffer) -> None:
+    """Merging with a cleared partial, on either side, is exact."""
+    at = heads.padded_size
+    top = maximum(into.load(at), other.load(at))
+    kept, added = (maths.exp(target, partial.load(at) - top) for partial in (into, other))
+    into.store(at, top)
+    into.store(at + 1, into.load(at + 1) * kept + other.load(at + 1) * added)
+    with loop(0, at, target.lanes) as index:
+        into.store(index, into.load(index, target.lanes) * kept + other.load(index, target.lanes) * added)
+
+
+def finish_attention(
+    worker: Worker, partials: Floats, partial_starts: Ints, out: Floats, tokens: Count, *, heads: Heads
+) -> None:
+    """Merge each row's partials, which run from its start to the next row's, and divide by the sum of the weights."""
+    target, record = worker.target, partial_floats(heads)
+    lanes = heads.lanes(target)
+    with worker.tiles(tokens * heads.keys) as tile:
+        token, key_head = tile // heads.keys, tile % heads.keys
+        first, row = partial_starts.index(token), out.at(token * heads.query_stride)
+        with loop(key_head * heads.group, (key_head + 1) * heads.group) as head:
+            merged = partials.at((first * heads.queries + head) * record)
+            with loop(first + 1, partial_starts.index(token + 1)) as other:
+                _merge(target, heads, merged, partials.at((other * heads.queries + head) * record))
+            inverse = 1.0 / merged.load(heads.padded_size + 1)
+            with loop(0, heads.size, lanes) as index:
+                row.store(head * heads.size + index, merged.load(index, lanes) * inverse)
+        with loop(heads.queries * heads.size, select(key_head.equals(0), heads.query_stride, 0)) as index:
+            row.store(index, const(0, F32))

@@ -1,0 +1,63 @@
+"""How one head's keys and values lie in a cache page.
+
+Keys are [dimension][token] and values [strip][token][32 dimensions], so that both halves of attention are the same
+float tile, 32 sums wide.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gemmule.backends.cpu.kernels.layouts import STRIP, padded
+from gemmule.backends.cpu.lang import F32, U16, Buffer, DType, Index, Vec, maximum, minimum
+from gemmule.backends.cpu.targets import Target
+from gemmule.step import PAGE_TOKENS
+
+HALF_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one layer's attention."""
+
+    queries: int
+    keys: int
+    size: int
+    half_cache: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads that share a key head."""
+        return self.queries // self.keys
+
+    @property
+    def padded_size(self) -> int:
+        return padded(self.size)
+
+    @property
+    def query_stride(self) -> int:
+        return padded(self.queries * self.size)
+
+    @property
+    def cache_dtype(self) -> DType:
+        return U16 if self.half_cache else F32
+
+    @property
+    def page_bytes(self) -> int:
+        return self.keys * (self.size + self.padded_size) * PAGE_TOKENS * self.cache_dtype.size
+
+    def lanes(self, target: Target) -> int:
+        """The widest vector that divides half a head."""
+        return math.gcd(target.lanes, self.size // 2)
+
+    def keys_in(self, page: Buffer, head: Index) -> Buffer:
+        return page.view(self.cache_dtype).at(head * ((self.size + self.padded_size) * PAGE_TOKENS))
+
+    def values_in(self, page: Buffer, head: Index, strip: Index) -> Buffer:
+        return self.keys_in(page, head).at((strip * STRIP + self.size) * PAGE_TOKENS)
+
+    def to_cache(self, target: Target, x: Vec) -> Vec:
+        """Saturates: an infinity would turn even a masked position's zero weight into NaN."""
+        return target.to_half(minimum(maximum(x, -HALF_MAX), HALF_MAX)) if self.half_cache else x
+
+    def from_cache(self, target: Target, stored: Vec) -> Vec:
+        return target.from_half(stored) if self.half_cache else stored

@@ -1,0 +1,103 @@
+"""Kernels that run while a model loads: from the file's rows to bands, and from one number format to another."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from gemmule.backends.cpu.kernels.kernel import Bytes, Int, Worker
+from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout, Layout
+from gemmule.backends.cpu.lang import F32, I32, U16, U32, Buffer, Vec, const, loop, maximum, minimum, select
+from gemmule.backends.cpu.targets import Target
+
+Fields = dict[int, Vec]  # a block's fields by their byte offsets
+
+
+def pack(worker: Worker, source: Bytes, packed: Bytes, rows: Int, blocks: Int, *, layout: Layout) -> None:
+    """Transpose stored rows into bands. The rows that pad the last band become zero."""
+    size = layout.block_bytes
+    with worker.tiles((rows + BAND - 1) // BAND) as band:
+        present = minimum(rows - band * BAND, BAND)
+        with loop(0, blocks) as block:
+            out = packed.at((band * blocks + block) * (size * BAND))
+            with loop(0, present) as row:
+                stored = source.at(((band * BAND + row) * blocks + block) * size)
+                stored.prefetch(256 + size)
+                _store_fields(out, row, _fields(layout, lambda offset, dtype: stored.at(offset).view(dtype).load()))
+            with loop(present, BAND) as row:
+                _store_fields(out, row, _fields(layout, lambda _, dtype: const(0, dtype)))
+
+
+def _fields(layout: Layout, read: Callable[..., Vec]) -> Fields:
+    fields, offset = {}, 0
+    while offset < layout.block_bytes:
+        fields[offset] = field = read(offset, U16 if offset in layout.shorts else U32)
+        if isinstance(layout, IntegerLayout) and offset == layout.bit_plane:
+            fields[offset] = _deal_bits(field)
+        offset += field.dtype.size
+    return fields
+
+
+def _deal_bits(word: Vec) -> Vec:
+    """Move bit 4i + j to bit 8j + i, so that one shift and mask yields the bits of four neighbouring columns."""
+    for distance, mask in ((3, 0x0A0A0A0A), (6, 0x00CC00CC), (12, 0x0000F0F0), (8, 0x0000FF00)):
+        swapped = (word >> distance ^ word) & mask
+        word = word ^ swapped ^ swapped << distance
+    return word
+
+
+def _store_fields(block: Buffer, first_row: Vec, fields: Fields) -> None:
+    for offset, field in fields.items():
+        block.at(offset * BAND).view(field.dtype).store(first_row, field)
+
+
+def convert(worker: Worker, source: Bytes, out: Bytes, bands: Int, strips: Int, *, old: Layout, new: Layout) -> None:
+    """Re-encode packed bands, rounding as llama.cpp's reference quantizers do."""
+    target = worker.target
+    with worker.tiles(bands) as band:
+        with loop(0, strips) as strip:
+            with loop(0, BAND, target.lanes) as row:
+                columns = old.columns(target, source.at(band * strips * old.strip_bytes), strip, row)
+                block = out.at((band * strips + strip) * new.strip_bytes)
+                _store_fields(block, row, ENCODERS[new.name](target, columns))
+
+
+def _words(start: int, codes: list[Vec]) -> Fields:
+    return {
+        start + first: reduce(operator.or_, ((codes[first + byte] & 255) << 8 * byte for byte in range(4)))
+        for first in range(0, len(codes), 4)
+    }
+
+
+def _reciprocal(scale: Vec) -> Vec:
+    return select(abs(scale) > 1e-37, 1.0 / scale, 0.0)
+
+
+def _encode_q4_0(target: Target, columns: list[Vec]) -> Fields:
+    scale = reduce(lambda best, x: select(abs(x) > abs(best), x, best), columns) / -8.0
+    inverse = _reciprocal(scale)
+    codes = [minimum((x * inverse + 8.5).to(I32), 15) for x in columns]
+    half = STRIP // 2
+    return {0: target.to_half(scale), **_words(2, [codes[i] | codes[i + half] << 4 for i in range(half)])}
+
+
+def _encode_q8_0(target: Target, columns: list[Vec]) -> Fields:
+    scale = reduce(maximum, map(abs, columns)) / 127.0
+    inverse = _reciprocal(scale)
+    scaled = [x * inverse for x in columns]
+    # Ties round away from zero: trunc(2x) - trunc(x).
+    return {0: target.to_half(scale), **_words(2, [(x + x).to(I32) - x.to(I32) for x in scaled])}
+
+
+def _encode_bf16(_: Target, columns: list[Vec]) -> Fields:
+    def rounded(x: Vec) -> Vec:
+        bits = x.view(U32)
+        return (select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000) >> 16).to(U16)
+
+    return {2 * index: rounded(x) for index, x in enumerate(columns)}
+
+
+def _encode_f32(_: Target, columns: list[Vec]) -> Fields:
+    return {F32.size * index: x for index, x in enumerate(columns)}
+
+
+ENCODERS = {"q4_0": _encode_q4_0, "q8_0": _encode_q8_0, "bf16": _encode_bf16, "f32": _encode_f32}

@@ -1,0 +1,82 @@
+"""What happens to queries and keys before attention: head norms, rotation, and the write to the cache."""
+
+import math
+from collections.abc import Callable
+
+from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
+from gemmule.backends.cpu.kernels.kv_page import Heads
+from gemmule.backends.cpu.kernels.layouts import STRIP, padded
+from gemmule.backends.cpu.kernels.maths import cos_sin
+from gemmule.backends.cpu.kernels.rows import inverse_rms
+from gemmule.backends.cpu.lang import F32, Buffer, Vec, const, loop
+from gemmule.step import PAGE_TOKENS
+
+
+def rotations(worker: Worker, positions: Ints, frequencies: Floats, out: Floats, tokens: Count, *, size: int) -> None:
+    """Per token, the cosines of its angles and then their sines."""
+    half = size // 2
+    lanes = math.gcd(worker.target.lanes, half)
+    with worker.tiles(tokens) as token:
+        with loop(0, half, lanes) as index:
+            cos, sin = cos_sin(worker.target, frequencies.load(index, lanes) * positions.load(token).to(F32))
+            out.store(token * size + index, cos)
+            out.store(token * size + half + index, sin)
+
+
+def rotate_and_cache(
+    worker: Worker,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    query_norm: Floats,
+    key_norm: Floats,
+    turns: Floats,
+    positions: Ints,
+    table_starts: Ints,
+    page_tables: Ints,
+    cache: Bytes,
+    rotated: Floats,
+    tokens: Count,
+    page_stride: Int,
+    scale: Float,
+    epsilon: Float,
+    *,
+    heads: Heads,
+    normalise: bool,
+) -> None:
+    """Writes the rotated queries, times `scale`, to `rotated`."""
+    target, size, half = worker.target, heads.size, heads.size // 2
+    lanes = heads.lanes(target)
+    key_row = worker.scratch(heads.cache_dtype, size)
+
+    def rotate(x: Buffer, weight: Buffer, turn: Buffer, store: Callable[[Vec, Vec], None]) -> None:
+        factor = inverse_rms(target, x, size, size, epsilon, lanes, 2 * lanes) if normalise else None
+        with loop(0, half, lanes) as index:
+            low, high = (
+                x.load(at, lanes) if factor is None else x.load(at, lanes) * factor * weight.load(at, lanes)
+                for at in (index, index + half)
+            )
+            cos, sin = turn.load(index, lanes), turn.load(index + half, lanes)
+            store(index, low * cos - high * sin)
+            store(index + half, high * cos + low * sin)
+
+    with worker.tiles(tokens * heads.keys) as tile:
+        token, head = tile // heads.keys, tile % heads.keys
+        turn, position = turns.at(token * size), positions.index(token)
+        with loop(head * heads.group, (head + 1) * heads.group) as query_head:
+            start = token * heads.query_stride + query_head * size
+            rotate(queries.at(start), query_norm, turn, lambda at, x: rotated.store(start + at, x * scale))
+
+        page = cache.at(page_tables.index(table_starts.index(token) + position // PAGE_TOKENS) * page_stride)
+        slot, source = position % PAGE_TOKENS, token * padded(heads.keys * size) + head * size
+        rotate(keys.at(source), key_norm, turn, lambda at, x: key_row.store(at, heads.to_cache(target, x)))
+        with loop(0, size) as index:
+            heads.keys_in(page, head).store(index * PAGE_TOKENS + slot, key_row.load(index))
+
+        def store_value(index: Vec, x: Vec) -> None:
+            heads.values_in(page, head, index // STRIP).store(slot * STRIP + index % STRIP, heads.to_cache(target, x))
+
+        with loop(0, size, lanes) as index:
+            store_value(index, values.load(source + index, lanes))
+        with loop(size, heads.padded_size, lanes) as index:
+            store_value(index, const(0, F32, lanes))

@@ -1,0 +1,116 @@
+"""Kernels that work on each token's row by itself. Rows are padded to whole strips, and the padding stays zero."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from gemmule.backends.cpu.kernels import maths
+from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
+from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout
+from gemmule.backends.cpu.lang import F32, Buffer, Index, Var, Vec, const, either, loop, minimum, select
+from gemmule.backends.cpu.targets import Target
+from gemmule.spec import Activation
+
+RUN = 1024  # elements in a tile of an elementwise kernel
+
+
+def embed(
+    worker: Worker,
+    ids: Ints,
+    table: Bytes,
+    given: Floats,
+    out: Floats,
+    tokens: Count,
+    strips: Int,
+    scale: Float,
+    *,
+    layout: Layout,
+) -> None:
+    """Look up rows in a packed matrix, so that a tied head needs no second copy. A negative id takes `given`'s row."""
+    target = worker.target
+    panel = worker.scratch(F32, STRIP * target.lanes)
+    with worker.tiles(tokens) as token:
+        token_id, start = ids.index(token), token * strips * STRIP
+        with either(token_id < 0) as (is_given, is_token):
+            with is_given:
+                _copy(target, given.at(start), out.at(start), strips * STRIP)
+            with is_token, loop(0, strips) as strip:
+                band, lane = table.at(token_id // BAND * strips * layout.strip_bytes), token_id % target.lanes
+                for index, column in enumerate(layout.columns(target, band, strip, token_id % BAND - lane)):
+                    panel.store(index * target.lanes, column * scale)
+                with loop(0, STRIP) as index_:
+                    out.store(start + strip * STRIP + index_, panel.load(index_ * target.lanes + lane))
+
+
+def gather(worker: Worker, x: Floats, picks: Ints, out: Floats, count: Count, stride: Int) -> None:
+    with worker.tiles(count) as row:
+        _copy(worker.target, x.at(picks.index(row) * stride), out.at(row * stride), stride)
+
+
+def _copy(target: Target, source: Buffer, out: Buffer, count: Vec) -> None:
+    with loop(0, count, target.lanes) as index:
+        out.store(index, source.load(index, target.lanes))
+
+
+def inverse_rms(target: Target, x: Buffer, span: Index, width: Index, epsilon: Vec, lanes: int, step: int) -> Vec:
+    """1 / √(mean square + ε) of `width` values, which zeros pad to `span`. `step` values are summed side by side."""
+    sums = [Var(const(0, F32, lanes)) for _ in range(step // lanes)]
+    with loop(0, span, step) as index:
+        for part, total in enumerate(sums):
+            values = x.load(index + part * lanes, lanes)
+            total.value = target.fma(values, values, total.value)
+    squares = sum((total.value for total in sums[1:]), sums[0].value).sum()
+    return 1.0 / (squares / const(width, F32) + epsilon).sqrt()
+
+
+def _normalised(
+    target: Target, x: Buffer, weight: Buffer, stride: Vec, width: Vec, epsilon: Vec
+) -> Callable[[Vec], Vec]:
+    factor = inverse_rms(target, x, stride, width, epsilon, target.lanes, STRIP)
+    return lambda index: x.load(index, target.lanes) * factor * weight.load(index, target.lanes)
+
+
+def _fill(target: Target, out: Buffer, stride: Vec, values: Callable[[Vec], Vec]) -> None:
+    with loop(0, stride, target.lanes) as index:
+        out.store(index, values(index))
+
+
+def rms_norm(
+    worker: Worker, x: Floats, weight: Floats, out: Floats, tokens: Count, stride: Int, width: Int, epsilon: Float
+) -> None:
+    with worker.tiles(tokens) as token:
+        values = _normalised(worker.target, x.at(token * stride), weight, stride, width, epsilon)
+        _fill(worker.target, out.at(token * stride), stride, values)
+
+
+@contextmanager
+def _elements(worker: Worker, count: Vec) -> Iterator[Vec]:
+    with worker.tiles((count + RUN - 1) // RUN) as tile:
+        with loop(tile * RUN, minimum(tile * RUN + RUN, count), worker.target.lanes) as index:
+            yield index
+
+
+def add(worker: Worker, x: Floats, y: Floats, out: Floats, tokens: Count, stride: Int) -> None:
+    lanes = worker.target.lanes
+    with _elements(worker, tokens * stride) as index:
+        out.store(index, x.load(index, lanes) + y.load(index, lanes))
+
+
+def gate(
+    worker: Worker, gates: Floats, ups: Floats, out: Floats, tokens: Count, stride: Int, *, activation: Activation
+) -> None:
+    target = worker.target
+    with _elements(worker, tokens * stride) as index:
+        activated = maths.activate(target, gates.load(index, target.lanes), activation)
+        out.store(index, activated * ups.load(index, target.lanes))
+
+
+def soft_cap(worker: Worker, x: Floats, out: Floats, tokens: Count, stride: Int, cap: Float) -> None:
+    with _elements(worker, tokens * stride) as index:
+        out.store(index, maths.soft_cap(worker.target, x.load(index, worker.target.lanes), cap))
+
+
+def exponentiate(worker: Worker, x: Floats, count: Count) -> None:
+    """In place. Minus infinity gives exactly zero."""
+    with _elements(worker, count) as index:
+        exponents = x.load(index, worker.target.lanes)
+        x.store(index, select(exponents < -maths.EXP_RANGE, 0.0, maths.exp(worker.target, exponents)))

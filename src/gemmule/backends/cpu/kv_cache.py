@@ -1,0 +1,42 @@
+"""The memory behind the engine's cache pages. A page holds all layers of its pool, so unused pages stay untouched."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.backends.cpu.kernels.kv_page import Heads
+from gemmule.backends.cpu.memory import allocate
+from gemmule.spec import AttentionSpec, ModelSpec
+from gemmule.step import Capacity
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    heads: Heads
+    pool: int
+    memory: NDArray[np.uint8]  # starts at this layer's part of page 0
+    page_stride: int
+
+
+def _heads(attention: AttentionSpec, exact: bool) -> Heads:
+    return Heads(attention.heads, attention.kv_heads, attention.head_size, half_cache=not exact)
+
+
+def page_bytes(spec: ModelSpec, exact: bool) -> dict[int | None, int]:
+    """The size of a page in each window's pool."""
+    sizes = dict.fromkeys(spec.windows, 0)
+    for layer in spec.layers:
+        sizes[layer.attention.window] += _heads(layer.attention, exact).page_bytes
+    return sizes
+
+
+def allocate_cache(spec: ModelSpec, capacity: Capacity, exact: bool) -> list[LayerCache]:
+    strides = page_bytes(spec, exact)
+    rest = {pool.window: allocate(pool.pages * strides[pool.window]) for pool in capacity.pools}
+    layers = []
+    for layer in spec.layers:
+        heads, window = _heads(layer.attention, exact), layer.attention.window
+        layers.append(LayerCache(heads, list(rest).index(window), rest[window], strides[window]))
+        rest[window] = rest[window][heads.page_bytes :]
+    return layers

@@ -1,0 +1,53 @@
+"""The vocabulary that kernels are written in. Running a kernel's Python function emits its LLVM IR."""
+
+from gemmule.backends.cpu.lang.control import Var, either, loop, repeat_while, when
+from gemmule.backends.cpu.lang.memory import Buffer
+from gemmule.backends.cpu.lang.values import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    DType,
+    Index,
+    Vec,
+    assembly,
+    const,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+)
+
+__all__ = [
+    "F16",
+    "F32",
+    "F64",
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "U8",
+    "U16",
+    "U32",
+    "Buffer",
+    "DType",
+    "Index",
+    "Var",
+    "Vec",
+    "assembly",
+    "const",
+    "either",
+    "intrinsic",
+    "loop",
+    "maximum",
+    "minimum",
+    "repeat_while",
+    "select",
+    "when",
+]

@@ -1,0 +1,95 @@
+"""Typed views of memory that know where their buffer ends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llvmlite import ir
+
+from gemmule.backends.cpu.lang.function import POINTER, builder, current
+from gemmule.backends.cpu.lang.values import I32, I64, U8, DType, Index, Vec, call_intrinsic, const
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Offsets count elements of `dtype`. In checked mode, every access must lie between `start` and `end`."""
+
+    pointer: Any
+    dtype: DType
+    start: Vec
+    end: Vec
+
+    @staticmethod
+    def from_address(address: Vec, byte_count: Index, dtype: DType) -> Buffer:
+        return Buffer(builder().inttoptr(address.value, POINTER), dtype, address, address + byte_count)
+
+    @staticmethod
+    def from_pointer(pointer: Any, byte_count: int, dtype: DType) -> Buffer:
+        address = _address(pointer)
+        return Buffer(pointer, dtype, address, address + byte_count)
+
+    @property
+    def address(self) -> Vec:
+        return _address(self.pointer)
+
+    def at(self, offset: Index) -> Buffer:
+        byte_offset = const(offset * self.dtype.size)
+        return replace(self, pointer=builder().gep(self.pointer, [byte_offset.value], source_etype=U8.llvm()))
+
+    def view(self, dtype: DType) -> Buffer:
+        return replace(self, dtype=dtype)
+
+    def load(self, offset: Index = 0, lanes: int = 1) -> Vec:
+        loaded = builder().load(self._access(offset, lanes), typ=self.dtype.llvm(lanes), align=1)
+        return Vec(loaded, self.dtype, lanes)
+
+    def store(self, offset: Index, value: Vec) -> None:
+        if value.dtype != self.dtype:
+            raise TypeError(f"cannot store {value.dtype} in a buffer of {self.dtype}")
+        builder().store(value.value, self._access(offset, value.lanes), align=1)
+
+    def index(self, offset: Index = 0) -> Vec:
+        """An integer element, widened for use as an offset."""
+        return self.load(offset).to(I64)
+
+    def prefetch(self, offset: Index) -> None:
+        """A hint that never faults, so it may point past the end."""
+        read, keep_in_every_level, data = (I32.llvm()(flag) for flag in (0, 3, 1))
+        call_intrinsic("llvm.prefetch.p0", ir.VoidType(), [self.at(offset).pointer, read, keep_in_every_level, data])
+
+    def atomic_load(self, offset: Index) -> Vec:
+        loaded = builder().load_atomic(self._access(offset), "seq_cst", self.dtype.size, typ=self.dtype.llvm())
+        return Vec(loaded, self.dtype)
+
+    def atomic_add(self, offset: Index, amount: Index) -> Vec:
+        """Returns the element as it was before."""
+        return self._atomic("add", offset, amount)
+
+    def atomic_store(self, offset: Index, value: Index) -> None:
+        self._atomic("xchg", offset, value)
+
+    def _atomic(self, operation: str, offset: Index, operand: Index) -> Vec:
+        before = builder().atomic_rmw(operation, self._access(offset), const(operand, self.dtype).value, "seq_cst")
+        return Vec(before, self.dtype)
+
+    def _access(self, offset: Index, lanes: int = 1) -> Any:
+        place = self.at(offset)
+        if (fault_block := current().fault_block) is not None:
+            address = place.address
+            inside = (address >= self.start) & (address + lanes * self.dtype.size <= self.end)
+            onward = builder().append_basic_block()
+            builder().cbranch(inside.value, onward, fault_block)
+            builder().position_at_end(onward)
+        return place.pointer
+
+
+def _address(pointer: Any) -> Vec:
+    return Vec(builder().ptrtoint(pointer, I64.llvm()), I64)
+
+
+def call_address(address: Vec, *addresses: Vec) -> None:
+    """Call the native function at an address with pointer arguments, ignoring its result."""
+    signature = ir.FunctionType(ir.VoidType(), [POINTER] * len(addresses))
+    callee = builder().inttoptr(address.value, ir.PointerType(signature))
+    builder().call(callee, [builder().inttoptr(argument.value, POINTER) for argument in addresses])

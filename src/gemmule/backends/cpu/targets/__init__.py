@@ -1,0 +1,37 @@
+"""The instruction sets that kernels are generated for, and the choice among them."""
+
+import os
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from gemmule.backends.cpu.targets.generic import Target
+from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Vnni
+from gemmule.errors import OptionError
+
+__all__ = ["TARGETS", "Target", "choose_target", "runnable_targets"]
+
+TARGETS = {target.name: target for target in (Avx512Vnni(), Avx512(), Avx2Vnni(), Avx2(), Target())}  # best first
+
+
+@cache
+def runnable_targets() -> tuple[Target, ...]:
+    try:
+        present = {feature for feature, on in llvm.get_host_cpu_features().items() if on}
+    except RuntimeError:  # LLVM cannot list them on every system
+        present = set()
+    return tuple(target for target in TARGETS.values() if present.issuperset(target.features))
+
+
+def choose_target() -> Target:
+    """The target that GEMMULE_TARGET names, or else the best that this CPU runs."""
+    runnable = runnable_targets()
+    name = os.environ.get("GEMMULE_TARGET", "").strip().lower()
+    if not name:
+        return runnable[0]
+    target = TARGETS.get(name.replace("-", "").replace("_", ""))
+    if target is None or target not in runnable:
+        cause = "this CPU lacks those instructions" if target else "there is no such target"
+        choices = ", ".join(choice.name for choice in runnable)
+        raise OptionError(f"GEMMULE_TARGET={name}: {cause}. Unset it, or use one of: {choices}.")
+    return target

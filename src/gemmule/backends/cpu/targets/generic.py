@@ -1,0 +1,92 @@
+"""Plain LLVM vectors: the target that runs anywhere, and the definition of each primitive for the others."""
+
+from collections.abc import Sequence
+
+from gemmule.backends.cpu.lang import F32, I8, I16, I32, U8, U16, Vec, const, minimum, select
+
+INT16_MAX = 32767
+
+
+class Target:
+    name = "generic"
+    features: tuple[str, ...] = ()
+    lanes = 4  # 32-bit lanes in a register
+    registers = 16
+    wide_byte_dot = False  # one instruction sums four unsigned-by-signed byte products into 32 bits
+
+    def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
+        """a · b + c. Not fused here: without the instruction, LLVM would call the C library."""
+        return a * b + c
+
+    def pause(self) -> None:
+        """Tell the core that this is a spin loop."""
+
+    def pin(self, value: Vec) -> Vec:
+        """Keep LLVM from reordering the arithmetic around this value."""
+        return value
+
+    def from_half(self, bits: Vec) -> Vec:
+        wide = bits.to(I32)
+        magnitude = (wide & 0x7FFF) << 13
+        finite = (magnitude.view(F32) * 2.0**112).view(I32)
+        return (select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (wide & 0x8000) << 16).view(F32)
+
+    def to_half(self, x: Vec) -> Vec:
+        """The bits of the nearest float16, ties to even."""
+        bits, magnitude = x.view(I32), abs(x).view(I32)
+        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+        subnormal = (abs(x) + 0.5).view(I32) - 0x3F000000  # the addition rounds to steps of 2^-24
+        half = select(magnitude < 113 << 23, subnormal, minimum(normal, 0x7C00))
+        return (select(magnitude > 0x7F800000, 0x7E00, half) | bits >> 16 & 0x8000).to(U16)
+
+    def look_up(self, table: Sequence[int], codes: Vec) -> Vec:
+        """Replace each byte, which is below 16, by its entry of the table."""
+        indices = codes.view(U8)
+        entries = [const(entry, I8, indices.lanes) for entry in table]
+        for bit in (1, 2, 4, 8):
+            odd = (indices & bit).differs(0)
+            entries = [select(odd, high, low) for low, high in zip(entries[::2], entries[1::2], strict=True)]
+        return entries[0].view(I32)
+
+    def pair_products(self, codes: Vec, x: Vec, signed: bool) -> Vec:
+        """Per 16-bit lane, the sum of two products of a code byte and a signed byte of x."""
+        code_pairs, x_pairs = codes.view(I16 if signed else U16), x.view(I16)
+        even = (code_pairs << 8 >> 8).view(I16) * (x_pairs << 8 >> 8)
+        return even + (code_pairs >> 8).view(I16) * (x_pairs >> 8)
+
+    def widen_pairs(self, pairs: Vec) -> Vec:
+        """Per 32-bit lane, the sum of its two 16-bit halves."""
+        words = pairs.view(I32)
+        return (words << 16 >> 16) + (words >> 16)
+
+    def byte_dot(self, codes: Vec, x: Vec, total: Vec) -> Vec:
+        """Per 32-bit lane, total plus four products of unsigned codes and signed x. Needs `wide_byte_dot`."""
+        raise NotImplementedError
+
+
+class ByteDot:
+    """An exact running sum of byte products, per 32-bit lane. Bytes of x lie in [-127, 127]."""
+
+    def __init__(self, target: Target, start: Vec, largest_code: int, signed: bool) -> None:
+        self._target, self._signed = target, signed
+        self._room = INT16_MAX // (2 * largest_code * 127)  # how many pair products a 16-bit lane can hold
+        self._total = start
+        self._pending: Vec | None = None
+        self._pending_count = 0
+
+    def add(self, codes: Vec, x: Vec) -> None:
+        target = self._target
+        if target.wide_byte_dot:
+            self._total = target.byte_dot(codes, x, self._total)
+            return
+        pairs = target.pair_products(codes, x, self._signed)
+        self._pending = pairs if self._pending is None else target.pin(self._pending + pairs)
+        self._pending_count += 1
+        if self._pending_count == self._room:
+            self._total = target.pin(self.total())
+
+    def total(self) -> Vec:
+        if self._pending is not None:
+            self._total += self._target.widen_pairs(self._pending)
+            self._pending, self._pending_count = None, 0
+        return self._total

@@ -1,0 +1,77 @@
+"""AVX2 and AVX-512, each with and without VNNI."""
+
+from collections.abc import Sequence
+
+from gemmule.backends.cpu.lang import F16, F32, I8, I16, I32, U16, Vec, assembly, const, intrinsic, select
+from gemmule.backends.cpu.targets.generic import Target
+
+
+class Avx2(Target):
+    name = "avx2"
+    features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
+    lanes = 8
+    _intrinsic_name = "llvm.x86.avx2.{}"
+
+    def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
+        return intrinsic(f"llvm.fma.{c.suffix}", F32, c.lanes, a.splat(c.lanes), b.splat(c.lanes), c)
+
+    def pause(self) -> None:
+        intrinsic("llvm.x86.sse2.pause")
+
+    def pin(self, value: Vec) -> Vec:
+        # LLVM turns a chain of integer adds into a tree, which needs more registers than there are.
+        return assembly("", "=v,0", value)
+
+    def from_half(self, bits: Vec) -> Vec:
+        return bits.view(F16).to(F32)
+
+    def to_half(self, x: Vec) -> Vec:
+        return x.to(F16).view(U16)
+
+    def look_up(self, table: Sequence[int], codes: Vec) -> Vec:
+        return self._instruction("pshuf.b", 8, const(list(table) * (self.lanes // 4), I8), codes.view(I8)).view(I32)
+
+    def pair_products(self, codes: Vec, x: Vec, signed: bool) -> Vec:
+        codes, x = codes.view(I8), x.view(I8)
+        if signed:  # the instruction wants unsigned codes, and would saturate on codes + 128
+            codes, x = abs(codes), self._with_sign_of(x, codes)
+        return self._instruction("pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w", 16, codes, x)
+
+    def widen_pairs(self, pairs: Vec) -> Vec:
+        return self._instruction("pmadd.wd" if self.lanes == 8 else "pmaddw.d", 32, pairs, const(1, I16, pairs.lanes))
+
+    def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
+        return self._instruction("psign.b", 8, x, signs)
+
+    def _instruction(self, name: str, result_bits: int, *operands: Vec) -> Vec:
+        dtype = {8: I8, 16: I16, 32: I32}[result_bits]
+        return intrinsic(self._intrinsic_name.format(name), dtype, self.lanes * 32 // result_bits, *operands)
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+    lanes = 16
+    registers = 32
+    _intrinsic_name = "llvm.x86.avx512.{}.512"
+
+    def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
+        return select(signs < 0, -x, x)
+
+
+class _Vnni(Target):
+    wide_byte_dot = True
+
+    def byte_dot(self, codes: Vec, x: Vec, total: Vec) -> Vec:
+        name = f"llvm.x86.avx512.vpdpbusd.{self.lanes * 32}"
+        return intrinsic(name, I32, self.lanes, total, codes.view(I8), x.view(I8))
+
+
+class Avx2Vnni(_Vnni, Avx2):
+    name = "avx2vnni"
+    features = (*Avx2.features, "avxvnni")
+
+
+class Avx512Vnni(_Vnni, Avx512):
+    name = "avx512vnni"
+    features = (*Avx512.features, "avx512vnni")

@@ -1,0 +1,1 @@
+"""From files to a `Checkpoint`. Every quirk of naming and layout ends here."""

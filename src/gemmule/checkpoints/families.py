@@ -1,0 +1,80 @@
+"""What sets the model families apart, whichever file they come in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gemmule.checkpoints.settings import Settings
+from gemmule.errors import ModelFileError
+from gemmule.spec import Activation, AttentionSpec, LayerSpec, ModelSpec, RopeSpec
+
+MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE = 1024, 128, 1024
+SUPPORTED = "gemmule runs Gemma 1, CodeGemma, Gemma 2, Gemma 3 and the Llama architecture."
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # also its GGUF architecture
+    is_gemma: bool = True  # scaled embeddings, tanh GELU, norms stored minus one in folders, always a BOS
+    output_norms: bool = False
+    qk_norm: bool = False
+    global_every: int = 1  # the layers in between slide
+    sampling: Mapping[str, float] = field(default_factory=dict)  # when the checkpoint gives none; empty is greedy
+
+    @property
+    def activation(self) -> Activation:
+        return "gelu_tanh" if self.is_gemma else "silu"
+
+
+GEMMA = Family("gemma")
+GEMMA2 = Family("gemma2", output_norms=True, global_every=2)
+GEMMA3 = Family(
+    "gemma3", output_norms=True, qk_norm=True, global_every=6, sampling={"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+)
+LLAMA = Family("llama", is_gemma=False)
+FAMILIES = {family.name: family for family in (GEMMA, GEMMA2, GEMMA3, LLAMA)}
+
+
+def sliding_layers(count: int, global_every: int) -> list[bool]:
+    return [(index + 1) % global_every != 0 for index in range(count)]
+
+
+def build_spec(
+    source: Settings,
+    family: Family,
+    *,
+    vocabulary_size: int,
+    hidden_size: int,
+    mlp_size: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    query_scalar: float,
+    windows: Sequence[int | None],  # per layer
+    global_rope: RopeSpec,
+    sliding_rope: RopeSpec,
+    activation: Activation,
+    context: int,
+    norm_epsilon: float,
+    attention_cap: float | None,
+    logit_cap: float | None,
+    attention_bias: bool,
+    mlp_bias: bool,
+    tied_head: bool,
+) -> ModelSpec:
+    if heads % kv_heads or head_size % 2:
+        raise ModelFileError(
+            f"{source.path} gives {heads} query heads, {kv_heads} key/value heads and a head size of {head_size}. "
+            "The first must be a multiple of the second, and the size even. Correct the file, or download it again."
+        )
+
+    def layer(window: int | None) -> LayerSpec:
+        rope = sliding_rope if window else global_rope
+        attention = AttentionSpec(
+            heads, kv_heads, head_size, query_scalar**-0.5, rope, window, attention_cap, family.qk_norm, attention_bias
+        )
+        return LayerSpec(attention, mlp_size, activation, family.output_norms, mlp_bias)
+
+    scale = math.sqrt(hidden_size) if family.is_gemma else 1.0
+    layers = tuple(map(layer, windows))
+    return ModelSpec(vocabulary_size, hidden_size, layers, context, norm_epsilon, scale, logit_cap, tied_head)

@@ -1,0 +1,174 @@
+"""Models in GGUF, whole or split, by llama.cpp's names and conventions."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gemmule.checkpoints import families
+from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, translate, tuned_by_name
+from gemmule.checkpoints.families import FAMILIES, GEMMA2, GEMMA3, LLAMA, Family
+from gemmule.checkpoints.files import WeightFile, damaged
+from gemmule.checkpoints.gguf_file import GgufFile, read_gguf
+from gemmule.checkpoints.gguf_text import read_text_setup
+from gemmule.checkpoints.settings import Settings
+from gemmule.codecs.tensor import Tensor
+from gemmule.errors import ModelFileError
+from gemmule.spec import ModelSpec, RopeSpec
+
+SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+_HARMLESS = ("v.", "mm.")  # the vision half of Ollama's fused files
+_WHOLE = {"embedding": "token_embd", "final_norm": "output_norm", "head": "output"}
+_PER_LAYER = {
+    "attention_norm": "attn_norm",
+    "query": "attn_q",
+    "key": "attn_k",
+    "value": "attn_v",
+    "attention_out": "attn_output",
+    "query_norm": "attn_q_norm",
+    "key_norm": "attn_k_norm",
+    "attention_out_norm": "post_attention_norm",
+    "mlp_norm": "ffn_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down",
+    "mlp_out_norm": "post_ffw_norm",
+}
+# GGUF has no key for the query scale. The 27B models, known by their depth, use hidden / heads for the head size.
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
+_LAYERS_OF_GEMMA3_FROM_4B = (34, 48, 62)
+
+
+def read_model(file: WeightFile, tokenizer: Path | None, open_file: Callable[[Path], WeightFile]) -> Checkpoint:
+    parts = _parts(file, open_file)
+    metadata, path = parts[0].metadata, parts[0].file.path
+    family = _family(metadata)
+    stored: dict[str, Tensor] = {}
+    for part in parts:
+        if twice := stored.keys() & (tensors := part.tensors(skip=_HARMLESS)).keys():
+            raise damaged(part.file.path, f"the tensor {min(twice)} is in an earlier part too")
+        stored |= tensors
+
+    spec = _spec(metadata, family, stored, divisors=stored.pop("rope_freqs.weight", None))
+    tensors = claim_tensors(path, spec, stored, lambda name: translate(name, _WHOLE, "blk", _PER_LAYER))
+    if family is LLAMA:
+        tensors |= _unpermuted(spec, tensors)
+    names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
+    tuned = True if metadata.has("tokenizer.chat_template") else tuned_by_name(path.name, *names)
+    return Checkpoint(path, "gguf", family, spec, tensors, lambda: read_text_setup(metadata, family, tokenizer), tuned)
+
+
+def _parts(file: WeightFile, open_file: Callable[[Path], WeightFile]) -> list[GgufFile]:
+    """Any part of a split model leads to all of them."""
+    given = read_gguf(file)
+    count = given.metadata.size("split.count", most=99999) if given.metadata.optional_number("split.count") else 1
+    if count == 1:
+        return [given]
+    if not SPLIT_SUFFIX.search(file.path.name):
+        raise ModelFileError(
+            f"{file.path} is one of {count} parts, and the others are found by name. "
+            f"Name them NAME-00001-of-{count:05}.gguf and so on."
+        )
+    paths = [file.path.with_name(SPLIT_SUFFIX.sub(f"-{n + 1:05}-of-{count:05}", file.path.name)) for n in range(count)]
+    return [given if path == file.path else read_gguf(open_file(path)) for path in paths]
+
+
+def _family(metadata: Settings) -> Family:
+    architecture, kind = metadata.get("general.architecture", str), metadata.get("general.type", str)
+    if architecture == "clip" or kind in ("mmproj", "adapter"):
+        what = "a LoRA adapter" if kind == "adapter" else "a vision projector (mmproj)"
+        raise ModelFileError(f"{metadata.path} is {what}, not a model. Name the model's own GGUF.")
+    if architecture is None:
+        raise metadata.invalid("general.architecture", "the name of an architecture")
+    if architecture not in FAMILIES:
+        raise metadata.unsupported(f"the architecture {architecture!r}", families.SUPPORTED)
+    return FAMILIES[architecture]
+
+
+def _spec(metadata: Settings, family: Family, stored: Mapping[str, Tensor], divisors: Tensor | None) -> ModelSpec:
+    prefix = f"{family.name}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
+    keys = Settings(metadata.path, own, prefix)
+    if family is GEMMA2:
+        keys = keys.with_defaults(
+            {"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+        )
+    if keys.optional_number("expert_count"):
+        raise keys.unsupported("a mixture of experts", families.SUPPORTED)
+    if "token_embd.weight" not in stored:
+        raise damaged(metadata.path, "it lacks the tensor token_embd.weight")
+
+    layers, hidden_size = keys.size("block_count", most=families.MAX_LAYERS), keys.size("embedding_length")
+    heads = keys.size("attention.head_count", most=families.MAX_HEADS)
+    head_size = keys.size("attention.key_length", hidden_size // heads, most=families.MAX_HEAD_SIZE)
+    if keys.size("rope.dimension_count", head_size) != head_size:
+        raise keys.unsupported("RoPE on a part of each head", families.SUPPORTED)
+    global_rope, sliding_rope = _ropes(keys, family, layers, head_size, divisors)
+    # Ollama's first Gemma 3 files carry a logit cap that the model does not have, beside keys of Ollama's own.
+    stale_cap = family is GEMMA3 and keys.has("rope.global.freq_base")
+    return families.build_spec(
+        keys,
+        family,
+        vocabulary_size=stored["token_embd.weight"].shape[0],
+        hidden_size=hidden_size,
+        mlp_size=keys.size("feed_forward_length"),
+        heads=heads,
+        kv_heads=keys.size("attention.head_count_kv", heads),
+        head_size=head_size,
+        query_scalar=hidden_size / heads if _LAYERS_OF_27B.get(family.name) == layers else head_size,
+        windows=_windows(keys, family, layers),
+        global_rope=global_rope,
+        sliding_rope=sliding_rope,
+        activation=family.activation,
+        context=keys.size("context_length"),
+        norm_epsilon=keys.number("attention.layer_norm_rms_epsilon", 1e-6),
+        attention_cap=keys.optional_number("attn_logit_softcapping") if family is GEMMA2 else None,
+        logit_cap=None if stale_cap else keys.optional_number("final_logit_softcapping"),
+        attention_bias="blk.0.attn_q.bias" in stored,
+        mlp_bias="blk.0.ffn_up.bias" in stored,
+        tied_head="output.weight" not in stored,
+    )
+
+
+def _windows(keys: Settings, family: Family, layers: int) -> list[int | None]:
+    if family.global_every == 1 or not keys.optional_number("attention.sliding_window"):
+        return [None] * layers
+    key = "attention.sliding_window_pattern"
+    if not isinstance(pattern := keys.values.get(key), np.ndarray):
+        pattern = families.sliding_layers(layers, keys.size(key, family.global_every))
+    elif len(pattern) != layers:
+        raise keys.invalid(key, f"a flag for each of {layers} layers")
+    return [keys.size("attention.sliding_window") if slides else None for slides in pattern]
+
+
+def _ropes(
+    keys: Settings, family: Family, layers: int, head_size: int, divisors: Tensor | None
+) -> tuple[RopeSpec, RopeSpec]:
+    scaling = keys.get("rope.scaling.type", str) or "linear"
+    if scaling not in ("none", "linear"):
+        raise keys.unsupported(f"RoPE scaling of type {scaling!r}", "gemmule has: none, linear, and rope_freqs.")
+    factor = keys.optional_number("rope.scaling.factor") or keys.optional_number("rope.scale_linear")
+    if factor is None and family is GEMMA3 and layers in _LAYERS_OF_GEMMA3_FROM_4B:
+        factor = 8.0  # some converters leave it out
+    base = keys.number("rope.freq_base", keys.number("rope.global.freq_base", 1e6 if family is GEMMA3 else 1e4))
+    rope = RopeSpec(base, linear_factor=factor if factor and scaling == "linear" else 1.0)
+    if divisors is not None:
+        if divisors.shape != (head_size // 2,):
+            raise damaged(keys.path, f"rope_freqs.weight has shape {list(divisors.shape)}, not [{head_size // 2}]")
+        rope = replace(rope, divisors=tuple(divisors.values().tolist()))
+    if family is not GEMMA3:
+        return rope, rope
+    return rope, RopeSpec(keys.number("rope.freq_base_swa", keys.number("rope.local.freq_base", 1e4)))
+
+
+def _unpermuted(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """llama.cpp interleaves the two halves of each Llama query and key head."""
+    half = spec.layers[0].attention.head_size // 2
+    return {
+        name: tensor.reordered(np.arange(tensor.shape[0]).reshape(-1, half, 2).swapaxes(1, 2).reshape(-1))
+        for name, tensor in tensors.items()
+        if name.removesuffix(".bias").endswith((".query", ".key"))
+    }

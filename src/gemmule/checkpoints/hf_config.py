@@ -1,0 +1,156 @@
+"""From transformers' config.json to a spec."""
+
+import math
+from typing import Any
+
+from gemmule.checkpoints import families
+from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, LLAMA, Family
+from gemmule.checkpoints.settings import Settings
+from gemmule.spec import Activation, ModelSpec, RopeSpec
+
+_MODEL_TYPES = {"gemma": GEMMA, "gemma2": GEMMA2, "gemma3": GEMMA3, "gemma3_text": GEMMA3, "llama": LLAMA}
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+# Published configs leave out whatever equals transformers' defaults.
+_SIZE_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+_DEFAULT_SIZES = {
+    "gemma": (256000, 3072, 24576, 28, 16, 16, 256, 8192),
+    "gemma2": (256000, 2304, 9216, 26, 8, 4, 256, 8192),
+    "gemma3": (262208, 2304, 9216, 26, 8, 4, 256, 131072),
+    "llama": (32000, 4096, 11008, 32, 32, None, None, 2048),
+}
+_OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma2": {"sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3": {"sliding_window": 4096},
+}
+
+
+def read_family(config: Settings) -> Family:
+    """Also refuses what cannot run, so that a download can stop at the config."""
+    model_type = config.get("model_type", str)
+    if model_type is None:
+        raise config.invalid("model_type", "the name of an architecture")
+    if model_type not in _MODEL_TYPES:
+        raise config.unsupported(f"the architecture {model_type!r}", families.SUPPORTED)
+    for key in ("quantization_config", "quantization"):
+        if config.has(key):
+            method = config.section(key).get("quant_method", str) or "MLX"
+            raise config.unsupported(f"{method} quantization", "Use the unquantized model with --quantize, or a GGUF.")
+    if text_config(config).get("use_bidirectional_attention", bool):
+        raise config.unsupported("a two-way embedding model", "Use a model that generates text.")
+    return _MODEL_TYPES[model_type]
+
+
+def text_config(config: Settings) -> Settings:
+    return config.section("text_config") if config.values.get("model_type") == "gemma3" else config
+
+
+def read_spec(config: Settings, family: Family, has_head: bool) -> ModelSpec:
+    defaults = dict(zip(_SIZE_KEYS, _DEFAULT_SIZES[family.name], strict=True)) | _OTHER_DEFAULTS.get(family.name, {})
+    text = text_config(config).with_defaults(defaults)
+    hidden_size, heads = text.size("hidden_size"), text.size("num_attention_heads", most=families.MAX_HEADS)
+    head_size = text.size("head_dim", hidden_size // heads, most=families.MAX_HEAD_SIZE)
+    tied = config.get("tie_word_embeddings", bool)
+    later_gemma = family in (GEMMA2, GEMMA3)
+    return families.build_spec(
+        text,
+        family,
+        vocabulary_size=text.size("vocab_size"),
+        hidden_size=hidden_size,
+        mlp_size=text.size("intermediate_size"),
+        heads=heads,
+        kv_heads=text.size("num_key_value_heads", heads),
+        head_size=head_size,
+        query_scalar=text.number("query_pre_attn_scalar", 256) if later_gemma else head_size,
+        windows=_windows(text, family),
+        global_rope=_rope(text, family, "full_attention", head_size),
+        sliding_rope=_rope(text, family, "sliding_attention", head_size),
+        activation=_activation(text, family),
+        context=text.size("max_position_embeddings"),
+        norm_epsilon=text.number("rms_norm_eps", 1e-6),
+        attention_cap=text.optional_number("attn_logit_softcapping") if family is GEMMA2 else None,
+        logit_cap=text.optional_number("final_logit_softcapping") if later_gemma else None,
+        attention_bias=bool(text.get("attention_bias", bool)),
+        mlp_bias=family is LLAMA and bool(text.get("mlp_bias", bool)),
+        tied_head=not has_head and (family.is_gemma if tied is None else tied),
+    )
+
+
+def _activation(text: Settings, family: Family) -> Activation:
+    name = text.get("hidden_activation" if family in (GEMMA2, GEMMA3) else "hidden_act", str)
+    if name is None or (name == "gelu" and family is GEMMA):  # the first Gemmas say "gelu" and mean the tanh form
+        return family.activation
+    if name not in _ACTIVATIONS:
+        raise text.unsupported(f"the activation {name!r}", f"gemmule has: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def _windows(text: Settings, family: Family) -> list[int | None]:
+    count = text.size("num_hidden_layers", most=families.MAX_LAYERS)
+    if family.global_every == 1:
+        return [None] * count
+    if (types := text.get("layer_types", list)) is None:
+        every = text.size("sliding_window_pattern", family.global_every) if family is GEMMA3 else family.global_every
+        sliding = families.sliding_layers(count, every)
+    elif len(types) == count and all(kind in ("sliding_attention", "full_attention") for kind in types):
+        sliding = [kind == "sliding_attention" for kind in types]
+    else:
+        raise text.invalid("layer_types", f"{count} of 'sliding_attention' or 'full_attention'")
+    window = text.size("sliding_window") if text.has("sliding_window") else None
+    return [window if slides else None for slides in sliding]
+
+
+def _rope(text: Settings, family: Family, layer_type: str, head_size: int) -> RopeSpec:
+    """New configs have `rope_parameters`, per layer type for Gemma 3; old ones `rope_theta` and `rope_scaling`."""
+    local = family is GEMMA3 and layer_type == "sliding_attention"
+    rope = text.section("rope_parameters")
+    if rope.has("full_attention") or rope.has("sliding_attention"):
+        rope = rope.section(layer_type)
+    elif local:
+        rope = Settings(text.path, {})
+    if text.has("rope_scaling") and not local:
+        rope = text.section("rope_scaling").with_defaults(rope.values)
+    old_base = (
+        text.number("rope_local_base_freq", 1e4)
+        if local
+        else text.number("rope_theta", 1e6 if family is GEMMA3 else 1e4)
+    )
+    base = rope.number("rope_theta", old_base)
+
+    match rope.get("rope_type", str) or rope.get("type", str) or "default":
+        case "default":
+            return RopeSpec(base)
+        case "linear":
+            return RopeSpec(base, linear_factor=rope.number("factor"))
+        case "llama3":
+            return RopeSpec(base, divisors=_llama3_divisors(rope, base, head_size))
+        case other:
+            raise text.unsupported(f"RoPE scaling of type {other!r}", "gemmule has: default, linear, llama3.")
+
+
+def _llama3_divisors(rope: Settings, base: float, head_size: int) -> tuple[float, ...]:
+    """Dimensions that turn often within the original context keep their speed; slow ones are slowed by `factor`."""
+    factor, few, many = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    if many <= few:
+        raise rope.invalid("high_freq_factor", "greater than low_freq_factor")
+    divisors = []
+    for index in range(0, head_size, 2):
+        turns = rope.size("original_max_position_embeddings") / (2 * math.pi * base ** (index / head_size))
+        kept = min(1.0, max(0.0, (turns - few) / (many - few)))
+        divisors.append(1 / (kept + (1 - kept) / factor))
+    return tuple(divisors)

@@ -1,0 +1,49 @@
+"""The command line. Results go to stdout; progress, figures and errors to stderr."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import gemmule
+from gemmule.cli.output import NoticeHandler, fail
+from gemmule.cli.reports import bench, inspect, verify
+from gemmule.cli.run import run
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, inspect, verify, bench):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gemmule {gemmule.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run Gemma on your own machine."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page would crash on the first emoji
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    logging.getLogger("gemmule").addHandler(NoticeHandler())
+    try:
+        app(prog_name="gemmule")
+    except gemmule.GemmuleError as error:
+        fail(str(error))
+    except MemoryError:
+        fail("Out of memory. Use a smaller model, --quantize or --context.")
+    except OSError as error:
+        fail(f"{error.filename or 'Input or output failed'}: {error.strerror or error}.")

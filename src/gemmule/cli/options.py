@@ -1,0 +1,35 @@
+"""The options that several commands share, under the names that they have in Python."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+LOAD_OPTIONS = ("quantize", "precision", "context", "threads", "device", "tokenizer", "config", "tuned")
+
+
+def _loading(text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel="Loading")
+
+
+def sampling(text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel="Sampling (defaults come from the model)")
+
+
+Source = Annotated[
+    str, Argument(metavar="MODEL", help="A hub name, a Hugging Face folder, a safetensors file or a GGUF.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Quantize = Annotated[str | None, _loading("Convert while loading: q4_0, q8_0, bf16 or f32.", metavar="TYPE")]
+Precision = Annotated[str, _loading("fast, or float32 for float32 activations and cache.", metavar="MODE")]
+Context = Annotated[int | None, _loading("Tokens of prompt and answer. Default: the model's own, or what fits.")]
+Threads = Annotated[int | None, _loading("Default: the physical cores that this process may use.")]
+Device = Annotated[str, _loading("Where to run.", metavar="NAME")]
+Tokenizer = Annotated[str | None, _loading("A tokenizer.json, a tokenizer.model, or their folder.", metavar="PATH")]
+Config = Annotated[str | None, _loading("The config.json of weights that have none.", metavar="PATH")]
+Tuned = Annotated[
+    bool | None, _loading("Whether the model is instruction-tuned. --base implies --raw.", "--tuned/--base")
+]
+
+
+def pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: arguments[name] for name in names if name in arguments}

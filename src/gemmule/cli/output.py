@@ -1,0 +1,105 @@
+"""Writing to the terminal. Text from a model or its files is never taken for markup or control sequences."""
+
+import dataclasses
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TextIO
+
+from gemmule import Completion, Stream
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write(text: str, file: TextIO, style: str = "") -> None:
+    if file.isatty():
+        text = _CONTROL_CHARACTERS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+        text = f"\x1b[{style}m{text}\x1b[0m" if style else text
+    file.write(text)
+    file.flush()
+
+
+def note(message: str) -> None:
+    write(message + "\n", sys.stderr, style="2")
+
+
+def complain(message: str) -> None:
+    write(f"error: {message}\n", sys.stderr, style="31")
+
+
+def fail(message: str) -> NoReturn:
+    complain(message)
+    sys.exit(1)
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        write(f"note: {record.getMessage()}\n", sys.stderr, style="33")
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(dataclasses.asdict(result)))
+
+
+def print_table(rows: dict[str, object]) -> None:
+    width = max(map(len, rows))
+    write("".join(f"{name:<{width}}  {value}\n" for name, value in rows.items()), sys.stdout)
+
+
+def byte_size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+@contextmanager
+def prefill_progress() -> Iterator[Callable[[int, int], None]]:
+    """A counter on a terminal's stderr while a long prompt is read."""
+    shown = False
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if shown or (done < total and sys.stderr.isatty()):
+            shown = done < total
+            print(
+                "\r\x1b[K" + f"reading the prompt: {done} of {total} tokens" * shown,
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    try:
+        yield show
+    finally:
+        show(0, 0)
+
+
+def print_stream(stream: Stream) -> Completion:
+    """Ctrl-C cancels the stream, ends the line and is raised again."""
+    last = "\n"
+    try:
+        with stream:
+            for piece in stream:
+                write(piece.text, sys.stdout)
+                last = piece.text or last
+    finally:
+        if not last.endswith("\n"):
+            write("\n", sys.stdout)
+    return stream.result()
+
+
+def print_figures(completion: Completion, context: int) -> None:
+    read, written = completion.prompt_tokens - completion.cached_tokens, len(completion.tokens)
+    prompt = f"prompt: {completion.prompt_tokens} tokens"
+    if completion.cached_tokens:
+        prompt += f" ({completion.cached_tokens} cached)"
+    if completion.prefill_seconds:
+        prompt += f", {read / completion.prefill_seconds:.0f}/s"
+    answer = f"answer: {written} tokens" + (
+        f", {(written - 1) / completion.decode_seconds:.1f}/s" if written > 1 else ""
+    )
+    if completion.finish_reason == "length":
+        full = completion.prompt_tokens + written >= context
+        answer += f", cut off by the context of {context} tokens" if full else ", cut off by --max-tokens"
+    note(f"{prompt}; {answer}")

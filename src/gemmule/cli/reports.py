@@ -1,0 +1,110 @@
+"""`gemmule inspect`, `verify` and `bench`."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+import gemmule
+from gemmule.cli import options
+from gemmule.cli.options import LOAD_OPTIONS, pick
+from gemmule.cli.output import byte_size, note, print_json, print_table
+
+
+def inspect(
+    source: options.Source,
+    as_json: options.Json = False,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    context: options.Context = None,
+    config: options.Config = None,
+) -> None:
+    """Show a model's family, shapes, tensor types and memory needs, without reading its weights."""
+    info = gemmule.inspect(source, **pick(locals(), LOAD_OPTIONS))
+    if as_json:
+        print_json(info)
+        return
+    tuning = {True: ", instruction-tuned", False: ", base model", None: ""}[info.tuned]
+    sliding = f", {info.sliding_layers} with a window of {info.sliding_window}" if info.sliding_layers else ""
+    print_table(
+        {
+            "Model": f"{source} ({info.format})",
+            "Family": info.family + tuning,
+            "Parameters": f"{info.parameters:,}",
+            "Layers": f"{info.layers}{sliding}",
+            "Widths": f"hidden {info.hidden_size}, MLP {info.mlp_size}, vocabulary {info.vocabulary_size}",
+            "Heads": f"{info.heads} query, {info.kv_heads} key/value, size {info.head_size}",
+            "Tensors": ", ".join(f"{count} {kind}" for kind, count in info.tensor_types.items()),
+            "Weights": byte_size(info.weight_bytes),
+            "Cache": f"up to {byte_size(info.cache_bytes)}, for a context of {info.context} tokens",
+            "Memory": f"up to {byte_size(info.memory_bytes)}; {byte_size(info.available_bytes)} is available",
+        }
+    )
+
+
+def verify(
+    source: options.Source,
+    against: Annotated[str | None, Option(metavar="MODEL", help="Compare with this, not with transformers.")] = None,
+    prompt: Annotated[str | None, Option(help="A raw prompt.")] = None,
+    atol: Annotated[float, Option(help="The largest difference in a logit that passes.")] = 1e-3,
+    max_tokens: Annotated[int, Option(help="The length of the greedy answer.")] = 16,
+    as_json: options.Json = False,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "float32",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    tokenizer: options.Tokenizer = None,
+    config: options.Config = None,
+) -> None:
+    """Compare logits and a greedy answer with transformers or another file. A mismatch exits with 1."""
+    load_options = pick(locals(), LOAD_OPTIONS)
+    result = gemmule.verify(source, against=against, prompt=prompt, atol=atol, max_tokens=max_tokens, **load_options)
+    if as_json:
+        print_json(result)
+    else:
+        print_table(
+            {
+                "Reference": result.reference,
+                "Largest difference": f"{result.max_difference:.2g} over {result.positions} positions (limit {atol:g})",
+                "Mean KL divergence": f"{result.mean_kl:.2g}",
+                "Same top token": f"{result.top1_agreement:.1%}",
+                "Answer": repr(result.text),
+                "Reference's answer": repr(result.reference_text),
+                "Result": "match" if result.ok else "MISMATCH",
+            }
+        )
+    raise Exit(0 if result.ok else 1)
+
+
+def bench(
+    source: options.Source,
+    prefill: Annotated[int, Option(help="Prompt tokens.")] = 512,
+    decode: Annotated[int, Option(help="Generated tokens.")] = 64,
+    runs: Annotated[int, Option(help="The median of this many is reported.")] = 3,
+    as_json: options.Json = False,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    tokenizer: options.Tokenizer = None,
+    config: options.Config = None,
+) -> None:
+    """Measure prefill, decode and memory, beside this machine's read bandwidth."""
+    load_options = pick(locals(), LOAD_OPTIONS)
+    note(f"Measuring {source}...")
+    result = gemmule.bench(source, prefill=prefill, decode=decode, runs=runs, **load_options)
+    if as_json:
+        print_json(result)
+        return
+    streamed = result.decode_tokens_per_second * result.weight_bytes
+    print_table(
+        {
+            "Target": f"{result.target}, {result.threads} threads",
+            "Load": f"{result.load_seconds:.2f} s",
+            "Prefill": f"{result.prefill_tokens_per_second:.1f} tokens/s ({result.prefill_tokens} tokens)",
+            "Decode": f"{result.decode_tokens_per_second:.1f} tokens/s ({result.decode_tokens} tokens)",
+            "Read bandwidth": f"{byte_size(result.read_bytes_per_second)}/s; decoding reads {byte_size(streamed)}/s",
+            "Peak memory": f"{byte_size(result.peak_memory_bytes)}, with {byte_size(result.weight_bytes)} of weights",
+        }
+    )

@@ -1,0 +1,123 @@
+"""`gemmule run`."""
+
+import codecs
+import os
+import select
+import stat
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import gemmule
+from gemmule.cli import options
+from gemmule.cli.options import LOAD_OPTIONS, pick, sampling
+from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
+
+MAX_INPUT_BYTES = 64 << 20
+SAMPLING_OPTIONS = (
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos", "repetition_penalty"),
+    *("repeat_last_n", "presence_penalty", "frequency_penalty", "logprobs", "speculate"),
+)
+
+
+def run(
+    source: options.Source,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    as_json: options.Json = False,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    tokenizer: options.Tokenizer = None,
+    config: options.Config = None,
+    tuned: options.Tuned = None,
+    max_tokens: Annotated[int | None, sampling("Default: until the context is full.")] = None,
+    temperature: Annotated[float | None, sampling("0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, sampling("Keep the likeliest tokens up to this total probability.")] = None,
+    min_p: Annotated[float | None, sampling("Keep tokens at least this fraction as likely as the best.")] = None,
+    seed: Annotated[int | None, sampling("Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, sampling("End before this text. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, sampling("Go on past end tokens.", "--ignore-eos")] = False,
+    repetition_penalty: Annotated[float | None, sampling("Above 1, discourages tokens seen before.")] = None,
+    repeat_last_n: Annotated[int | None, sampling("How far back that looks; -1 is everything.")] = None,
+    presence_penalty: Annotated[float | None, sampling("Subtracted from tokens already generated.")] = None,
+    frequency_penalty: Annotated[float | None, sampling("The same, once for each time.")] = None,
+    logit_bias: Annotated[list[str] | None, sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
+    logprobs: Annotated[int | None, sampling("With --json: log-probabilities, and this many alternatives.")] = None,
+    speculate: Annotated[bool, sampling("Has no effect on the tokens.")] = True,
+) -> None:
+    """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
+    load_options = pick(locals(), LOAD_OPTIONS)
+    sampling_options = pick(locals(), SAMPLING_OPTIONS) | {"logit_bias": _biases(logit_bias or [])}
+    raw = raw or tuned is False
+    if raw and system is not None:
+        raise gemmule.OptionError("--system needs a chat template, which --raw and --base turn off. Use one of them.")
+    text = _prompt(prompt)
+    if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
+        raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
+
+    with gemmule.load(source, **load_options) as model:
+        if text is None:
+            from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
+
+            chat(model, system, raw, sampling_options)
+        else:
+            _answer(model, text, system, raw, as_json, sampling_options)
+
+
+def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_json: bool, sampling: Any) -> None:
+    messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": text}]
+    with prefill_progress() as progress:
+        sampling = {**sampling, "on_prefill": progress}
+        stream = model.stream(text, **sampling) if raw else model.stream_chat(messages, **sampling)
+        completion = stream.result() if as_json else print_stream(stream)
+    if as_json:
+        print_json(completion)
+    print_figures(completion, model.context)
+
+
+def _biases(entries: list[str]) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, bias in (entry.split("=") for entry in entries)}
+    except ValueError:
+        raise gemmule.OptionError(f"--logit-bias takes ID=BIAS, such as 106=-5, not {' '.join(entries)}.") from None
+
+
+def _prompt(argument: str | None) -> str | None:
+    piped = _piped_text(patient=argument is None)
+    if argument is None:
+        return piped or None
+    return f"{argument}\n\n{piped}" if piped.strip() else argument
+
+
+def _piped_text(patient: bool) -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    if sys.platform != "win32" and not patient and not stat.S_ISREG(mode):
+        if not stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], 0.2)[0]:
+            return ""  # a socket inherited from a service manager or ssh, which nobody writes to
+        if not select.select([sys.stdin], [], [], 2)[0]:
+            note("Waiting for piped input. If there is none, add </dev/null to the command.")
+    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise gemmule.ContextError(f"The piped input is over the limit of {MAX_INPUT_BYTES >> 20} MiB. Shorten it.")
+    return _decoded(data).replace("\r\n", "\n")
+
+
+def _decoded(data: bytes) -> str:
+    """UTF-8, or what Windows tools write: a byte order mark, UTF-16, or Windows-1252."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data:
+        raise gemmule.PromptError("The piped input is not text: it contains zero bytes. Save it as UTF-8.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        note("The piped input is not UTF-8; reading it as Windows-1252.")
+        return data.decode("cp1252", errors="replace")

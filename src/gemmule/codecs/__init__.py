@@ -1,0 +1,1 @@
+"""Number formats, and tensors stored in them."""

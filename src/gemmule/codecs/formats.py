@@ -1,0 +1,51 @@
+"""The number formats that weights come in."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    name: str
+    block_values: int
+    block_bytes: int
+
+    def byte_count(self, values: int) -> int:
+        return values // self.block_values * self.block_bytes
+
+    def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Turn rows of stored bytes into rows of values."""
+        match self.name:
+            case "f32":
+                return rows.view("<f4").astype(np.float32)
+            case "f16":
+                return rows.view("<f2").astype(np.float32)
+            case "bf16":
+                return (rows.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        import gguf  # slow to import, and the kernels unpack matrices themselves
+
+        return np.asarray(gguf.quants.dequantize(rows, gguf.GGMLQuantizationType[self.name.upper()]), np.float32)
+
+
+FORMATS = {
+    number_format.name: number_format
+    for number_format in (
+        NumberFormat("f32", 1, 4),
+        NumberFormat("f16", 1, 2),
+        NumberFormat("bf16", 1, 2),
+        NumberFormat("q4_0", 32, 18),
+        NumberFormat("q4_1", 32, 20),
+        NumberFormat("q5_0", 32, 22),
+        NumberFormat("q5_1", 32, 24),
+        NumberFormat("q8_0", 32, 34),
+        NumberFormat("q2_k", 256, 84),
+        NumberFormat("q3_k", 256, 110),
+        NumberFormat("q4_k", 256, 144),
+        NumberFormat("q5_k", 256, 176),
+        NumberFormat("q6_k", 256, 210),
+        NumberFormat("iq4_nl", 32, 18),
+        NumberFormat("iq4_xs", 256, 136),
+    )
+}

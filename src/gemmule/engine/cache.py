@@ -1,0 +1,78 @@
+"""The paged cache's bookkeeping: which pages each sequence holds in each pool."""
+
+from gemmule.engine.pages import PagePool
+from gemmule.engine.sequence import NO_PAGE, Sequence
+from gemmule.step import PAGE_TOKENS, Capacity, first_visible, pages_for, peak_pages
+
+
+class PagedCache:
+    def __init__(self, capacity: Capacity) -> None:
+        self.pools = [PagePool(size) for size in capacity.pools]
+        self._step_tokens = capacity.step_tokens
+
+    def reusable_pages(self, sequence: Sequence) -> int:
+        """The longest cached prefix: every pool must have the pages that the token after it can see."""
+        best, unbroken_from = 0, [0] * len(self.pools)
+        for index in range(sequence.wanted[0] // PAGE_TOKENS):
+            key = sequence.page_key(index)
+            for number, pool in enumerate(self.pools):
+                if pool.find(key) is None:
+                    if pool.window is None:
+                        return best
+                    unbroken_from[number] = index + 1
+            if all(
+                start <= _first_page(index + 1, pool) for start, pool in zip(unbroken_from, self.pools, strict=True)
+            ):
+                best = index + 1
+        return best
+
+    def attach(self, sequence: Sequence, reused: int) -> bool:
+        """Give a sequence its cached prefix, unless the rest of its prompt would not fit."""
+        tables = []
+        for pool in self.pools:
+            first = _first_page(reused, pool)
+            hits = [page for index in range(first, reused) if (page := pool.find(sequence.page_key(index))) is not None]
+            needed = peak_pages(len(sequence.tokens), pool.window, self._step_tokens)
+            if needed - sum(map(pool.in_use, hits)) > pool.available:
+                return False
+            tables.append([NO_PAGE] * first + hits)
+        for pool, table in zip(self.pools, tables, strict=True):
+            for page in table:
+                if page != NO_PAGE:
+                    pool.share(page)
+        sequence.page_tables, sequence.computed = tables, reused * PAGE_TOKENS
+        return True
+
+    def extend(self, sequence: Sequence, stop: int) -> bool:
+        """Take pages for the positions up to `stop`: in every pool or in none."""
+        missing = pages_for(stop) - len(sequence.page_tables[0])
+        if missing <= 0:
+            return True
+        if any(pool.available < missing for pool in self.pools):
+            return False
+        for pool, table in zip(self.pools, sequence.page_tables, strict=True):
+            table += [pool.take() for _ in range(missing)]
+        return True
+
+    def commit(self, sequence: Sequence, stop: int) -> None:
+        """After a step: publish the pages that it filled, and only now give back those behind the window."""
+        start, sequence.computed = sequence.computed, stop
+        for pool, table in zip(self.pools, sequence.page_tables, strict=True):
+            for index in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
+                table[index] = pool.publish(table[index], sequence.page_key(index))
+            for index in range(*(first_visible(position, pool.window) // PAGE_TOKENS for position in (start, stop))):
+                pool.release(table[index])
+                table[index] = NO_PAGE
+
+    def detach(self, sequence: Sequence) -> None:
+        for pool, table in zip(self.pools, sequence.page_tables, strict=True):
+            # Last first, so that eviction shortens a prefix from its end.
+            for page in reversed(table):
+                if page != NO_PAGE:
+                    pool.release(page)
+            table.clear()
+        sequence.computed = 0
+
+
+def _first_page(next_page: int, pool: PagePool) -> int:
+    return first_visible(next_page * PAGE_TOKENS, pool.window) // PAGE_TOKENS

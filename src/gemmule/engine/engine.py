@@ -1,0 +1,133 @@
+"""The one loop behind every request. It runs on a thread of its own, which exists only while there is work."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.engine.request import Request
+from gemmule.engine.scheduler import Batch, Scheduler
+from gemmule.engine.sequence import Sequence
+from gemmule.errors import StateError
+from gemmule.step import Backend, Capacity
+
+THREAD_NAME = "gemmule-engine"
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine:
+    def __init__(self, backend: Backend, capacity: Capacity) -> None:
+        self.scheduler = Scheduler(capacity)  # only the engine's thread changes it
+        self._backend: Backend | None = backend
+        self._pools = len(capacity.pools)
+        self._lock = threading.RLock()  # re-entrant, since the garbage collector may cancel a stream at any point
+        self._arrivals: list[Request] = []
+        self._stepping: list[Request] = []
+        self._thread: threading.Thread | None = None
+        self._has_cancelled = False
+        self._process = os.getpid()
+        _engines.add(self)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        if self._process != os.getpid():
+            raise StateError("A model cannot be used after fork(). Use the 'spawn' method, and load it in the child.")
+        if threading.current_thread() is self._thread:
+            raise StateError("A callback cannot run the model that called it: the request would wait for itself.")
+        with self._lock:
+            if self._backend is None:
+                raise StateError("This model is closed. Load it again.")
+            self._arrivals += requests
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+                self._thread.start()
+
+    def cancel(self, request: Request) -> None:
+        request.cancelled = self._has_cancelled = True
+        stepping, backend = self._stepping, self._backend
+        if backend and request in stepping and all(other.cancelled for other in stepping):
+            backend.abort()
+
+    def close(self) -> None:
+        """Fails the unfinished requests, and lets go of the backend's memory."""
+        if self._process != os.getpid():
+            return
+        with self._lock:
+            backend, self._backend, thread = self._backend, None, self._thread
+        if backend:
+            backend.abort()
+        if thread and thread is not threading.current_thread():
+            thread.join()
+
+    def _serve(self) -> None:
+        scheduler = self.scheduler
+        while True:
+            with self._lock:
+                arrivals, self._arrivals, backend = self._arrivals, [], self._backend
+                if not (arrivals or scheduler.running or scheduler.waiting):
+                    self._thread = None
+                    return
+            scheduler.waiting += (Sequence(request, self._pools) for request in arrivals)
+            try:
+                if backend is None:
+                    raise StateError("The model was closed while this request was running.")
+                self._drop_cancelled(everywhere=bool(arrivals))
+                self._step(backend, scheduler.next_batch())
+            except Exception as error:  # nobody may be left waiting
+                for sequence in (*scheduler.running, *scheduler.waiting):
+                    self._finish(sequence, error)
+
+    def _drop_cancelled(self, everywhere: bool) -> None:
+        if everywhere or self._has_cancelled:
+            self._has_cancelled = False
+            for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+                if sequence.request.cancelled:
+                    self._finish(sequence, None)
+
+    def _step(self, backend: Backend, batch: Batch) -> None:
+        if not batch:
+            return
+        for sequence, segment in batch:
+            if not sequence.started:
+                sequence.started = True
+                sequence.request.start(cached_tokens=segment.start)
+        self._stepping = [sequence.request for sequence, _ in batch]
+        logits = backend.step([segment for _, segment in batch])
+        self._stepping = []
+        if logits is None:  # aborted: whoever still wants these tokens gets them in the next step
+            return
+        for sequence, segment in batch:
+            rows, logits = logits[: len(segment.outputs)], logits[len(segment.outputs) :]
+            self.scheduler.cache.commit(sequence, segment.start + len(segment.tokens))
+            try:
+                self._deliver(sequence, rows)
+            except BaseException as error:  # a user's callback fails its own request alone
+                self._finish(sequence, error)
+            else:
+                if not sequence.wanted:
+                    self._finish(sequence, None)
+
+    @staticmethod
+    def _deliver(sequence: Sequence, logits: NDArray[np.float32]) -> None:
+        request = sequence.request
+        if len(sequence.tokens) == len(request.prompt):
+            request.prefilled(sequence.computed, len(request.prompt))
+        del sequence.wanted[: len(logits)]
+        if len(logits) and not request.cancelled and (token := request.read(logits)) is not None:
+            sequence.wanted.append(len(sequence.tokens))
+            sequence.tokens.append(token)
+
+    def _finish(self, sequence: Sequence, error: BaseException | None) -> None:
+        self.scheduler.remove(sequence)
+        sequence.request.finish(error)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A step must leave native code before the interpreter frees its buffers."""
+    for engine in list(_engines):
+        engine.close()

@@ -1,0 +1,31 @@
+"""What the engine is asked to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Request(ABC):
+    """A prompt, and a reader for some of its logits. The engine calls these methods on its own thread."""
+
+    def __init__(self, tokens: Iterable[int], wanted: Iterable[int], embeddings: NDArray[np.float32] | None) -> None:
+        self.prompt = list(tokens)
+        self.wanted = list(wanted)  # positions, ascending
+        self.embeddings = embeddings  # a row for each EMBEDDED token of the prompt
+        self.cancelled = False
+
+    def start(self, cached_tokens: int) -> None:  # noqa: B027
+        """Work begins, and this much of the prompt was found in the cache."""
+
+    def prefilled(self, done: int, total: int) -> None:  # noqa: B027
+        """Another chunk of the prompt has been read."""
+
+    @abstractmethod
+    def read(self, logits: NDArray[np.float32]) -> int | None:
+        """Take the next wanted rows. Returning a token appends it and asks for its logits."""
+
+    @abstractmethod
+    def finish(self, error: BaseException | None) -> None:
+        """Called exactly once, after the request's pages were given back."""

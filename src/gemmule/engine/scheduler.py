@@ -1,0 +1,70 @@
+"""Which tokens go into the next step. Older requests come first, and every running one moves in every step."""
+
+from collections import deque
+
+from gemmule.engine.cache import PagedCache
+from gemmule.engine.sequence import Sequence
+from gemmule.step import PAGE_TOKENS, Capacity, Segment, pages_for
+
+Batch = list[tuple[Sequence, Segment]]
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self.cache = PagedCache(capacity)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self._capacity = capacity
+
+    def next_batch(self) -> Batch:
+        batch: Batch = []
+        tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
+        preempted = False
+        while len(batch) < len(self.running) or (tokens and outputs and not preempted and self._admit(batch)):
+            sequence, later = self.running[len(batch)], len(self.running) - len(batch) - 1
+            stop = self._chunk_end(sequence, tokens - later, outputs - later)
+            if self.cache.extend(sequence, stop):
+                segment = sequence.segment(stop)
+                batch.append((sequence, segment))
+                tokens -= len(segment.tokens)
+                outputs -= max(1, len(segment.outputs))
+            else:
+                self._preempt_newest()
+                preempted = True
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        self.cache.detach(sequence)
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+
+    def _chunk_end(self, sequence: Sequence, tokens: int, outputs: int) -> int:
+        # A chunk that starts inside a page ends early, so that it never holds more pages than a whole one.
+        last_page = sequence.computed // PAGE_TOKENS + pages_for(self._capacity.step_tokens)
+        stop = min(sequence.wanted[-1] + 1, sequence.computed + tokens, last_page * PAGE_TOKENS)
+        return min(stop, sequence.wanted[outputs]) if len(sequence.wanted) > outputs else stop
+
+    def _admit(self, batch: Batch) -> bool:
+        if not self.waiting:
+            return False
+        sequence = self.waiting[0]
+        reused = self.cache.reusable_pages(sequence)
+        if self._is_being_computed(sequence, reused, batch) or not self.cache.attach(sequence, reused):
+            return False
+        self.running.append(self.waiting.popleft())
+        return True
+
+    @staticmethod
+    def _is_being_computed(sequence: Sequence, page: int, batch: Batch) -> bool:
+        """If this step fills the very page that a newcomer needs next, waiting one step saves computing it twice."""
+        end = (page + 1) * PAGE_TOKENS
+        return end <= sequence.wanted[0] and any(
+            segment.start < end <= segment.start + len(segment.tokens)
+            and other.page_key(page) == sequence.page_key(page)
+            for other, segment in batch
+        )
+
+    def _preempt_newest(self) -> None:
+        """It keeps its tokens, and recomputes whatever the cache has lost when its turn comes again."""
+        sequence = self.running.pop()
+        self.cache.detach(sequence)
+        self.waiting.appendleft(sequence)

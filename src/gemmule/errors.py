@@ -1,0 +1,37 @@
+"""The errors that a user's mistake can raise. Each message names the file or option, the cause and the cure."""
+
+
+class GemmuleError(Exception):
+    """Base of every error that gemmule raises on purpose."""
+
+
+class ModelFileError(GemmuleError):
+    """A model's file is missing, damaged or not what it claims to be."""
+
+
+class HubError(GemmuleError):
+    """A model could not be fetched from the Hugging Face Hub."""
+
+
+class UnsupportedError(GemmuleError):
+    """The model or the request is valid, but gemmule cannot run it."""
+
+
+class OptionError(GemmuleError, ValueError):
+    """An option has the wrong type or lies outside its range."""
+
+
+class PromptError(GemmuleError, ValueError):
+    """A prompt or a chat cannot be given to this model."""
+
+
+class ContextError(PromptError):
+    """A prompt is longer than the context."""
+
+
+class OutOfMemoryError(GemmuleError):
+    """The model, or the context asked for, does not fit in this machine's memory."""
+
+
+class StateError(GemmuleError, RuntimeError):
+    """The object cannot be used now: it is closed, busy, or belongs to the parent of a forked process."""

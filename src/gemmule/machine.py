@@ -1,0 +1,60 @@
+"""The cores and memory that this process may use, with container limits taken into account."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def default_threads() -> int:
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _cgroups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, min(limits))
+
+
+def available_memory() -> int:
+    """Bytes that can be taken without swapping or being killed."""
+    limits = [int(psutil.virtual_memory().available)]
+    for group in _cgroups("memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # A group's usage counts file pages too, which the kernel would give back.
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            limits.append(int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+    return max(0, min(limits))
+
+
+def peak_memory() -> int:
+    """The largest resident size that this process has had, in bytes."""
+    status = _words(Path("/proc/self/status"))
+    if "VmHWM:" in status:
+        return int(status[status.index("VmHWM:") + 1]) * 1024
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, under cgroup v1 or v2."""
+    for line in _words(CGROUP_MEMBERSHIP):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if path and (not controllers or controller in controllers.split(",")):
+            group = Path(path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / level for level in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:
+        return []

@@ -1,0 +1,1 @@
+"""The mathematics of each network, written once against `Ops`."""

@@ -1,0 +1,63 @@
+"""The seam between the engine and a backend: one step over a flat batch of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 32
+EMBEDDED = -1  # the token id of a position whose input embedding is given
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    """The cache pages of all layers that have one window."""
+
+    window: int | None
+    pages: int
+    idle_pages: int  # the most that are kept for reuse alone
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes that an engine and its backend agree on."""
+
+    context: int
+    pools: tuple[PoolSize, ...]
+    step_tokens: int
+    step_outputs: int  # rows of logits in a step, and so the most sequences that run at once
+
+
+@dataclass(slots=True)
+class Segment:
+    """Consecutive tokens of one sequence."""
+
+    start: int
+    tokens: Sequence[int]
+    page_tables: Sequence[Sequence[int]]  # per pool; entry i holds the positions from i * PAGE_TOKENS
+    outputs: Sequence[int]  # the positions whose logits are wanted, ascending
+    embeddings: NDArray[np.float32] | None = None  # a row for each EMBEDDED token, in order
+
+
+class Backend(Protocol):
+    def step(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        """Extend the cache and return the wanted logits, valid until the next step; None if it was aborted."""
+
+    def abort(self) -> None:
+        """Cut short the step that is running, if there is one. Any thread may call this."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def first_visible(position: int, window: int | None) -> int:
+    return 0 if window is None else max(0, position + 1 - window)
+
+
+def peak_pages(tokens: int, window: int | None, step_tokens: int) -> int:
+    """The most pages of one pool that a sequence of this length holds at any time."""
+    whole = pages_for(tokens)
+    return whole if window is None else min(whole, pages_for(window - 1) + pages_for(step_tokens))

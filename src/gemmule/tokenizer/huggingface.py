@@ -1,0 +1,91 @@
+"""Tokenizers run by the tokenizers library: `tokenizer.json` files, and byte-level vocabularies inside GGUF."""
+
+import json
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
+
+from gemmule.tokenizer.base import Tokenizer, sentencepiece_bytes
+
+# Byte-level BPE writes printable bytes as themselves and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT2, _DIGITS, _LLAMA3 = ("gpt-2",), ("smollm", "starcoder", "refact"), ("llama-bpe", "llama3", "llama-v3")
+WORD_SPLITTERS = (*_GPT2, *_DIGITS, *_LLAMA3)  # by their names in GGUF
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, inner: Any) -> None:
+        inner.no_truncation()  # training scripts save these settings into the file
+        inner.no_padding()
+        self._inner = inner
+        self._lock = threading.Lock()  # whether control tokens are matched is a setting, not an argument
+        self._added = inner.get_added_tokens_decoder()
+        self.size = max([inner.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
+        self.control_tokens = {added.content: token for token, added in self._added.items() if added.special}
+        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": None}
+        steps = decoder.get("decoders", [decoder])
+        self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        self.adds_leading_space = any(
+            step["type"] == "Strip" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
+            for step in steps
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text, spell_control_tokens=False)
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        return self._encode(text, spell_control_tokens=True)
+
+    def _encode(self, text: str, spell_control_tokens: bool) -> list[int]:
+        with self._lock:
+            self._inner.encode_special_tokens = spell_control_tokens
+            return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._inner.token_to_id(piece)
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        piece: str = self._inner.id_to_token(token) or ""
+        if not self._byte_level:
+            return sentencepiece_bytes(piece)
+        if token in self._added or not _BYTE_OF.keys() >= set(piece):
+            return piece.encode()
+        return bytes(_BYTE_OF[character] for character in piece)
+
+    def leading_tokens(self) -> list[int]:
+        """What the file's post-processor puts before a text."""
+        encoding = self._inner.encode("a")
+        return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
+
+def from_json(text: str) -> HuggingFaceTokenizer:
+    return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(text))
+
+
+def from_merges(
+    pieces: Sequence[str], merges: Iterable[str], control: Iterable[int], user_defined: Iterable[int], splitter: str
+) -> HuggingFaceTokenizer:
+    vocabulary = {piece: token for token, piece in reversed(list(enumerate(pieces)))}
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitter in _LLAMA3))
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitter not in _LLAMA3)]
+    if splitter in _DIGITS:
+        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
+    elif splitter in _LLAMA3:
+        steps.insert(0, pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    inner.add_special_tokens([AddedToken(pieces[token], normalized=False, special=True) for token in control])
+    inner.add_tokens([AddedToken(pieces[token], normalized=False) for token in user_defined])
+    return HuggingFaceTokenizer(inner)

@@ -1,0 +1,84 @@
+"""The chat, on a real pseudo-terminal."""
+
+import os
+import sys
+
+import pytest
+from helpers import FIXTURE
+
+pexpect = pytest.importorskip("pexpect")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+
+
+@pytest.fixture
+def start(tmp_path):
+    children = []
+
+    def spawn(*options):
+        environment = os.environ | {"GEMMULE_HISTORY": str(tmp_path / "history"), "PROMPT_TOOLKIT_NO_CPR": "1"}
+        arguments = ["-m", "gemmule", "run", str(FIXTURE), "--tuned", "--ignore-eos", *map(str, options)]
+        child = pexpect.spawn(
+            sys.executable, arguments, env=environment | {"TERM": "xterm"}, timeout=120, encoding="utf-8"
+        )
+        children.append(child)
+        child.expect(">>>")
+        return child
+
+    yield spawn
+    for child in children:
+        child.close(force=True)
+
+
+def prompt_tokens_after(child, keys):
+    child.send(keys + "\r")
+    child.expect(r"prompt: (\d+) tokens(?: \((\d+) cached\))?")
+    counts = tuple(int(count or 0) for count in child.match.groups())
+    child.expect(">>>")
+    return counts
+
+
+def test_multi_line_input_history_and_cache(start, model, tmp_path):
+    child = start("--max-tokens", 3)
+    expected = model.chat("one line\nand another line\nand a third one", max_tokens=0).prompt_tokens
+    assert prompt_tokens_after(child, "one line\\\rand another line\x1b\rand a third one") == (expected, 0)
+    assert prompt_tokens_after(child, "more")[1] >= 32
+    child.send("/clear\r")
+    child.expect("Forgot.*>>>")
+    assert prompt_tokens_after(child, "\x1b[200~one line\nand another line\nand a third one\x1b[201~")[0] == expected
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+    assert (tmp_path / "history").stat().st_mode & 0o777 == 0o600
+
+    child = start("--max-tokens", 3)
+    child.send("\x1b[A")
+    child.expect("third")
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_program(start, model):
+    (letter,) = model.tokenize("z")[1:]
+    child = start("--context", 200_000, "--logit-bias", f"{letter}=99")
+    for _ in range(2):
+        child.send("go\r")
+        child.expect("zzzzz")
+        child.sendintr()
+        child.expect("Stopped.*>>>")
+    child.send("/exit\r")
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+
+
+def test_an_outgrown_context_and_an_overlong_message_are_reported(start):
+    child = start("--max-tokens", 20, "--context", 100, "--logit-bias", "6=99")
+    child.send("word " * 100 + "\r")
+    child.expect("error: The prompt has.*>>>")
+    prompt_tokens_after(child, "a question that takes up about half of the context, or a bit more")
+    child.send("a second question that takes up about half of the context\r")
+    child.expect("dropped the oldest turn")
+
+
+def test_the_models_escape_sequences_do_not_reach_the_terminal(start, model):
+    (escape,) = model.tokenize("\x1b")[1:]
+    child = start("--max-tokens", 2, "--logit-bias", f"{escape}=99")
+    child.send("go\r")
+    child.expect_exact(r"\x1b\x1b")

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Before gemmule or transformers is imported.
+os.environ["GEMMULE_CHECKED"] = "1"
+os.environ["GEMMULE_HISTORY"] = ""
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.pop("GEMMULE_TARGET", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernel_cache(request):
+    """Apart from the user's own, and kept between runs."""
+    os.environ["GEMMULE_CACHE"] = str(request.config.rootpath / ".pytest_cache" / "kernels")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) is a random model that transformers built and saved."""
+    from helpers.tiny import Tiny
+
+    built = {}
+
+    def get(name):
+        if name not in built:
+            built[name] = Tiny.build(name, tmp_path_factory.mktemp("tiny") / name)
+        return built[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def model():
+    """A tiny Gemma 3 with a window of 8 and a context of 256."""
+    from helpers import FIXTURE
+
+    import gemmule
+
+    with gemmule.load(FIXTURE, tuned=True) as loaded:
+        yield loaded

@@ -1,0 +1,178 @@
+"""The engine on a backend that stores token histories in its pages, and so sees any page that is wrong."""
+
+import threading
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmule.engine.capacity import longest_context, plan_capacity, sequence_bytes
+from gemmule.engine.engine import Engine
+from gemmule.engine.request import Request
+from gemmule.step import PAGE_TOKENS, Capacity, PoolSize, first_visible, peak_pages
+
+CONTEXT = 300
+
+
+def chain(state, token):
+    return zlib.crc32(bytes([token]), state) & 0xFFFFFF
+
+
+def states(tokens):
+    history = [0]
+    for token in tokens:
+        history.append(chain(history[-1], token))
+    return history[1:]
+
+
+class HistoryBackend:
+    def __init__(self, capacity, aborts=()):
+        self.capacity, self.aborts, self.steps = capacity, set(aborts), []
+        self.slots = [{} for _ in capacity.pools]
+
+    def step(self, segments):
+        self.steps.append([(segment.start, len(segment.tokens)) for segment in segments])
+        assert 0 < sum(len(segment.tokens) for segment in segments) <= self.capacity.step_tokens
+        assert sum(len(segment.outputs) for segment in segments) <= self.capacity.step_outputs
+        if len(self.steps) in self.aborts:
+            return None
+        outputs = []
+        for segment in segments:
+            for size, slots, table in zip(self.capacity.pools, self.slots, segment.page_tables, strict=True):
+                history = self._extend(size, slots, table, segment)
+            outputs += [[history[position]] for position in segment.outputs]
+        return np.array(outputs, np.float32).reshape(-1, 1)
+
+    def _extend(self, size, slots, table, segment):
+        held = [page for page in table if page >= 0]
+        assert len(set(held)) == len(held) <= peak_pages(CONTEXT, size.window, self.capacity.step_tokens)
+        assert max(held) < size.pages
+        history = {-1: 0}
+        for position in range(first_visible(segment.start, size.window), segment.start + len(segment.tokens)):
+            slot = (table[position // PAGE_TOKENS], position % PAGE_TOKENS)
+            if position >= segment.start:
+                token = segment.tokens[position - segment.start]
+                slots[slot] = (position, token, chain(history[position - 1], token))
+            stored_position, token, history[position] = slots[slot]
+            assert stored_position == position
+            assert position - 1 not in history or history[position] == chain(history[position - 1], token)
+        return history
+
+    def abort(self):
+        pass
+
+
+class Job(Request):
+    def __init__(self, prompt, new_tokens=0, wanted=None, cancel_at=None):
+        super().__init__(prompt, wanted or [len(prompt) - 1], None)
+        self.new_tokens, self.cancel_at = new_tokens, cancel_at
+        self.seen, self.generated, self.endings, self.ended = [], [], [], threading.Event()
+
+    def start(self, cached_tokens):
+        self.cached_tokens = cached_tokens
+
+    def read(self, logits):
+        self.seen += [int(row[0]) for row in logits]
+        if len(self.seen) == self.cancel_at:
+            self.engine.cancel(self)
+        if len(self.generated) == self.new_tokens:
+            return None
+        self.generated.append(self.seen[-1] % 3)
+        return self.generated[-1]
+
+    def finish(self, error):
+        self.endings.append(error)
+        self.ended.set()
+
+
+def run(engine, jobs):
+    for job in jobs:
+        job.engine = engine
+    engine.submit(jobs)
+    for job in jobs:
+        assert job.ended.wait(60)
+        if job.endings[0]:
+            raise job.endings[0]
+
+
+def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=100, aborts=()):
+    pools = tuple(PoolSize(window, peak_pages(CONTEXT, window, step_tokens) + spare, idle) for window in windows)
+    capacity = Capacity(CONTEXT, pools, step_tokens, min(step_tokens, step_outputs))
+    backend = HistoryBackend(capacity, aborts)
+    return Engine(backend, capacity), backend
+
+
+@st.composite
+def jobs(draw):
+    stem = [draw(st.integers(0, 1))] * draw(st.integers(0, 150))
+    prompt = stem + np.random.default_rng(draw(st.integers(0, 3))).integers(0, 9, draw(st.integers(1, 80))).tolist()
+    if draw(st.booleans()):
+        return Job(prompt, draw(st.integers(0, 70)), cancel_at=draw(st.none() | st.integers(1, 40)))
+    return Job(prompt, wanted=sorted(draw(st.sets(st.integers(0, len(prompt) - 1), min_size=1, max_size=30))))
+
+
+@given(
+    rounds=st.lists(st.lists(jobs(), min_size=1, max_size=8), min_size=1, max_size=3),
+    windows=st.sampled_from([(None,), (2,), (40, None), (33, 64, None)]),
+    step_tokens=st.sampled_from([1, 7, 32, 50, 128]),
+    step_outputs=st.integers(1, 9),
+    spare=st.sampled_from([0, 1, 5, 100]),
+    idle=st.sampled_from([0, 3, 100]),
+    aborts=st.sets(st.integers(1, 30), max_size=3),
+)
+def test_any_load_gets_the_right_answers_and_leaks_no_page(rounds, **sizes):
+    engine, _ = engine_of(**sizes)
+    for batch in rounds:
+        run(engine, batch)
+        for job in batch:
+            history = states(job.prompt + job.generated)
+            expected = [history[position] for position in job.wanted] + history[len(job.prompt) :]
+            assert job.seen == (expected[: job.cancel_at] if job.cancelled else expected)
+            assert job.cancelled or len(job.generated) == job.new_tokens
+            assert job.endings == [None]
+        for pool in engine.scheduler.cache.pools:
+            assert pool.live == 0
+            assert len(pool._idle) <= sizes["idle"]
+            assert sorted([*pool._idle, *pool._free]) == list(range(pool._touched))
+
+
+def test_decoding_goes_on_between_the_chunks_of_a_long_prompt():
+    engine, backend = engine_of()
+    run(engine, [Job([1], new_tokens=20), Job([2] * 280)])
+    assert [step[0] for step in backend.steps] == [(position, 1) for position in range(21)]
+    assert sum(len(step) == 2 for step in backend.steps) >= 280 / 64
+
+
+def test_a_prefix_that_a_batch_shares_is_computed_once():
+    engine, backend = engine_of(windows=(40, None), step_tokens=256)
+    run(engine, [Job([1] * 96 + [index + 2]) for index in range(6)])
+    assert sum(count for step in backend.steps for _, count in step) == 96 + 6
+
+
+def test_the_least_recently_used_prefix_leaves_first():
+    engine, _ = engine_of(idle=4)
+    for token, cached in [(1, 0), (2, 0), (1, 64), (3, 0), (1, 64), (2, 0)]:
+        run(engine, [job := Job([token] * 65)])
+        assert job.cached_tokens == cached
+
+
+def test_a_failing_backend_fails_its_requests_and_the_engine_goes_on():
+    engine, backend = engine_of()
+    backend.step = lambda segments: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        run(engine, [Job([1, 2])])
+    del backend.step
+    run(engine, [job := Job([1, 2])])
+    assert job.seen == states([1, 2])[-1:]
+
+
+@given(st.integers(1, 200_000), st.integers(10**7, 10**11))
+def test_the_cache_fits_its_budget_and_holds_one_full_context(most, budget):
+    page_bytes = {512: 480_000, None: 96_000}
+    context = longest_context(most, budget, page_bytes)
+    assert context == most or sequence_bytes(context + 1, page_bytes) > budget
+    pools = plan_capacity(context, budget, page_bytes).pools
+    assert sum(pool.pages * page_bytes[pool.window] for pool in pools) <= budget
+    assert all(pool.pages >= peak_pages(context, pool.window, 256) for pool in pools)

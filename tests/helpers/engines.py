@@ -1,0 +1,26 @@
+"""Models with engine sizes that `load` would not choose."""
+
+import dataclasses
+from unittest import mock
+
+import gemmule
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.engine import capacity
+
+
+def load_with(source, *, step_tokens=256, step_outputs=64, pages=None, compiler=None, **options):
+    """`pages(pool)` gives a pool's size."""
+
+    def plan(*arguments):
+        planned = capacity.plan_capacity(*arguments)
+        pools = tuple(dataclasses.replace(pool, pages=pages(pool)) if pages else pool for pool in planned.pools)
+        return dataclasses.replace(planned, pools=pools, step_tokens=step_tokens, step_outputs=step_outputs)
+
+    chosen = compiler or Compiler.from_environment()
+    with mock.patch("gemmule.api.footprint.plan_capacity", plan):
+        with mock.patch.object(Compiler, "from_environment", lambda: chosen):
+            return gemmule.load(source, **options)
+
+
+def live_pages(model):
+    return [pool.live for pool in model._engine.scheduler.cache.pools]

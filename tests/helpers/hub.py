@@ -1,0 +1,56 @@
+"""A stand-in for the Hugging Face Hub on loopback, for the real client to talk to."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "a" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repos, self.gated, self.downloads = {}, set(), []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, hub = unquote(urlsplit(self.path).path), self.server
+        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
+        if not match or match[2] not in hub.repos:
+            return self._reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        repo, files = match[2], hub.repos[match[2]]
+        if match[1]:
+            listing = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self._reply(200, json.dumps(listing).encode(), {})
+        if repo in hub.gated:
+            return self._reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        content = files[match[3]]
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._reply(206, content[int(span[1]) : int(span[2]) + 1], headers)
+        if self.command == "GET":
+            hub.downloads.append(match[3])
+        return self._reply(200, content, headers)
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

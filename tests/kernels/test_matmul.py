@@ -1,0 +1,124 @@
+"""Every number format, in both precisions, on every target, against the gguf package and NumPy."""
+
+import gguf
+import numpy as np
+import pytest
+from helpers.ggufs import HALF_FIELDS, TYPES, Type, random_rows
+from helpers.targets import COMPILERS
+
+from gemmule.backends.cpu.kernels import activations, matmul, rows
+from gemmule.backends.cpu.kernels.kernel import Kernel
+from gemmule.backends.cpu.kernels.layouts import padded
+from gemmule.backends.cpu.plan import Call, Plan
+from gemmule.backends.cpu.weights import load_weights, loaded_bytes
+from gemmule.codecs.formats import FORMATS
+from gemmule.codecs.tensor import Tensor
+
+every_target = pytest.mark.parametrize("compiler", COMPILERS.values(), ids=COMPILERS)
+
+
+def load_matrix(compiler, name, stored, shape, quantize=None):
+    tensor = Tensor(shape, FORMATS[name], lambda offset, count: stored.reshape(-1)[offset : offset + count])
+    return load_weights({"w": tensor}, quantize, compiler, threads=2).matrices["w"]
+
+
+def multiply(compiler, matrix, x, integer, bias=None):
+    tokens = np.array([len(x)])
+    x = np.pad(x, ((0, 0), (0, matrix.strips * 32 - x.shape[1])))
+    out = np.full((len(x), padded(matrix.rows)), np.nan, np.float32)
+    bias = np.pad(np.zeros(matrix.rows, np.float32) if bias is None else bias, (0, out.shape[1] - matrix.rows))
+    rest = (matrix.packed, bias, out, tokens, matrix.bands, matrix.strips)
+    if integer:
+        record = activations.Record.of(compiler.target, matrix.layout)
+        records = np.zeros(len(x) * matrix.strips * record.size, np.uint8)
+        calls = [
+            Call(Kernel.of(activations.quantize, record=record), (x, records, tokens, matrix.strips)),
+            Call(Kernel.of(matmul.integer_matmul, layout=matrix.layout), (records, *rest)),
+        ]
+    else:
+        calls = [Call(Kernel.of(matmul.float_matmul, layout=matrix.layout), (x, *rest))]
+    Plan(compiler, 2, calls).run()
+    assert not out[:, matrix.rows :].any()
+    return out[:, : matrix.rows]
+
+
+def rounded_to_int8(x):
+    groups = x.reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(axis=-1, keepdims=True)
+    return (np.rint(groups * (np.float32(127) / largest)) * largest / 127).reshape(x.shape)
+
+
+def assert_product(actual, x, weights, bias=0):
+    expected = x.astype(np.float64) @ weights.T.astype(np.float64) + bias
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * (np.abs(x) @ np.abs(weights).T).max())
+
+
+def every_target_with(names):
+    """An emulated target is slow to compile, so it gets one format of each kind."""
+    kinds = ("f16", "bf16", "q4_0", "q5_1", "q8_0", "q6_k", "iq4_nl")
+    cases = [(target, name) for target in COMPILERS for name in names if "emulated" not in target or name in kinds]
+    return pytest.mark.parametrize(
+        ("compiler", "name"), [pytest.param(COMPILERS[t], n, id=f"{t}-{n}") for t, n in cases]
+    )
+
+
+@every_target_with(TYPES)
+def test_matches_dequantize_and_numpy(compiler, name):
+    rng = np.random.default_rng(1)
+    block = FORMATS[name].block_values
+    shape = (77, {1: 301, 32: 352, 256: 768}[block])
+    stored, weights = random_rows(name, *shape, rng)
+    matrix, bias = load_matrix(compiler, name, stored, shape), rng.normal(size=shape[0]).astype(np.float32)
+    x = rng.standard_t(3, (activations.BATCH_TOKENS + 15, shape[1])).astype(np.float32)
+
+    for integer in (False, True) if name in HALF_FIELDS else (False,):
+        out = multiply(compiler, matrix, x, integer, bias)
+        assert_product(out, rounded_to_int8(x) if integer else x, weights, bias)
+        for count in (1, 2, 7, activations.BATCH_TOKENS + 1):
+            assert np.array_equal(multiply(compiler, matrix, x[-count:], integer, bias), out[-count:])
+
+
+@every_target_with(HALF_FIELDS)
+def test_extreme_codes_neither_overflow_nor_saturate(compiler, name):
+    x = np.array([[1.0] * 256, [-1.0] * 256, [1.0, -1.0] * 128], np.float32)
+    for fill in (0x00, 0x7F, 0x80, 0xFF):
+        stored, weights = random_rows(name, 32, 256, np.random.default_rng(fill), fill=fill)
+        assert_product(multiply(compiler, load_matrix(compiler, name, stored, (32, 256)), x, True), x, weights)
+
+
+@every_target
+def test_zero_and_nan_activations_stay_in_their_rows(compiler):
+    stored, _ = random_rows("q4_0", 32, 64, np.random.default_rng(0))
+    x = np.zeros((3, 64), np.float32)
+    x[1, 5], x[2] = np.nan, 1e30
+    out = multiply(compiler, load_matrix(compiler, "q4_0", stored, (32, 64)), x, True)
+    assert not out[0].any() and np.isnan(out[1]).all() and np.isfinite(out[2]).all()
+
+
+def look_up_all(compiler, matrix):
+    ids = np.arange(matrix.rows, dtype=np.int32)
+    out = np.zeros((matrix.rows, matrix.strips * 32), np.float32)
+    arguments = (ids, matrix.packed, out, out, np.array([len(ids)]), matrix.strips, 1.0)
+    Plan(compiler, 2, [Call(Kernel.of(rows.embed, layout=matrix.layout), arguments)]).run()
+    return out
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_packing_is_lossless_and_adds_no_bytes(name):
+    compiler = next(each for each in COMPILERS.values() if "emulated" not in each.target.name)
+    stored, weights = random_rows(name, 64, 512, np.random.default_rng(2))
+    matrix = load_matrix(compiler, name, stored, (64, 512))
+    np.testing.assert_allclose(look_up_all(compiler, matrix), weights, rtol=0, atol=1e-6)
+    assert matrix.packed.nbytes == stored.nbytes == loaded_bytes(Tensor((64, 512), FORMATS[name], None), None)
+
+
+@every_target
+@pytest.mark.parametrize(("old", "new"), [("f32", "q4_0"), ("f32", "q8_0"), ("f32", "bf16"), ("q5_0", "f32")])
+def test_conversion_rounds_as_the_gguf_package_does(compiler, old, new):
+    stored, weights = random_rows(old, 45, 256, np.random.default_rng(3))
+    if old == "f32":  # a block of zeros, and one full of ties
+        weights[0, :32], weights[1, :32] = 0, [127, *np.arange(-15, 16) + 0.5]
+        stored = weights.view(np.uint8)
+    kind = Type[new.upper()]
+    expected = gguf.quants.dequantize(gguf.quants.quantize(weights, kind), kind)
+    assert np.array_equal(look_up_all(compiler, load_matrix(compiler, old, stored, (45, 256), new)), expected)

@@ -1,0 +1,82 @@
+"""A real Gemma 3 270M in Q4_K_M, named by GEMMULE_TEST_GEMMA. Its licence keeps it out of the repository."""
+
+import os
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+from helpers import DATA, HARD_TEXTS, mean_kl, run_cli, run_python
+from helpers.tiny import load_reference, reference_logits
+from sentencepiece import sentencepiece_model_pb2
+
+import gemmule
+
+FILE = Path(os.environ.get("GEMMULE_TEST_GEMMA", ""))
+pytestmark = [
+    pytest.mark.skipif(not FILE.name, reason="GEMMULE_TEST_GEMMA does not name a Gemma 3 270M GGUF"),
+    pytest.mark.xdist_group("gemma"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _as_users_run_it(monkeypatch):
+    monkeypatch.setenv("GEMMULE_CHECKED", "0")
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return load_reference(FILE.parent, gguf_file=FILE.name)
+
+
+def test_logits_over_768_tokens_of_prose(reference):
+    model = gemmule.load(FILE)
+    ids = model.tokenize((DATA / "prose.txt").read_text())[:768]
+    assert len(ids) == 768
+    expected = reference_logits(reference, ids)
+    fast = model.logits(ids)
+    print(f"mean KL: {(divergence := mean_kl(expected, fast)):.5f}")
+    assert divergence < 0.003
+    assert np.abs(gemmule.load(FILE, precision="float32").logits(ids) - expected).max() < 1e-3
+
+    # Another thread count, a cache hit, and a row computed by itself.
+    again = gemmule.load(FILE, threads=3)
+    again.generate(ids[:705], max_tokens=1)
+    assert np.array_equal(again.logits(ids, positions=[704])[0], fast[704])
+
+
+def test_the_tokenizer_matches_sentencepiece():
+    fields, proto = gguf.GGUFReader(FILE).fields, sentencepiece_model_pb2.ModelProto()
+    columns = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "scores", "token_type"))
+    for piece, score, kind in zip(*columns, strict=True):
+        proto.pieces.add(piece=piece.replace(" ", "▁"), score=score, type=2 if piece == "<unk>" else kind)
+    proto.trainer_spec.model_type, proto.trainer_spec.byte_fallback = proto.trainer_spec.BPE, True
+    proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+    reference = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+
+    model = gemmule.load(FILE)
+    for text in HARD_TEXTS:
+        assert model.tokenize(text) == [2, *reference.encode(text)]
+        assert model.detokenize(model.tokenize(text)) == text
+    assert model.tokenize("<start_of_turn><table>\n\n    \t\t") == [2, 105, 168, 108, 140, 255969]
+
+
+def test_run_gives_the_greedy_text_of_transformers(reference):
+    model, prompt = gemmule.load(FILE), "The capital of France is"
+    ids = model.tokenize(prompt)
+    expected = reference.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :]
+    result = run_cli("run", FILE, "--raw", prompt, "--temperature", 0, "--max-tokens", 6)
+    assert result.stdout == model.detokenize(expected) + "\n"
+
+
+def test_peak_memory():
+    code = """
+import sys, gemmule
+from gemmule.machine import peak_memory
+gemmule.load(sys.argv[1]).generate(list(range(1000, 2000)), max_tokens=24, ignore_eos=True)
+print(peak_memory())
+"""
+    cache = 1024 * 18 * 2 * 256 * 2
+    assert int(run_python(code, FILE)) < 1.1 * gemmule.inspect(FILE).weight_bytes + cache + 400e6

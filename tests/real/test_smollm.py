@@ -1,0 +1,60 @@
+"""HuggingFaceTB/SmolLM2-135M-Instruct, from the hub."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import HARD_TEXTS, run_cli
+from helpers.ggufs import write_gguf
+from helpers.tiny import load_reference, reference_logits
+from helpers.tokenizers import add_merges_vocabulary
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import gemmule
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.xdist_group("smollm")
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    with gemmule.load(NAME) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def test_greedy_answers_and_logits_are_those_of_transformers(smollm, tokenizer):
+    reference, exact = load_reference(NAME), gemmule.load(NAME, precision="float32")
+    for question in ("What is the capital of France?", "Write a Python function that reverses a string."):
+        messages = [{"role": "user", "content": question}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        expected = reference.generate(torch.tensor([ids]), max_new_tokens=40, do_sample=False)[0, len(ids) :].tolist()
+        for model in (exact, smollm):
+            completion = model.chat(question, max_tokens=40)
+            assert (completion.prompt_tokens, completion.tokens) == (len(ids), expected)
+            assert completion.text == tokenizer.decode(expected, skip_special_tokens=True)
+    np.testing.assert_allclose(exact.logits(ids), reference_logits(reference, ids), rtol=0, atol=1e-3)
+
+
+def test_tokenizer_and_template(smollm, tokenizer, tiny, tmp_path):
+    inner = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+
+    def vocabulary(writer):
+        add_merges_vocabulary(writer, inner, "smollm")
+
+    from_gguf = gemmule.load(write_gguf(tmp_path / "m.gguf", tiny("llama").reference, vocabulary=vocabulary))
+    for text in HARD_TEXTS:
+        assert smollm.tokenize(text) == from_gguf.tokenize(text) == inner.encode(text).ids == tokenizer.encode(text)
+        assert smollm.detokenize(smollm.tokenize(text)) == tokenizer.decode(tokenizer.encode(text))
+        messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
+        expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert smollm._reader.chat(gemmule.prompts.messages.parse_messages(messages)).tokens == expected
+
+
+def test_the_readmes_first_command():
+    assert run_cli("run", NAME, "What is the capital of France?").stdout == "The capital of France is Paris.\n"

@@ -2,6 +2,9 @@
 
 from gemmule.api.bench import Benchmark, bench
 from gemmule.api.conversation import Conversation
+from gemmule.api.detection import Detection, Detections
+from gemmule.api.drawing import draw
+from gemmule.api.images import ImageFeatures, open_image
 from gemmule.api.inspection import ModelInfo, inspect
 from gemmule.api.loading import load
 from gemmule.api.model import Model
@@ -13,6 +16,7 @@ from gemmule.errors import (
     ContextError,
     GemmuleError,
     HubError,
+    ImageError,
     ModelFileError,
     OptionError,
     OutOfMemoryError,
@@ -28,8 +32,12 @@ __all__ = [
     "Completion",
     "ContextError",
     "Conversation",
+    "Detection",
+    "Detections",
     "GemmuleError",
     "HubError",
+    "ImageError",
+    "ImageFeatures",
     "Model",
     "ModelFileError",
     "ModelInfo",
@@ -43,7 +51,9 @@ __all__ = [
     "UnsupportedError",
     "Verification",
     "bench",
+    "draw",
     "inspect",
     "load",
+    "open_image",
     "verify",
 ]

@@ -25,6 +25,10 @@ class PromptError(GemmuleError, ValueError):
     """A prompt or a chat cannot be given to this model."""
 
 
+class ImageError(PromptError):
+    """An image cannot be read, or is too large."""
+
+
 class ContextError(PromptError):
     """A prompt is longer than the context."""
 

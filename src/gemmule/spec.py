@@ -6,6 +6,10 @@ from typing import Literal
 Activation = Literal["gelu_tanh", "gelu", "silu"]
 Shape = tuple[int, ...]
 
+VISION = "vision."  # starts the name of every weight of the image encoder
+# A matrix W with a LoRA acts as W + up · down; a table, whose rows are looked up, as W + down · upᵀ.
+LORA_DOWN, LORA_UP = ".lora_down", ".lora_up"
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -27,6 +31,7 @@ class AttentionSpec:
     soft_cap: float | None = None
     qk_norm: bool = False
     bias: bool = False
+    blocks_override_window: bool = False  # a two-way block sees all of itself, not just what its window holds
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,76 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """A SigLIP encoder and its projector, which may first pool or stack squares of `merge` by `merge` patches."""
+
+    image_size: int
+    patch_size: int
+    hidden_size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    norm_epsilon: float
+    activation: Activation
+    projector: Literal["linear", "pool", "stack"]
+    merge: int = 1
+
+    @property
+    def patches_across(self) -> int:
+        return self.image_size // self.patch_size
+
+    @property
+    def patches(self) -> int:
+        return self.patches_across**2
+
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.patch_size**2
+
+    @property
+    def tokens(self) -> int:
+        """What one view of an image becomes in a prompt."""
+        return (self.patches_across // self.merge) ** 2
+
+    def weight_shapes(self, output_size: int) -> dict[str, Shape]:
+        width = self.hidden_size
+        layer: dict[str, Shape] = {"attention_norm": (width,), "mlp_norm": (width,)}
+        layer |= dict.fromkeys(("query", "key", "value", "attention_out"), (width, width))
+        layer |= {"up": (self.mlp_size, width), "down": (width, self.mlp_size)}
+        shapes: dict[str, Shape] = {"patches": (width, self.patch_values)}
+        shapes |= {f"layers.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
+        shapes["final_norm"] = (width,)
+        shapes |= {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+        shapes["positions"] = (self.patches, width)
+        shapes["projector"] = (output_size, width * self.merge**2 if self.projector == "stack" else width)
+        if self.projector == "linear":
+            shapes["projector.bias"] = (output_size,)
+        elif self.projector == "pool":
+            shapes["projector_norm"] = (width,)
+        return {VISION + name: shape for name, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
+class ImageSetup:
+    """How a model wants images prepared, and placed in its prompts."""
+
+    style: Literal["paligemma", "gemma3", "idefics3"]
+    slot_token: int | None  # the id that stands for one row of an image's features; None: ask the tokenizer
+    resample: int  # Pillow's number for the filter
+    rescale: float = 1 / 255
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    begin_token: int | None = None
+    end_token: int | None = None
+    pan_and_scan: bool = False
+    min_crop_size: int = 256
+    max_crops: int = 4
+    min_crop_ratio: float = 1.2
+    longest_edge: int | None = None  # the size that an image is brought to before it is tiled
+    tiles: bool = False
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocabulary_size: int  # rows of the embedding table; the tokenizer may have more tokens or fewer
     hidden_size: int
@@ -68,6 +143,9 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     tied_head: bool = True
+    first_position: int = 0  # as RoPE counts
+    two_way: Literal["prefix", "images"] | None = None  # the blocks of a prompt whose tokens all see each other
+    vision: VisionSpec | None = None
 
     def weight_shapes(self) -> dict[str, Shape]:
         """Every weight by its name inside gemmule. Matrices are [outputs, inputs]; norms are plain multipliers."""
@@ -78,7 +156,12 @@ class ModelSpec:
         shapes["final_norm"] = (self.hidden_size,)
         if not self.tied_head:
             shapes["head"] = table
-        return shapes
+        return shapes | (self.vision.weight_shapes(self.hidden_size) if self.vision else {})
+
+    def longest_block(self, context: int) -> int:
+        if self.two_way == "images" and self.vision:
+            return min(context, self.vision.tokens)
+        return context if self.two_way else 0
 
     @property
     def windows(self) -> tuple[int | None, ...]:

@@ -1,6 +1,6 @@
 """The seam between the engine and a backend: one step over a flat batch of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS = 32
 EMBEDDED = -1  # the token id of a position whose input embedding is given
+
+Block = tuple[int, int]  # the start and stop of positions that all see each other
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Capacity:
     pools: tuple[PoolSize, ...]
     step_tokens: int
     step_outputs: int  # rows of logits in a step, and so the most sequences that run at once
+    block_tokens: int = 0  # the longest two-way block. It goes into a step whole, even past the two limits above
 
 
 @dataclass(slots=True)
@@ -39,6 +42,7 @@ class Segment:
     page_tables: Sequence[Sequence[int]]  # per pool; entry i holds the positions from i * PAGE_TOKENS
     outputs: Sequence[int]  # the positions whose logits are wanted, ascending
     embeddings: NDArray[np.float32] | None = None  # a row for each EMBEDDED token, in order
+    blocks: Sequence[Block] = ()  # those that these tokens lie in; none goes on past them
 
 
 class Backend(Protocol):
@@ -47,6 +51,12 @@ class Backend(Protocol):
 
     def abort(self) -> None:
         """Cut short the step that is running, if there is one. Any thread may call this."""
+
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """The decoder's input for these ids."""
+
+    def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """The image tokens of normalised [y, x, channel] arrays, one after another. One thread at a time."""
 
 
 def pages_for(tokens: int) -> int:
@@ -57,7 +67,8 @@ def first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(0, position + 1 - window)
 
 
-def peak_pages(tokens: int, window: int | None, step_tokens: int) -> int:
+def peak_pages(tokens: int, window: int | None, step_tokens: int, block_tokens: int = 0) -> int:
     """The most pages of one pool that a sequence of this length holds at any time."""
     whole = pages_for(tokens)
-    return whole if window is None else min(whole, pages_for(window - 1) + pages_for(step_tokens))
+    chunk = pages_for(step_tokens) + pages_for(block_tokens)
+    return whole if window is None else min(whole, pages_for(max(window - 1, block_tokens)) + chunk)

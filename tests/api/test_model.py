@@ -169,4 +169,4 @@ def test_close_fails_running_requests_and_frees_the_backend(roomy):
 
 def test_running_imports_nothing_heavy():
     code = "import sys, gemmule; gemmule.load(sys.argv[1]).chat('a', max_tokens=2); print(*sys.modules)"
-    assert not {"torch", "transformers", "huggingface_hub", "gguf"} & set(run_python(code, FIXTURE).split())
+    assert not {"torch", "transformers", "huggingface_hub", "gguf", "PIL"} & set(run_python(code, FIXTURE).split())

@@ -89,7 +89,7 @@ def test_verify(tiny, tmp_path):
 
 
 def test_verify_without_its_extra_gives_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(gemmule.UnsupportedError, match=r'pip install "\.\[verify\]"'):
         gemmule.verify(FIXTURE)
 

@@ -8,23 +8,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemmule.engine.capacity import longest_context, plan_capacity, sequence_bytes
+from gemmule.engine.capacity import CacheShape
 from gemmule.engine.engine import Engine
-from gemmule.engine.request import Request
+from gemmule.engine.request import Input, Request
 from gemmule.step import PAGE_TOKENS, Capacity, PoolSize, first_visible, peak_pages
 
-CONTEXT = 300
+CONTEXT, LONGEST_BLOCK = 300, 70
 
 
 def chain(state, token):
     return zlib.crc32(bytes([token]), state) & 0xFFFFFF
 
 
-def states(tokens):
+def states(tokens, blocks=()):
+    """What each position has seen: the history up to itself, or up to the end of its two-way block."""
     history = [0]
     for token in tokens:
         history.append(chain(history[-1], token))
-    return history[1:]
+    ends = {position: stop for start, stop in blocks for position in range(start, stop)}
+    return [history[ends.get(position, position + 1)] for position in range(len(tokens))]
 
 
 class HistoryBackend:
@@ -34,8 +36,9 @@ class HistoryBackend:
 
     def step(self, segments):
         self.steps.append([(segment.start, len(segment.tokens)) for segment in segments])
-        assert 0 < sum(len(segment.tokens) for segment in segments) <= self.capacity.step_tokens
-        assert sum(len(segment.outputs) for segment in segments) <= self.capacity.step_outputs
+        extra = sum(self.capacity.block_tokens for segment in segments if segment.blocks)
+        assert 0 < sum(len(segment.tokens) for segment in segments) <= self.capacity.step_tokens + extra
+        assert sum(len(segment.outputs) for segment in segments) <= self.capacity.step_outputs + extra
         if len(self.steps) in self.aborts:
             return None
         outputs = []
@@ -46,27 +49,40 @@ class HistoryBackend:
         return np.array(outputs, np.float32).reshape(-1, 1)
 
     def _extend(self, size, slots, table, segment):
-        held = [page for page in table if page >= 0]
-        assert len(set(held)) == len(held) <= peak_pages(CONTEXT, size.window, self.capacity.step_tokens)
+        held, capacity = [page for page in table if page >= 0], self.capacity
+        assert (
+            len(set(held)) == len(held) <= peak_pages(CONTEXT, size.window, capacity.step_tokens, capacity.block_tokens)
+        )
         assert max(held) < size.pages
+        first = min([first_visible(segment.start, size.window), *(start for start, _ in segment.blocks)])
+        places = {
+            at: (table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(first, segment.start + len(segment.tokens))
+        }
         history = {-1: 0}
-        for position in range(first_visible(segment.start, size.window), segment.start + len(segment.tokens)):
-            slot = (table[position // PAGE_TOKENS], position % PAGE_TOKENS)
+        for position, slot in places.items():
             if position >= segment.start:
                 token = segment.tokens[position - segment.start]
-                slots[slot] = (position, token, chain(history[position - 1], token))
-            stored_position, token, history[position] = slots[slot]
-            assert stored_position == position
-            assert position - 1 not in history or history[position] == chain(history[position - 1], token)
-        return history
+                state = chain(history[position - 1], token)
+                slots[slot] = {"position": position, "token": token, "state": state, "seen": state}
+            history[position] = slots[slot]["state"]
+            assert slots[slot]["position"] == position
+            assert position - 1 not in history or history[position] == chain(
+                history[position - 1], slots[slot]["token"]
+            )
+        for start, stop in segment.blocks:
+            for position in range(start, stop):
+                if position >= segment.start:
+                    slots[places[position]]["seen"] = history[stop - 1]
+                assert slots[places[position]]["seen"] == history[stop - 1]
+        return {position: slots[slot]["seen"] for position, slot in places.items()}
 
     def abort(self):
         pass
 
 
 class Job(Request):
-    def __init__(self, prompt, new_tokens=0, wanted=None, cancel_at=None):
-        super().__init__(prompt, wanted or [len(prompt) - 1], None)
+    def __init__(self, prompt, new_tokens=0, wanted=None, cancel_at=None, blocks=()):
+        super().__init__(Input(prompt, blocks=blocks), wanted or [len(prompt) - 1])
         self.new_tokens, self.cancel_at = new_tokens, cancel_at
         self.seen, self.generated, self.endings, self.ended = [], [], [], threading.Event()
 
@@ -97,24 +113,31 @@ def run(engine, jobs):
             raise job.endings[0]
 
 
-def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=100, aborts=()):
-    pools = tuple(PoolSize(window, peak_pages(CONTEXT, window, step_tokens) + spare, idle) for window in windows)
-    capacity = Capacity(CONTEXT, pools, step_tokens, min(step_tokens, step_outputs))
+def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=100, aborts=(), block=0):
+    pools = tuple(PoolSize(window, peak_pages(CONTEXT, window, step_tokens, block) + spare, idle) for window in windows)
+    capacity = Capacity(CONTEXT, pools, step_tokens, min(step_tokens, step_outputs), block)
     backend = HistoryBackend(capacity, aborts)
     return Engine(backend, capacity), backend
 
 
 @st.composite
-def jobs(draw):
+def jobs(draw, block):
     stem = [draw(st.integers(0, 1))] * draw(st.integers(0, 150))
     prompt = stem + np.random.default_rng(draw(st.integers(0, 3))).integers(0, 9, draw(st.integers(1, 80))).tolist()
+    blocks, start = [], draw(st.sampled_from([0, 20, 64]))
+    while block and (stop := start + draw(st.sampled_from([2, 32, block]))) <= len(prompt):
+        blocks.append((start, stop))
+        start = stop + draw(st.sampled_from([0, 50]))
     if draw(st.booleans()):
-        return Job(prompt, draw(st.integers(0, 70)), cancel_at=draw(st.none() | st.integers(1, 40)))
-    return Job(prompt, wanted=sorted(draw(st.sets(st.integers(0, len(prompt) - 1), min_size=1, max_size=30))))
+        return Job(prompt, draw(st.integers(0, 70)), blocks=blocks, cancel_at=draw(st.none() | st.integers(1, 40)))
+    return Job(
+        prompt, blocks=blocks, wanted=sorted(draw(st.sets(st.integers(0, len(prompt) - 1), min_size=1, max_size=30)))
+    )
 
 
 @given(
-    rounds=st.lists(st.lists(jobs(), min_size=1, max_size=8), min_size=1, max_size=3),
+    data=st.data(),
+    block=st.sampled_from([0, LONGEST_BLOCK]),
     windows=st.sampled_from([(None,), (2,), (40, None), (33, 64, None)]),
     step_tokens=st.sampled_from([1, 7, 32, 50, 128]),
     step_outputs=st.integers(1, 9),
@@ -122,13 +145,14 @@ def jobs(draw):
     idle=st.sampled_from([0, 3, 100]),
     aborts=st.sets(st.integers(1, 30), max_size=3),
 )
-def test_any_load_gets_the_right_answers_and_leaks_no_page(rounds, **sizes):
+def test_any_load_gets_the_right_answers_and_leaks_no_page(data, **sizes):
+    rounds = data.draw(st.lists(st.lists(jobs(sizes["block"]), min_size=1, max_size=8), min_size=1, max_size=3))
     engine, _ = engine_of(**sizes)
     for batch in rounds:
         run(engine, batch)
         for job in batch:
-            history = states(job.prompt + job.generated)
-            expected = [history[position] for position in job.wanted] + history[len(job.prompt) :]
+            history = states(job.prompt.tokens + job.generated, job.prompt.blocks)
+            expected = [history[position] for position in job.wanted] + history[len(job.prompt.tokens) :]
             assert job.seen == (expected[: job.cancel_at] if job.cancelled else expected)
             assert job.cancelled or len(job.generated) == job.new_tokens
             assert job.endings == [None]
@@ -171,8 +195,9 @@ def test_a_failing_backend_fails_its_requests_and_the_engine_goes_on():
 @given(st.integers(1, 200_000), st.integers(10**7, 10**11))
 def test_the_cache_fits_its_budget_and_holds_one_full_context(most, budget):
     page_bytes = {512: 480_000, None: 96_000}
-    context = longest_context(most, budget, page_bytes)
-    assert context == most or sequence_bytes(context + 1, page_bytes) > budget
-    pools = plan_capacity(context, budget, page_bytes).pools
+    shape = CacheShape(page_bytes, lambda context: 0)
+    context = shape.longest_context(most, budget)
+    assert context == most or shape.sequence_bytes(context + 1) > budget
+    pools = shape.capacity(context, budget).pools
     assert sum(pool.pages * page_bytes[pool.window] for pool in pools) <= budget
     assert all(pool.pages >= peak_pages(context, pool.window, 256) for pool in pools)

@@ -87,6 +87,11 @@ def test_the_text_half_of_a_multimodal_checkpoint(tmp_path, prefix):
         save_file(state, tmp_path / "model.safetensors")
     np.testing.assert_allclose(logits(tmp_path), reference_logits(reference, PROMPT), rtol=0, atol=1e-3)
 
+    edit_tensors(tmp_path, lambda stored: {name: w for name, w in stored.items() if "projector" not in name})
+    np.testing.assert_allclose(logits(tmp_path), reference_logits(reference, PROMPT), rtol=0, atol=1e-3)
+    with pytest.raises(gemmule.UnsupportedError, match=r"takes text only.*lacks the tensor multi_modal_projector"):
+        gemmule.load(tmp_path).logits([2], images=[b""])
+
 
 def test_a_stored_head_and_harmless_buffers(tiny, tmp_path):
     folder = copy_of(tiny("gemma").folder, tmp_path)

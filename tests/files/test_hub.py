@@ -57,7 +57,7 @@ def test_a_gguf_by_its_tag(hub, tiny, tmp_path):
     assert "llama" in hub.cli("inspect", "org/tiny-GGUF:q8_0").stdout
     assert not hub.downloads
     assert hub.cli("run", "org/tiny-GGUF:q8_0", *RUN).returncode == 0
-    assert sorted(hub.downloads) == sorted(parts)
+    assert sorted(hub.downloads) == sorted([*parts, "mmproj-Q8_0.gguf"])
     assert hub.cli("run", "org/tiny-GGUF:q8_0", *RUN, HF_HUB_OFFLINE="1").returncode == 0
 
 

@@ -109,7 +109,9 @@ def test_packing_is_lossless_and_adds_no_bytes(name):
     stored, weights = random_rows(name, 64, 512, np.random.default_rng(2))
     matrix = load_matrix(compiler, name, stored, (64, 512))
     np.testing.assert_allclose(look_up_all(compiler, matrix), weights, rtol=0, atol=1e-6)
-    assert matrix.packed.nbytes == stored.nbytes == loaded_bytes(Tensor((64, 512), FORMATS[name], None), None)
+    assert (
+        matrix.packed.nbytes == stored.nbytes == loaded_bytes({"w": Tensor((64, 512), FORMATS[name], None)}, None)["w"]
+    )
 
 
 @every_target

@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 from gemmule.backends.cpu import compiler as compiling
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.kernels import activations, attention, matmul, packing, rope, rows
+from gemmule.backends.cpu.kernels import activations, attention, matmul, packing, patches, rope, rows
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import LAYOUTS, IntegerLayout
@@ -19,14 +19,15 @@ from gemmule.backends.cpu.targets import TARGETS
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 HEADS = (Heads(8, 4, 256, half_cache=True), Heads(3, 1, 14, half_cache=True), Heads(2, 2, 72, half_cache=False))
 KERNELS = [
-    *map(Kernel.of, (rows.gather, rows.rms_norm, rows.add, rows.soft_cap, rows.exponentiate)),
+    *map(Kernel.of, (rows.gather, rows.rms_norm, rows.add, rows.soft_cap, rows.exponentiate, patches.layer_norm)),
     *(Kernel.of(activations.quantize, record=activations.Record(*kind)) for kind in ((1, 0), (2, 32))),
-    *(Kernel.of(rows.gate, activation=name) for name in ("silu", "gelu", "gelu_tanh")),
+    *(Kernel.of(rows.activate, activation=name, gated=True) for name in ("silu", "gelu", "gelu_tanh")),
     *(Kernel.of(body, layout=x) for body in (packing.pack, rows.embed, matmul.float_matmul) for x in LAYOUTS.values()),
     *(Kernel.of(matmul.integer_matmul, layout=x) for x in LAYOUTS.values() if isinstance(x, IntegerLayout)),
     *(Kernel.of(packing.convert, old=LAYOUTS["f16"], new=LAYOUTS[new]) for new in packing.ENCODERS),
+    *(Kernel.of(patches.merge_patches, average=average) for average in (True, False)),
     *(Kernel.of(rope.rotations, size=heads.size) for heads in HEADS),
-    *(Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True) for heads in HEADS),
+    *(Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True) for heads in HEADS),
     *(Kernel.of(attention.attend, heads=heads, capped=True) for heads in HEADS),
     *(Kernel.of(attention.finish_attention, heads=heads) for heads in HEADS),
 ]
@@ -35,7 +36,7 @@ KERNELS = [
 def test_the_list_has_every_kernel():
     defined = {
         function
-        for module in (activations, attention, matmul, packing, rope, rows)
+        for module in (activations, attention, matmul, packing, patches, rope, rows)
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if not name.startswith("_") and "worker" in inspect.signature(function).parameters
     }

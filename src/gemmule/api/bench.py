@@ -30,7 +30,7 @@ class Benchmark:
     prefill_tokens_per_second: float
     decode_tokens: int
     decode_tokens_per_second: float
-    weight_bytes: int
+    weight_bytes: int  # those that text needs
     peak_memory_bytes: int
     read_bytes_per_second: float
 
@@ -48,7 +48,8 @@ def bench(source: PathLike, *, prefill: int = 512, decode: int = 64, runs: int =
         _measure(model, min(prefill, 32), 1)
         rates = [_measure(model, prefill, decode) for _ in range(runs)]
     peak, threads = peak_memory(), thread_count(options.get("threads"))
-    shaping = {name: options[name] for name in ("quantize", "config") if name in options}
+    shaping = {name: options[name] for name in ("quantize", "config", "mmproj", "lora") if name in options}
+    info = inspect(source, **shaping)
     return Benchmark(
         model=str(source),
         target=choose_target().name,
@@ -58,7 +59,7 @@ def bench(source: PathLike, *, prefill: int = 512, decode: int = 64, runs: int =
         prefill_tokens_per_second=statistics.median(rate for rate, _ in rates),
         decode_tokens=decode,
         decode_tokens_per_second=statistics.median(rate for _, rate in rates),
-        weight_bytes=inspect(source, **shaping).weight_bytes,
+        weight_bytes=info.weight_bytes - info.image_encoder_bytes,
         peak_memory_bytes=peak,
         read_bytes_per_second=read_bandwidth(threads, min(BANDWIDTH_BYTES, available_memory() // 2)),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gemmule.api import notices
@@ -11,7 +12,7 @@ from gemmule.api.requests import Generation
 from gemmule.api.results import Completion
 from gemmule.api.stream import Stream
 from gemmule.errors import PromptError, StateError
-from gemmule.prompts.messages import Turn
+from gemmule.prompts.messages import Attachment, Turn, image_list
 
 if TYPE_CHECKING:
     from gemmule.api.model import Model
@@ -29,7 +30,7 @@ class Conversation:
         if not isinstance(system, str | None):
             raise PromptError(f"system must be a string, not {type(system).__name__}.")
         self._model = model
-        self._system = [Turn("system", system)] if system else []
+        self._system = [Turn.of("system", system)] if system else []
         self._exchanges: list[tuple[Turn, Turn]] = []
         self._answering = threading.Lock()
         self._request: Generation | None = None
@@ -37,19 +38,21 @@ class Conversation:
         self.dropped_turns = 0  # exchanges that no longer fit
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         """A copy of the history, OpenAI-style."""
-        return [{"role": turn.role, "content": turn.content} for turn in self._turns(0)]
+        return [turn.as_message() for turn in self._turns(0)]
 
-    def send(self, text: str, **sampling: Any) -> Completion:
-        return self.stream(text, **sampling).result()
+    def send(self, text: str, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
+        return self.stream(text, images=images, **sampling).result()
 
-    def stream(self, text: str, **sampling: Any) -> Stream:
+    def stream(self, text: str, *, images: Sequence[Any] = (), **sampling: Any) -> Stream:
         """A cancelled answer is kept as far as it came. A turn that fails, or gets no token, changes nothing."""
         if not isinstance(text, str):
             raise PromptError(f"A conversation takes a string, not {type(text).__name__}.")
-        model, question = self._model, Turn("user", text)
-        options = model._sampling(sampling)
+        model, options = self._model, self._model._sampling(sampling)
+        # The history keeps features, so that it depends on no file and nothing is encoded twice.
+        features = [model.encode_image(image) for image in model._reader.images.open(image_list(images))]
+        question = Turn.of("user", *map(Attachment, features), text)
         self._wait_for_turn()
         try:
             reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))
@@ -83,12 +86,14 @@ class Conversation:
         return [*self._system, *(turn for exchange in self._exchanges[first:] for turn in exchange)]
 
     def _first_kept(self, question: Turn, limit: int) -> int:
-        def fits(first: int, limit: int) -> bool:
-            return len(self._model._reader.encoder.chat([*self._turns(first), question])) <= limit
+        reader = self._model._reader
 
-        if not self._exchanges:
+        def fits(first: int, limit: int) -> bool:
+            return len(reader.chat_tokens([*self._turns(first), question])[0]) <= limit
+
+        if not self._exchanges or reader.encoder.is_paligemma:  # which reads the last question alone
             return 0
-        self._model._reader.chat([*self._system, question])  # too long by itself: refused before any more work
+        reader.chat([*self._system, question])  # too long by itself: refused before any more work
         if fits(0, limit):
             return 0
         # Dropping changes the prefix and so costs a full prefill. Making some extra room spares the next turns that.
@@ -96,7 +101,7 @@ class Conversation:
 
     def _record(self, first: int, question: Turn, completion: Completion | None) -> None:
         if completion is not None and completion.tokens:
-            self._exchanges = [*self._exchanges[first:], (question, Turn("assistant", completion.text))]
+            self._exchanges = [*self._exchanges[first:], (question, Turn.of("assistant", completion.text))]
             self.token_count = completion.prompt_tokens + len(completion.tokens)
             self.dropped_turns += first
         self._answering.release()

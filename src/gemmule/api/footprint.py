@@ -6,7 +6,7 @@ from gemmule.api import notices
 from gemmule.backends.cpu.kv_cache import page_bytes
 from gemmule.backends.cpu.weights import CONVERSIONS, loaded_bytes
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.engine.capacity import PageBytes, longest_context, plan_capacity, sequence_bytes
+from gemmule.engine.capacity import CacheShape
 from gemmule.errors import OptionError, OutOfMemoryError
 from gemmule.step import Capacity
 
@@ -28,22 +28,29 @@ class Footprint:
     name: str
     own_context: int
     weight_bytes: int
-    page_bytes: PageBytes
+    working_bytes: int
+    cache: CacheShape
 
     @staticmethod
     def of(name: str, checkpoint: Checkpoint, quantize: str | None, precision: str) -> "Footprint":
-        weights = sum(loaded_bytes(tensor, quantize) for tensor in checkpoint.tensors.values())
-        return Footprint(name, checkpoint.spec.context, weights, page_bytes(checkpoint.spec, precision == "float32"))
+        spec = checkpoint.spec
+        weights, working = sum(loaded_bytes(checkpoint.tensors, quantize).values()), WORKING_BYTES
+        if spec.vision:  # the float32 rows of one MLP, for a whole image
+            rows = [(spec.vision.patches, spec.vision.mlp_size, spec.vision.hidden_size)]
+            rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))
+            working += max(4 * count * (wide + 6 * hidden) for count, wide, hidden in rows)
+        cache = CacheShape(page_bytes(spec, precision == "float32"), spec.longest_block)
+        return Footprint(name, spec.context, weights, working, cache)
 
     def cache_bytes(self, context: int) -> int:
-        return sequence_bytes(context, self.page_bytes)
+        return self.cache.sequence_bytes(context)
 
     def total_bytes(self, context: int) -> int:
-        return self.weight_bytes + self.cache_bytes(context) + WORKING_BYTES
+        return self.weight_bytes + self.cache_bytes(context) + self.working_bytes
 
     def capacity(self, context: int | None, available: int) -> Capacity:
         """Without a context, the model's own or the longest that fits."""
-        budget = available - self.weight_bytes - WORKING_BYTES
+        budget = available - self.weight_bytes - self.working_bytes
         shortest = min(SHORTEST_CONTEXT, context or self.own_context)
         if budget < self.cache_bytes(shortest):
             raise OutOfMemoryError(
@@ -51,7 +58,7 @@ class Footprint:
                 f"weights, but {_gb(available)} is available. Use --quantize q4_0 or a smaller model, or free memory."
             )
         if context is None:
-            context = max(shortest, longest_context(self.own_context, budget * 4 // 5, self.page_bytes))
+            context = max(shortest, self.cache.longest_context(self.own_context, budget * 4 // 5))
             if context < self.own_context:
                 notices.warning(
                     "Using a context of %d tokens, not the model's %d, to fit in %s of memory.",
@@ -60,14 +67,14 @@ class Footprint:
         elif self.cache_bytes(context) > budget:
             raise OutOfMemoryError(
                 f"{self.name} needs {_gb(self.total_bytes(context))} of memory for a context of {context} tokens, but "
-                f"{_gb(available)} is available. Use --context {longest_context(context, budget, self.page_bytes)} "
+                f"{_gb(available)} is available. Use --context {self.cache.longest_context(context, budget)} "
                 "or less."
             )
         elif context > self.own_context:
             notices.warning(
                 "%s was trained for %d tokens; answers may degrade beyond them.", self.name, self.own_context
             )
-        return plan_capacity(context, budget, self.page_bytes)
+        return self.cache.capacity(context, budget)
 
 
 def _gb(byte_count: int) -> str:

@@ -8,22 +8,20 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.errors import ContextError, PromptError
+from gemmule.api.images import ImageEncoder
+from gemmule.engine.request import Input
+from gemmule.engine.sampling import whole_number
+from gemmule.errors import ContextError, OptionError, PromptError
 from gemmule.prompts.encoder import PromptEncoder
-from gemmule.prompts.messages import Turn
+from gemmule.prompts.messages import Turn, image_list, latest_question
+from gemmule.prompts.views import Grid
 from gemmule.spec import ModelSpec
-from gemmule.step import EMBEDDED
+from gemmule.step import EMBEDDED, Block
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[Any]
 
 # Text past this cannot be worth tokenizing: real text has about four characters to a token.
 CHARACTERS_PER_TOKEN, SPARE_CHARACTERS = 32, 1 << 20
-
-
-@dataclass(frozen=True)
-class Input:
-    tokens: list[int]
-    embeddings: NDArray[np.float32] | None = None
 
 
 def token_list(ids: Any, size: int) -> list[int]:
@@ -45,42 +43,92 @@ def token_list(ids: Any, size: int) -> list[int]:
 @dataclass(frozen=True)
 class InputReader:
     encoder: PromptEncoder
+    images: ImageEncoder
+    slot_token: int | None
     spec: ModelSpec
     context: int
     model: str
 
-    def raw(self, prompt: Prompt) -> Input:
+    def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
+        pictures = self.images.open(image_list(images))
+        if getattr(prompt, "ndim", 1) == 2 and (array := np.asarray(prompt)).dtype.kind == "f":
+            if pictures:
+                raise PromptError("A prompt of embeddings takes no images. Put the rows of encode_image into it.")
+            embeddings = self._embeddings(array)
+            return Input([EMBEDDED] * len(array), embeddings, self._blocks([0] * len(array), prefix_length))
+        grids = [self.images.grid(picture) for picture in pictures]
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
-            return self._tokens(self.encoder.raw(prompt))
-        if getattr(prompt, "ndim", 1) == 2 and (array := np.asarray(prompt)).dtype.kind == "f":
-            return self._embeddings(array)
-        return self._tokens(prompt)
+            return self._input(self._in_table(self.encoder.raw(prompt, grids)), pictures, prefix_length)
+        return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
 
     def chat(self, turns: Sequence[Turn]) -> Input:
-        self._check_characters(sum(len(turn.content) for turn in turns))
-        return self._tokens(self.encoder.chat(turns))
+        return self._input(*self.chat_tokens(turns))
 
-    def _tokens(self, ids: Any) -> Input:
-        tokens = token_list(ids, self.spec.vocabulary_size)
-        self._check_length(len(tokens))
-        return Input(tokens)
+    def chat_tokens(self, turns: Sequence[Turn]) -> tuple[list[int], list[Any]]:
+        """With the images opened, but not yet encoded."""
+        turns = latest_question(turns) if self.encoder.is_paligemma else turns
+        self._check_characters(sum(len(turn.text) for turn in turns))
+        pictures = self.images.open([image for turn in turns for image in turn.images])
+        return self._in_table(self.encoder.chat(turns, [self.images.grid(each) for each in pictures])), pictures
 
-    def _embeddings(self, array: NDArray[Any]) -> Input:
+    def _input(self, tokens: list[int], pictures: Sequence[Any], prefix_length: int | None = None) -> Input:
+        self.check_length(len(tokens))
+        blocks = self._blocks(tokens, prefix_length)
+        embeddings, seconds = self.images.encode_all(pictures)
+        return Input(tokens, embeddings, blocks, seconds)
+
+    def _in_table(self, tokens: list[int]) -> list[int]:
+        """A tokenizer may have more tokens than the model."""
+        token_list([max(0, token) for token in tokens], self.spec.vocabulary_size)
+        return tokens
+
+    def _with_slots(self, ids: Any, grids: Sequence[Grid]) -> list[int]:
+        if not (grids and self.spec.vision):
+            return token_list(ids, self.spec.vocabulary_size)
+        # Converters cut the table just before the slot's id.
+        slot = self.spec.vocabulary_size if self.slot_token is None else self.slot_token
+        tokens = [
+            EMBEDDED if token == slot else token for token in token_list(ids, max(slot + 1, self.spec.vocabulary_size))
+        ]
+        if tokens.count(EMBEDDED) != (needed := sum(grid.views for grid in grids) * self.spec.vision.tokens):
+            raise PromptError(
+                f"The ids hold {tokens.count(EMBEDDED)} image slots (token {slot}), but the images fill {needed}. "
+                "Give the prompt as text, or correct the ids."
+            )
+        return self._in_table(tokens)
+
+    def _blocks(self, tokens: Sequence[int], prefix_length: int | None) -> list[Block]:
+        if self.spec.two_way == "prefix":
+            length = (
+                len(tokens) if prefix_length is None else whole_number("prefix_length", prefix_length, 0, len(tokens))
+            )
+            return [(0, length)]
+        if prefix_length is not None:
+            raise OptionError(f"prefix_length is for PaliGemma; {self.model} has no two-way prefix. Leave it out.")
+        if self.spec.two_way is None or self.spec.vision is None:
+            return []
+        slots, size = [position for position, token in enumerate(tokens) if token == EMBEDDED], self.spec.vision.tokens
+        blocks = [(first, last + 1) for first, last in zip(slots[::size], slots[size - 1 :: size], strict=True)]
+        if any(stop - start != size for start, stop in blocks):
+            raise PromptError(f"The {size} slots of each image must follow one another. Correct the ids.")
+        return blocks
+
+    def _embeddings(self, array: NDArray[Any]) -> NDArray[np.float32]:
         if array.shape[1] != self.spec.hidden_size:
             raise PromptError(f"Embeddings must have shape [tokens, {self.spec.hidden_size}], not {list(array.shape)}.")
-        self._check_length(len(array))
+        self.check_length(len(array))
         with np.errstate(over="ignore"):
             embeddings = array.astype(np.float32, order="C")
         if not np.isfinite(embeddings).all():
             raise PromptError("The embeddings contain NaN or infinity. Check how they were computed.")
-        return Input([EMBEDDED] * len(array), embeddings)
+        return embeddings
 
     def _check_characters(self, count: int) -> None:
         if count > CHARACTERS_PER_TOKEN * self.context + SPARE_CHARACTERS:
             raise self.too_long(f"{count:,} characters")
 
-    def _check_length(self, count: int) -> None:
+    def check_length(self, count: int) -> None:
         if not count:
             raise PromptError("The prompt is empty. Give at least one token.")
         if count > self.context:

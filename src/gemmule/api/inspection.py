@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gemmule.api.footprint import Footprint, check_formats
+from gemmule.backends.cpu.weights import loaded_bytes
 from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
 from gemmule.engine.sampling import whole_number
 from gemmule.machine import available_memory
+from gemmule.spec import VISION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +37,11 @@ class ModelInfo:
     context: int
     sliding_window: int | None
     sliding_layers: int
+    image_size: int | None  # in pixels a side; None for a model that takes no images
+    image_tokens: int | None
     tensor_types: dict[str, int]  # how many tensors are stored in each
     weight_bytes: int  # once loaded
+    image_encoder_bytes: int  # the part of those that is loaded with the first image
     cache_bytes: int  # for one sequence that fills the context
     memory_bytes: int  # weights, cache and working memory
     available_bytes: int
@@ -50,10 +55,12 @@ def inspect(
     precision: str = "fast",
     context: int | None = None,
     config: PathLike | None = None,
+    mmproj: PathLike | None = None,
+    lora: PathLike | None = None,
 ) -> ModelInfo:
     """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
     quantize = check_formats(quantize, precision)
-    checkpoint = open_checkpoint(source, config=config, weights=False)
+    checkpoint = open_checkpoint(source, config=config, mmproj=mmproj, adapter=lora, weights=False)
     spec, tensors = checkpoint.spec, checkpoint.tensors
     context = spec.context if context is None else whole_number("context", context, 1, MAX_SIZE)
     footprint, first = Footprint.of(str(source), checkpoint, quantize, precision), spec.layers[0]
@@ -61,11 +68,12 @@ def inspect(
     described = [
         TensorInfo(name=name, shape=list(tensor.shape), type=tensor.format.name.upper())
         for name, tensor in tensors.items()
+        if name != "head" or tensor is not tensors["embedding"]
     ]
     return ModelInfo(
         path=str(checkpoint.path),
         format=checkpoint.format,
-        family=checkpoint.family.name,
+        family=checkpoint.name,
         tuned=checkpoint.tuned,
         parameters=sum(math.prod(tensor.shape) for tensor in described),
         layers=len(spec.layers),
@@ -78,8 +86,13 @@ def inspect(
         context=context,
         sliding_window=max(windows, default=None),
         sliding_layers=len(windows),
+        image_size=spec.vision.image_size if spec.vision else None,
+        image_tokens=spec.vision.tokens if spec.vision else None,
         tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
         weight_bytes=footprint.weight_bytes,
+        image_encoder_bytes=sum(
+            size for name, size in loaded_bytes(tensors, quantize).items() if name.startswith(VISION)
+        ),
         cache_bytes=footprint.cache_bytes(context),
         memory_bytes=footprint.total_bytes(context),
         available_bytes=available_memory(),

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,53 +10,63 @@ from numpy.typing import NDArray
 
 from gemmule.api import notices
 from gemmule.api.conversation import Conversation
-from gemmule.api.inputs import Input, InputReader, Prompt, token_list
+from gemmule.api.detection import Detections, load_mask_decoder, read_detections, task_prompt
+from gemmule.api.images import ImageEncoder, ImageFeatures
+from gemmule.api.inputs import InputReader, Prompt, token_list
 from gemmule.api.requests import Generation, Scoring
 from gemmule.api.results import Completion
 from gemmule.api.stream import Stream
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.sources import PathLike, as_path
 from gemmule.engine.engine import Engine
+from gemmule.engine.request import Input
 from gemmule.engine.sampler import Exp
 from gemmule.engine.sampling import Sampling
 from gemmule.errors import OptionError, OutOfMemoryError, PromptError, StateError, UnsupportedError
 from gemmule.machine import available_memory
 from gemmule.prompts.decoder import TextDecoder
 from gemmule.prompts.encoder import PromptEncoder
-from gemmule.prompts.messages import Messages, parse_messages
-from gemmule.spec import ModelSpec
+from gemmule.prompts.image_format import ImageFormat
+from gemmule.prompts.messages import Messages, image_list, parse_messages
+from gemmule.step import EMBEDDED
 from gemmule.tokenizer.base import TextSetup
 
 LARGE_RESULT_BYTES = 1 << 28
+MAX_GEOMETRY_TOKENS = 1024  # some 40 masks or 150 boxes
 
 
 class Model:
     """Made by `gemmule.load`. Any number of threads may call it at once; their requests are batched."""
 
     def __init__(
-        self,
-        name: str,
-        family: str,
-        spec: ModelSpec,
-        text: TextSetup,
-        engine: Engine,
-        exp: Exp,
-        context: int,
-        tuned: bool | None,
+        self, name: str, checkpoint: Checkpoint, text: TextSetup, engine: Engine, exp: Exp, context: int
     ) -> None:
+        spec, setup = checkpoint.spec, checkpoint.images
         self.name = name
-        self.family = family
+        self.family = checkpoint.name
         self.context = context
         self.vocabulary_size = spec.vocabulary_size
-        self.tuned = bool(tuned)
-        self._tuned_is_guess = tuned is None
+        self.takes_images = spec.vision is not None
+        self.tuned = bool(checkpoint.tuned)
+        self._tuned_is_guess = checkpoint.tuned is None and spec.two_way != "prefix"
         self._text, self._engine, self._exp = text, engine, exp
-        self._reader = InputReader(PromptEncoder(text, family, name), spec, context, name)
-        self._hidden_tokens = frozenset(text.tokenizer.control_tokens.values()) | text.end_tokens
+
+        cure = "name its mmproj file with --mmproj (mmproj= in Python)" if checkpoint.format == "gguf" else "use that"
+        no_encoder = f"{name} has no image encoder, so it takes text only. If it has a vision version, {cure}."
+        if checkpoint.vision_fault:
+            no_encoder = f"{name} takes text only, since its image encoder cannot be used. {checkpoint.vision_fault}"
+        layout = ImageFormat(setup, spec.vision.tokens, text.tokenizer, name) if setup and spec.vision else None
+        encoder = PromptEncoder(text, checkpoint.family.name, name, layout)
+        images = ImageEncoder(engine, spec, setup, no_encoder)
+        self._reader = InputReader(encoder, images, layout.slot_token if layout else None, spec, context, name)
+        self._hidden_tokens = frozenset(encoder.control_tokens.values()) | text.end_tokens
+        self._mask_decoder = lru_cache(maxsize=1)(load_mask_decoder)
 
     def tokenize(self, text: str) -> list[int]:
         """As a raw prompt: with BOS where the model has one."""
         if not isinstance(text, str):
             raise PromptError(f"tokenize takes a string, not {type(text).__name__}.")
-        return self._reader.encoder.raw(text)
+        return self._reader.encoder.plain(text)
 
     def detokenize(self, ids: Iterable[int], *, control_tokens: bool = False) -> str:
         """Control tokens are left out unless asked for."""
@@ -74,48 +84,69 @@ class Model:
         prefix_length: int | None = None,
     ) -> NDArray[np.float32]:
         """[positions, vocabulary]: every position, or those picked, in order. Negative ones count from the end."""
-        self._refuse_images(images)
-        if prefix_length is not None:
-            raise OptionError(f"prefix_length is for PaliGemma; {self.name} has no two-way prefix. Leave it out.")
-        read = self._reader.raw(prompt)
-        picked = _positions(positions, len(read.tokens))
-        if not picked:
-            return np.empty((0, self.vocabulary_size), np.float32)
-        if (size := 4 * len(picked) * self.vocabulary_size) > LARGE_RESULT_BYTES and size > available_memory():
-            raise OutOfMemoryError(f"These logits need {size / 1e9:.1f} GB of memory. Pick fewer with positions=.")
-        wanted = sorted(set(picked))
-        request = Scoring(read, wanted, self.vocabulary_size)
-        self._engine.submit([request])
-        try:
-            logits = request.result()
-        except BaseException:
-            self._engine.cancel(request)
-            raise
-        return logits if picked == wanted else logits[np.searchsorted(wanted, picked)]
+        return self._score(self._reader.raw(prompt, images, prefix_length), positions)
 
     def generate(self, prompt: Prompt, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
         """Continue a prompt, with no chat template."""
         return self.stream(prompt, images=images, **sampling).result()
 
     def stream(self, prompt: Prompt, *, images: Sequence[Any] = (), **sampling: Any) -> Stream:
-        self._refuse_images(images)
-        return self._start([self._generation(self._reader.raw(prompt), self._sampling(sampling), is_reply=False)])[0]
+        options = self._sampling(sampling)
+        return self._start([self._generation(self._reader.raw(prompt, images), options, is_reply=False)])[0]
 
     def chat(
-        self, messages: Messages, *, tools: Sequence[Any] | None = None, thinking: bool | None = None, **sampling: Any
+        self,
+        messages: Messages,
+        *,
+        images: Sequence[Any] = (),
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        **sampling: Any,
     ) -> Completion:
-        """Answer OpenAI-style messages, or one string."""
-        return self.stream_chat(messages, tools=tools, thinking=thinking, **sampling).result()
+        """Answer OpenAI-style messages, or one string. `images` go with the last user message."""
+        return self.stream_chat(messages, images=images, tools=tools, thinking=thinking, **sampling).result()
 
     def stream_chat(
-        self, messages: Messages, *, tools: Sequence[Any] | None = None, thinking: bool | None = None, **sampling: Any
+        self,
+        messages: Messages,
+        *,
+        images: Sequence[Any] = (),
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        **sampling: Any,
     ) -> Stream:
         if tools:
             raise UnsupportedError("Tool calls are not supported. Describe the functions in the prompt instead.")
         if thinking:
             raise UnsupportedError(f"{self.name} has no thinking mode. Leave the option out.")
-        prompt = self._reader.chat(parse_messages(messages))
-        return self._start([self._generation(prompt, self._sampling(sampling), is_reply=True)])[0]
+        options = self._sampling(sampling)
+        prompt = self._reader.chat(parse_messages(messages, image_list(images)))
+        return self._start([self._generation(prompt, options, is_reply=True)])[0]
+
+    def encode_image(self, image: Any) -> ImageFeatures:
+        images = self._reader.images
+        return images.encode(images.open([image])[0])
+
+    def embed(self, prompt: Prompt, *, images: Sequence[Any] = ()) -> NDArray[np.float32]:
+        """A raw prompt as the embeddings that enter the decoder, which are a prompt themselves."""
+        read = self._reader.raw(prompt, images)
+        embeddings = self._engine.backend().embed(read.tokens)
+        if read.embeddings is not None:
+            embeddings[np.equal(read.tokens, EMBEDDED)] = read.embeddings
+        return embeddings
+
+    def detect(self, image: Any, labels: str | Sequence[str], **sampling: Any) -> Detections:
+        """PaliGemma's boxes around the things named."""
+        return read_detections(*self._locate(task_prompt("detect", labels), image, sampling), masks=None)
+
+    def segment(
+        self, image: Any, labels: str | Sequence[str], *, mask_decoder: PathLike | None = None, **sampling: Any
+    ) -> Detections:
+        """Boxes with masks. `mask_decoder` is the path of vae-oid.npz, which is otherwise fetched on first use."""
+        prompt = task_prompt("segment", labels)
+        self._require_paligemma()
+        masks = self._mask_decoder(None if mask_decoder is None else as_path(mask_decoder, "mask_decoder"))
+        return read_detections(*self._locate(prompt, image, sampling), masks)
 
     def conversation(self, system: str | None = None) -> Conversation:
         return Conversation(self, system)
@@ -133,8 +164,8 @@ class Model:
         requests: dict[int, Generation] = {}
         for index, prompt in enumerate(prompts):
             try:
-                self._refuse_images(() if images is None else images[index])
-                requests[index] = self._generation(self._reader.raw(prompt), options, is_reply=False)
+                read = self._reader.raw(prompt, () if images is None else images[index])
+                requests[index] = self._generation(read, options, is_reply=False)
             except Exception as error:
                 results[index] = Completion(finish_reason="error", error=str(error))
         streams = self._start(list(requests.values()))
@@ -164,9 +195,40 @@ class Model:
     def __repr__(self) -> str:
         return f"<gemmule.Model {self.name}: {self.family}, context {self.context}>"
 
-    def _refuse_images(self, images: Any) -> None:
-        if images is not None and (not isinstance(images, list | tuple) or images):
-            raise UnsupportedError(f"gemmule runs {self.name} on text only. Leave the images out.")
+    def _require_paligemma(self) -> None:
+        if not self._reader.encoder.is_paligemma:
+            raise UnsupportedError(
+                f"{self.name} is not PaliGemma, so it gives no boxes or masks. Use a model such as "
+                "google/paligemma2-3b-mix-448; a PaliGemma GGUF also needs --mmproj."
+            )
+
+    def _locate(self, prompt: str, image: Any, sampling: Mapping[str, Any]) -> tuple[str, tuple[int, int]]:
+        self._require_paligemma()
+        options: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "max_tokens": MAX_GEOMETRY_TOKENS}
+        options |= {name: value for name, value in sampling.items() if value is not None}
+        features = self.encode_image(image)
+        completion = self.chat(prompt, images=[features], **options)
+        if completion.finish_reason == "length":
+            notices.warning(
+                "The list of objects was cut off after %d tokens: raise max_tokens.", len(completion.tokens)
+            )
+        return completion.text, features.size
+
+    def _score(self, read: Input, positions: Iterable[int] | None) -> NDArray[np.float32]:
+        picked = _positions(positions, len(read.tokens))
+        if not picked:
+            return np.empty((0, self.vocabulary_size), np.float32)
+        if (size := 4 * len(picked) * self.vocabulary_size) > LARGE_RESULT_BYTES and size > available_memory():
+            raise OutOfMemoryError(f"These logits need {size / 1e9:.1f} GB of memory. Pick fewer with positions=.")
+        wanted = sorted(set(picked))
+        request = Scoring(read, wanted, self.vocabulary_size)
+        self._engine.submit([request])
+        try:
+            logits = request.result()
+        except BaseException:
+            self._engine.cancel(request)
+            raise
+        return logits if picked == wanted else logits[np.searchsorted(wanted, picked)]
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
         return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)

@@ -1,6 +1,7 @@
 """transformers, as the reference that `verify` compares with. It reads the files by itself."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.hf_vision import PROCESSOR_FILES
 from gemmule.errors import UnsupportedError
+
+_PROCESSORS = {"paligemma": "Siglip", "gemma3": "Gemma3", "idefics3": "Idefics3"}
 
 
 def import_reference() -> tuple[Any, Any]:
     try:
-        import accelerate  # type: ignore[import-untyped,import-not-found,unused-ignore]  # noqa: F401
+        import peft  # noqa: F401
         import torch
         import transformers
     except ImportError as error:
@@ -25,25 +29,68 @@ def import_reference() -> tuple[Any, Any]:
 
 
 class Reference:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._torch, transformers = import_reference()
+    def __init__(self, checkpoint: Checkpoint, with_images: bool) -> None:
+        self._torch, self._transformers = torch, transformers = import_reference()
+        self._checkpoint = checkpoint
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        options = {"dtype": self._torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
-        loader = transformers.AutoModelForCausalLM.from_pretrained
+        options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
         try:
             if checkpoint.format == "hf":
-                self._model = loader(checkpoint.path, use_safetensors=True, **options)
+                kind = (
+                    transformers.AutoModelForImageTextToText if checkpoint.images else transformers.AutoModelForCausalLM
+                )
+                self._model = kind.from_pretrained(checkpoint.path, use_safetensors=True, **options)
+            elif checkpoint.format != "gguf" or with_images or checkpoint.spec.two_way == "prefix":
+                raise ValueError("it does not read vision models in GGUF.")
             else:
                 # An empty folder, so that no config.json or adapter that lies beside the file is picked up.
                 with tempfile.TemporaryDirectory() as folder:
-                    self._model = loader(Path(folder), gguf_file=str(checkpoint.path.absolute()), **options)
+                    options["gguf_file"] = str(checkpoint.path.absolute())
+                    self._model = transformers.AutoModelForCausalLM.from_pretrained(Path(folder), **options)
+            if checkpoint.adapter:
+                import peft
+
+                self._model = peft.PeftModel.from_pretrained(self._model, checkpoint.adapter).base_model.model
         except Exception as error:
             raise UnsupportedError(
                 f"transformers cannot load {checkpoint.path}: {str(error).partition(chr(10))[0]} "
                 "Compare with another file instead (--against)."
             ) from error
 
-    def logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        with self._torch.inference_mode():
-            return np.asarray(self._model(self._torch.tensor([tokens])).logits[0].numpy(), np.float32)
+    def run(
+        self, tokens: Sequence[int], prompt_length: int, images: Sequence[Any], pan_and_scan: bool
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+        """Logits, and the image encoder's output. Negative tokens are image slots."""
+        torch, model, spec = self._torch, self._model, self._checkpoint.spec
+        ids, inputs, features = torch.tensor([tokens]), {}, None
+        if spec.two_way:
+            after_prefix = torch.arange(len(tokens))[None] >= prompt_length
+            inputs["token_type_ids"] = (after_prefix if spec.two_way == "prefix" else ids < 0).long()
+        with torch.inference_mode():
+            if images:
+                ids[ids < 0] = model.config.image_token_id
+                inputs["pixel_values"] = self._pixels(images, pan_and_scan)
+                encoded = model.get_image_features(inputs["pixel_values"]).pooler_output
+                features = torch.cat(list(encoded)).reshape(-1, spec.hidden_size).numpy()
+            return model(input_ids=ids, **inputs).logits[0].numpy(), features
+
+    def _pixels(self, images: Sequence[Any], pan_and_scan: bool) -> Any:
+        setup, vision = self._checkpoint.images, self._checkpoint.spec.vision
+        assert setup and vision
+        kind, side = getattr(self._transformers, f"{_PROCESSORS[setup.style]}ImageProcessorPil"), vision.image_size
+        folders = [self._checkpoint.adapter, self._checkpoint.path]
+        if saved := [each for each in folders if each and any((each / name).exists() for name in PROCESSOR_FILES)]:
+            processor = kind.from_pretrained(saved[0])
+        elif setup.style == "idefics3":
+            processor = kind(size={"longest_edge": setup.longest_edge}, max_image_size={"longest_edge": side})
+        else:
+            processor = kind(size={"height": side, "width": side})
+        options: dict[str, Any] = {"do_pan_and_scan": pan_and_scan} if setup.style == "gemma3" else {}
+        if pan_and_scan:
+            options |= {
+                "pan_and_scan_min_crop_size": setup.min_crop_size,
+                "pan_and_scan_max_num_crops": setup.max_crops,
+                "pan_and_scan_min_ratio_to_activate": setup.min_crop_ratio,
+            }
+        return processor([list(images)], return_tensors="pt", **options)["pixel_values"]

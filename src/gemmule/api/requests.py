@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.api.inputs import Input
 from gemmule.api.results import Completion, FinishReason, Piece
 from gemmule.api.stream import Channel
-from gemmule.engine.request import Request
+from gemmule.engine.request import Input, Request
 from gemmule.engine.sampler import Exp, Sampler, TokenLogprob, logprob_of
 from gemmule.engine.sampling import Sampling
 from gemmule.prompts.decoder import TextDecoder
@@ -20,7 +19,7 @@ class Generation(Request):
     def __init__(
         self, prompt: Input, sampling: Sampling, exp: Exp, decoder: TextDecoder, end_tokens: frozenset[int], room: int
     ) -> None:
-        super().__init__(prompt.tokens, [len(prompt.tokens) - 1], prompt.embeddings)
+        super().__init__(prompt, [len(prompt.tokens) - 1])
         self.channel = Channel()
         self.on_end: Callable[[Completion | None], None] = lambda _: None  # runs before the reader hears of the end
         self._sampling, self._decoder, self._end_tokens = sampling, decoder, end_tokens
@@ -72,9 +71,9 @@ class Generation(Request):
             tokens=self._tokens,
             logprobs=self._logprobs,
             finish_reason=self._reason,
-            prompt_tokens=len(self.prompt),
+            prompt_tokens=len(self.prompt.tokens),
             cached_tokens=self._cached_tokens,
-            prefill_seconds=first_token - started,
+            prefill_seconds=self.prompt.encoder_seconds + first_token - started,
             decode_seconds=now - first_token,
         )
         self.on_end(completion)
@@ -88,7 +87,7 @@ class Generation(Request):
 
 class Scoring(Request):
     def __init__(self, prompt: Input, positions: Sequence[int], vocabulary_size: int) -> None:
-        super().__init__(prompt.tokens, positions, prompt.embeddings)
+        super().__init__(prompt, positions)
         self._logits = np.empty((len(positions), vocabulary_size), np.float32)
         self._filled = 0
         self._ended = threading.Event()

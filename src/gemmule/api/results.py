@@ -19,7 +19,7 @@ class Completion:
     error: str | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    prefill_seconds: float = 0.0  # from the start of work to the first token
+    prefill_seconds: float = 0.0  # from the start of work, images included, to the first token
     decode_seconds: float = 0.0  # from the first token to the last
 
 

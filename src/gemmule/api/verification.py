@@ -1,17 +1,21 @@
 """`gemmule.verify`: does a model compute what the reference computes?"""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.api.images import open_image
 from gemmule.api.loading import load
 from gemmule.api.reference import Reference, import_reference
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
 from gemmule.engine.sampling import number, whole_number
 from gemmule.errors import OptionError
+from gemmule.prompts.messages import image_list
 
+IMAGE_PROMPT = "describe this image"
 DEFAULT_PROMPT = (
     "A lighthouse keeper wrote down the weather three times a day for forty years. When the tower was automated, "
     "his notebooks went to the town library, where"
@@ -20,11 +24,12 @@ DEFAULT_PROMPT = (
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    ok: bool  # the logits agree within atol, and so do the greedy answers
+    ok: bool  # the logits and any image features agree within atol, and so do the greedy answers
     reference: str
     positions: int
     atol: float
     max_difference: float
+    image_difference: float | None  # in the image encoder's output, as a share of its largest value
     mean_kl: float
     top1_agreement: float
     text: str
@@ -39,6 +44,7 @@ def verify(
     *,
     against: PathLike | None = None,
     prompt: str | list[int] | None = None,
+    images: Sequence[Any] = (),
     atol: float = 1e-3,
     max_tokens: int = 16,
     **options: Any,
@@ -50,18 +56,37 @@ def verify(
     atol, max_tokens = number("atol", atol, 0, np.inf), whole_number("max_tokens", max_tokens, 1)
     if against is None:
         import_reference()
+    pictures = [open_image(image) for image in image_list(images)]
+    prompt = (IMAGE_PROMPT if pictures else DEFAULT_PROMPT) if prompt is None else prompt
     with load(source, **{"precision": "float32", **options}) as model:
-        prompt = DEFAULT_PROMPT if prompt is None else prompt
-        ids = model.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
-        answer = model.generate(ids, max_tokens=max_tokens, temperature=0, repetition_penalty=1).tokens
+        read = model._reader.raw(prompt, pictures)
+        ids, our_features = read.tokens, read.embeddings
+        answer = model.generate(
+            prompt, images=pictures, max_tokens=max_tokens, temperature=0, repetition_penalty=1
+        ).tokens
         tokens = ids + answer[:-1]
-        ours = model.logits(tokens)
+        ours = model._score(replace(read, tokens=tokens), None)
 
     if against is None:
-        theirs = Reference(open_checkpoint(source, config=options.get("config"))).logits(tokens)
+        checkpoint = open_checkpoint(
+            source, config=options.get("config"), mmproj=options.get("mmproj"), adapter=options.get("lora")
+        )
+        crops = any(model._reader.images.grid(picture).views > 1 for picture in pictures) and model.family == "gemma3"
+        theirs, their_features = Reference(checkpoint, bool(pictures)).run(tokens, len(ids), pictures, crops)
     else:
-        with load(against, precision="float32", threads=options.get("threads")) as other:
-            theirs = other.logits(tokens)
+        shared: dict[str, Any] = {name: options.get(name) for name in ("threads", "pan_and_scan")}
+        with load(against, precision="float32", **shared) as other:
+            their_features, _ = other._reader.images.encode_all(other._reader.images.open(pictures))
+            if (
+                getattr(their_features, "shape", 0) != getattr(our_features, "shape", 0)
+                or max(tokens) >= other.vocabulary_size
+            ):
+                raise OptionError(f"{source} and {against} read this prompt differently. Compare files of one model.")
+            other._reader.check_length(len(tokens))
+            theirs = other._score(replace(read, tokens=tokens, embeddings=their_features), None)
+    image_difference = None
+    if our_features is not None and their_features is not None:
+        image_difference = float(np.abs(our_features - their_features).max() / np.abs(their_features).max())
     # Converters cut the rows that pad a table past the tokenizer's last id.
     width = min(ours.shape[1], theirs.shape[1])
     if max(ours.shape[1], theirs.shape[1]) > width + 128:
@@ -75,11 +100,12 @@ def verify(
     differing = [index for index, token in enumerate(answer) if token != their_answer[index]]
     difference = float(np.abs(ours - theirs).max())
     return Verification(
-        ok=difference <= atol and not differing,
+        ok=max(difference, image_difference or 0) <= atol and not differing,
         reference="transformers" if against is None else str(against),
         positions=len(tokens),
         atol=atol,
         max_difference=difference,
+        image_difference=image_difference,
         mean_kl=float(np.mean([_kl(p, q) for p, q in zip(theirs, ours, strict=True)])),
         top1_agreement=float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))),
         text=model.detokenize(answer),

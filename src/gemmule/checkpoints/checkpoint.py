@@ -12,10 +12,10 @@ from gemmule.checkpoints.families import Family
 from gemmule.checkpoints.files import DOWNLOAD_AGAIN
 from gemmule.codecs.tensor import Tensor
 from gemmule.errors import ModelFileError
-from gemmule.spec import ModelSpec
+from gemmule.spec import ImageSetup, ModelSpec, Shape
 from gemmule.tokenizer.base import TextSetup, Tokenizer
 
-TURN_ENDS = ("<end_of_turn>", "<|file_separator|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>")
+TURN_ENDS = ("<end_of_turn>", "<|file_separator|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_utterance>")
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,31 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     load_text: Callable[[], TextSetup]  # slow enough to run beside the loading of the weights
     tuned: bool | None  # None: the files do not say
+    images: ImageSetup | None = None
+    vision_fault: str | None = None  # why an image encoder that text can do without was left out
+    adapter: Path | None = None
+
+    @property
+    def name(self) -> str:
+        """The family as users know it."""
+        if self.spec.two_way == "prefix":
+            return "pali" + self.family.name
+        return "smolvlm" if self.images and self.images.style == "idefics3" else self.family.name
 
     def without_duplicate_head(self) -> "Checkpoint":
         """Fine-tunes often store a tied head twice. A stored head that differs from the table is used."""
         head, table = self.tensors.get("head"), self.tensors["embedding"]
-        if head is None or head.format != table.format:
+        if head is None or head is table or head.format != table.format:
             return self
         if not all(np.array_equal(a, b) for (_, a), (_, b) in zip(head.slabs(), table.slabs(), strict=True)):
             return self
-        tensors = {name: tensor for name, tensor in self.tensors.items() if name != "head"}
-        return replace(self, spec=replace(self.spec, tied_head=True), tensors=tensors)
+        return replace(self, tensors={**self.tensors, "head": table})
 
 
 def claim_tensors(
-    path: Path, spec: ModelSpec, stored: Mapping[str, Tensor], stored_name: Callable[[str], str]
+    path: Path, shapes: Mapping[str, Shape], stored: Mapping[str, Tensor], stored_name: Callable[[str], str]
 ) -> dict[str, Tensor]:
-    """Pair the spec's weights with the stored tensors. Each side must account for all of the other."""
-    shapes = spec.weight_shapes()
+    """Pair a spec's weights with the stored tensors. Each side must account for all of the other."""
     names = {name: stored_name(name) for name in shapes}
     if missing := [theirs for theirs in names.values() if theirs not in stored]:
         raise ModelFileError(f"{path} lacks the tensor {_some(missing)}, which its config calls for. {DOWNLOAD_AGAIN}")

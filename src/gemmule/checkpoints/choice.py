@@ -4,11 +4,20 @@ import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
+from gemmule.checkpoints import lora
 from gemmule.checkpoints.gguf_model import SPLIT_SUFFIX
 from gemmule.checkpoints.hf_folder import INDEX_FILE, SHARD, SINGLE_FILE
 from gemmule.errors import ModelFileError, UnsupportedError
 
 DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0")
+
+
+def choose_mmproj(files: Collection[str], weights: str) -> str | None:
+    """The projector that goes with a GGUF: a 16-bit one, if there is a choice."""
+    projectors = [name for name in sorted(files) if re.search(r"(^|/)(?!\._)[^/]*mmproj[^/]*\.gguf$", name.lower())]
+    if not weights.lower().endswith(".gguf"):
+        return None
+    return min(projectors, key=lambda name: "f16" not in name.lower(), default=None)
 
 
 def choose_weights(
@@ -17,12 +26,10 @@ def choose_weights(
     """A safetensors file, an index of shards, or the parts of a GGUF."""
     if tag is None:
         plain = [name for name in files if name.endswith(".safetensors") and "/" not in name]
-        if found := [name for name in (SINGLE_FILE, INDEX_FILE) if name in files]:
+        if found := [name for name in (SINGLE_FILE, INDEX_FILE, lora.WEIGHTS_FILE) if name in files]:
             return found[:1]
         if any(SHARD.search(name) for name in plain):
             raise ModelFileError(f"{place} has shards but no {INDEX_FILE}. Download that file too.")
-        if "adapter_config.json" in files:
-            raise UnsupportedError(f"{place} is a LoRA adapter, not a model. Merge it into its base model first.")
         if len(plain) == 1:
             return plain
 

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from gemmule.checkpoints.settings import Settings
 from gemmule.errors import ModelFileError
-from gemmule.spec import Activation, AttentionSpec, LayerSpec, ModelSpec, RopeSpec
+from gemmule.spec import Activation, AttentionSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
 
 MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE = 1024, 128, 1024
-SUPPORTED = "gemmule runs Gemma 1, CodeGemma, Gemma 2, Gemma 3 and the Llama architecture."
+MAX_IMAGE_SIZE = 4096
+SUPPORTED = "gemmule runs Gemma 1, CodeGemma, Gemma 2, Gemma 3, PaliGemma 1 and 2, SmolVLM and the Llama architecture."
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,38 @@ GEMMA3 = Family(
 )
 LLAMA = Family("llama", is_gemma=False)
 FAMILIES = {family.name: family for family in (GEMMA, GEMMA2, GEMMA3, LLAMA)}
+
+
+_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
+IMAGE_DEFAULTS = {
+    "paligemma": ImageSetup("paligemma", None, _BICUBIC),
+    "gemma3": ImageSetup("gemma3", None, _BILINEAR),
+    "idefics3": ImageSetup("idefics3", None, _LANCZOS, tiles=True),
+}
+PROJECTORS: dict[str, Literal["linear", "pool", "stack"]] = {
+    "paligemma": "linear",
+    "gemma3": "pool",
+    "idefics3": "stack",
+}
+
+
+def checked_vision(source: Settings, spec: VisionSpec) -> VisionSpec:
+    head_size, remainder = divmod(spec.hidden_size, spec.heads)
+    if remainder or head_size % 2 or head_size > MAX_HEAD_SIZE or not spec.merge or not spec.layers:
+        raise source.unsupported(f"an image encoder of this shape ({spec})", "Check the file's sizes.")
+    if not spec.patches or spec.patches_across % spec.merge:
+        raise source.unsupported(
+            f"merging {spec.patches} patches in squares of {spec.merge}", "Check the file's sizes."
+        )
+    return spec
+
+
+def with_images(spec: ModelSpec, vision: VisionSpec | None, style: str) -> ModelSpec:
+    """A decoder as it behaves inside a vision model."""
+    if style != "paligemma":
+        return replace(spec, vision=vision, two_way="images" if vision and style == "gemma3" else None)
+    layers = (replace(layer, attention=replace(layer.attention, blocks_override_window=True)) for layer in spec.layers)
+    return replace(spec, vision=vision, two_way="prefix", first_position=1, layers=tuple(layers))
 
 
 def sliding_layers(count: int, global_every: int) -> list[bool]:

@@ -3,7 +3,7 @@
 import itertools
 import json
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +75,19 @@ class WeightFile:
             raise ModelFileError(
                 f"{self.path} is truncated: {what} needs {end:,} bytes, but the file has {size:,}. {DOWNLOAD_AGAIN}"
             )
+
+
+@dataclass(frozen=True)
+class Located:
+    """A model's main file, what was found beside it, and how to open the files there."""
+
+    path: Path
+    mmproj: Path | None = None
+    open: Callable[[Path], WeightFile] = WeightFile.open
+
+    @staticmethod
+    def within(folder: Path, weights: str, mmproj: str | None) -> "Located":
+        return Located(folder / weights, folder / mmproj if mmproj else None)
 
 
 def identify(file: WeightFile) -> Literal["gguf", "safetensors", "json"]:

@@ -30,12 +30,9 @@ class GgufFile:
     entries: list[tuple[str, tuple[int, ...], int, int]]  # name, shape, type, start in the file
     file: WeightFile
 
-    def tensors(self, skip: tuple[str, ...] = ()) -> dict[str, Tensor]:
-        """Every tensor whose name starts with none of `skip`."""
+    def tensors(self) -> dict[str, Tensor]:
         path, tensors, extents = self.file.path, {}, []
         for name, shape, type_id, start in self.entries:
-            if name.startswith(skip):
-                continue
             if type_id not in _TENSOR_TYPES:
                 raise UnsupportedError(
                     f"{path}: the tensor {name} has type {_type_name(type_id)}, which gemmule cannot run. "

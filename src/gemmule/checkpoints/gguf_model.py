@@ -10,17 +10,17 @@ import numpy as np
 from gemmule.checkpoints import families
 from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, translate, tuned_by_name
 from gemmule.checkpoints.families import FAMILIES, GEMMA2, GEMMA3, LLAMA, Family
-from gemmule.checkpoints.files import WeightFile, damaged
+from gemmule.checkpoints.files import Located, WeightFile, damaged, identify
 from gemmule.checkpoints.gguf_file import GgufFile, read_gguf
 from gemmule.checkpoints.gguf_text import read_text_setup
+from gemmule.checkpoints.gguf_vision import VISION_PREFIXES, with_vision
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import ModelFileError
+from gemmule.errors import GemmuleError, ModelFileError
 from gemmule.spec import ModelSpec, RopeSpec
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
-_HARMLESS = ("v.", "mm.")  # the vision half of Ollama's fused files
 _WHOLE = {"embedding": "token_embd", "final_norm": "output_norm", "head": "output"}
 _PER_LAYER = {
     "attention_norm": "attn_norm",
@@ -42,23 +42,38 @@ _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 _LAYERS_OF_GEMMA3_FROM_4B = (34, 48, 62)
 
 
-def read_model(file: WeightFile, tokenizer: Path | None, open_file: Callable[[Path], WeightFile]) -> Checkpoint:
-    parts = _parts(file, open_file)
+def read_model(file: WeightFile, found: Located, tokenizer: Path | None, mmproj: Path | None) -> Checkpoint:
+    parts = _parts(file, found.open)
     metadata, path = parts[0].metadata, parts[0].file.path
     family = _family(metadata)
     stored: dict[str, Tensor] = {}
     for part in parts:
-        if twice := stored.keys() & (tensors := part.tensors(skip=_HARMLESS)).keys():
+        if twice := stored.keys() & (tensors := part.tensors()).keys():
             raise damaged(part.file.path, f"the tensor {min(twice)} is in an earlier part too")
         stored |= tensors
 
+    fused = {name: stored.pop(name) for name in list(stored) if name.startswith(VISION_PREFIXES)}
     spec = _spec(metadata, family, stored, divisors=stored.pop("rope_freqs.weight", None))
-    tensors = claim_tensors(path, spec, stored, lambda name: translate(name, _WHOLE, "blk", _PER_LAYER))
+    tensors = claim_tensors(path, spec.weight_shapes(), stored, lambda name: translate(name, _WHOLE, "blk", _PER_LAYER))
     if family is LLAMA:
         tensors |= _unpermuted(spec, tensors)
     names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
     tuned = True if metadata.has("tokenizer.chat_template") else tuned_by_name(path.name, *names)
-    return Checkpoint(path, "gguf", family, spec, tensors, lambda: read_text_setup(metadata, family, tokenizer), tuned)
+    text = Checkpoint(path, "gguf", family, spec, tensors, lambda: read_text_setup(metadata, family, tokenizer), tuned)
+    if mmproj:
+        return _with_mmproj(text, found.open(mmproj))
+    try:  # text does not depend on an encoder that nobody asked for
+        if found.mmproj:
+            return _with_mmproj(text, found.open(found.mmproj))
+        return with_vision(text, metadata, fused) if fused else text
+    except GemmuleError as error:
+        return replace(text, vision_fault=str(error))
+
+
+def _with_mmproj(text: Checkpoint, file: WeightFile) -> Checkpoint:
+    identify(file)
+    projector = read_gguf(file)
+    return with_vision(text, projector.metadata, projector.tensors())
 
 
 def _parts(file: WeightFile, open_file: Callable[[Path], WeightFile]) -> list[GgufFile]:
@@ -79,8 +94,9 @@ def _parts(file: WeightFile, open_file: Callable[[Path], WeightFile]) -> list[Gg
 def _family(metadata: Settings) -> Family:
     architecture, kind = metadata.get("general.architecture", str), metadata.get("general.type", str)
     if architecture == "clip" or kind in ("mmproj", "adapter"):
+        cure = "" if kind == "adapter" else ", and this one with --mmproj"
         what = "a LoRA adapter" if kind == "adapter" else "a vision projector (mmproj)"
-        raise ModelFileError(f"{metadata.path} is {what}, not a model. Name the model's own GGUF.")
+        raise ModelFileError(f"{metadata.path} is {what}, not a model. Name the model's own GGUF{cure}.")
     if architecture is None:
         raise metadata.invalid("general.architecture", "the name of an architecture")
     if architecture not in FAMILIES:
@@ -89,9 +105,7 @@ def _family(metadata: Settings) -> Family:
 
 
 def _spec(metadata: Settings, family: Family, stored: Mapping[str, Tensor], divisors: Tensor | None) -> ModelSpec:
-    prefix = f"{family.name}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    keys = Settings(metadata.path, own, prefix)
+    keys = metadata.under(f"{family.name}.")
     if family is GEMMA2:
         keys = keys.with_defaults(
             {"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}

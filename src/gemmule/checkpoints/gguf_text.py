@@ -27,7 +27,7 @@ def read_text_setup(metadata: Settings, family: Family, override: Path | None) -
     if override:
         path = hf_text.require_tokenizer(override)
         tokenizer, adds_bos = hf_text.read_tokenizer(path)
-        template = template or hf_text.read_template(path.parent)
+        template = hf_text.read_template(path.parent) or template
     else:
         with hf_text.building_tokenizer(metadata.path):
             tokenizer = _tokenizer(metadata, family)

@@ -8,7 +8,8 @@ from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, LLAMA, Family
 from gemmule.checkpoints.settings import Settings
 from gemmule.spec import Activation, ModelSpec, RopeSpec
 
-_MODEL_TYPES = {"gemma": GEMMA, "gemma2": GEMMA2, "gemma3": GEMMA3, "gemma3_text": GEMMA3, "llama": LLAMA}
+_MODEL_TYPES = {"gemma": GEMMA, "gemma2": GEMMA2, "gemma3_text": GEMMA3, "llama": LLAMA}
+_DECODER_TYPES = {"gemma3": "gemma3_text", "paligemma": "gemma", "idefics3": "llama", "smolvlm": "llama"}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
@@ -45,19 +46,21 @@ def read_family(config: Settings) -> Family:
     model_type = config.get("model_type", str)
     if model_type is None:
         raise config.invalid("model_type", "the name of an architecture")
-    if model_type not in _MODEL_TYPES:
-        raise config.unsupported(f"the architecture {model_type!r}", families.SUPPORTED)
+    decoder_type = text_config(config).get("model_type", str) or _DECODER_TYPES.get(model_type, model_type)
+    if model_type not in (*_MODEL_TYPES, *_DECODER_TYPES) or decoder_type not in _MODEL_TYPES:
+        unknown = decoder_type if model_type in _DECODER_TYPES else model_type
+        raise config.unsupported(f"the architecture {unknown!r}", families.SUPPORTED)
     for key in ("quantization_config", "quantization"):
         if config.has(key):
             method = config.section(key).get("quant_method", str) or "MLX"
             raise config.unsupported(f"{method} quantization", "Use the unquantized model with --quantize, or a GGUF.")
-    if text_config(config).get("use_bidirectional_attention", bool):
+    if model_type != "paligemma" and text_config(config).get("use_bidirectional_attention", bool):
         raise config.unsupported("a two-way embedding model", "Use a model that generates text.")
-    return _MODEL_TYPES[model_type]
+    return _MODEL_TYPES[decoder_type]
 
 
 def text_config(config: Settings) -> Settings:
-    return config.section("text_config") if config.values.get("model_type") == "gemma3" else config
+    return config.section("text_config") if config.get("model_type", str) in _DECODER_TYPES else config
 
 
 def read_spec(config: Settings, family: Family, has_head: bool) -> ModelSpec:
@@ -92,12 +95,18 @@ def read_spec(config: Settings, family: Family, has_head: bool) -> ModelSpec:
 
 
 def _activation(text: Settings, family: Family) -> Activation:
-    name = text.get("hidden_activation" if family in (GEMMA2, GEMMA3) else "hidden_act", str)
-    if name is None or (name == "gelu" and family is GEMMA):  # the first Gemmas say "gelu" and mean the tanh form
-        return family.activation
-    if name not in _ACTIVATIONS:
-        raise text.unsupported(f"the activation {name!r}", f"gemmule has: {', '.join(_ACTIVATIONS)}.")
-    return _ACTIVATIONS[name]
+    activation = read_activation(
+        text, "hidden_activation" if family in (GEMMA2, GEMMA3) else "hidden_act", family.activation
+    )
+    # The first Gemmas say "gelu" and mean the tanh form.
+    return "gelu_tanh" if family is GEMMA and activation == "gelu" else activation
+
+
+def read_activation(config: Settings, key: str, default: Activation) -> Activation:
+    name = config.get(key, str)
+    if name is not None and name not in _ACTIVATIONS:
+        raise config.unsupported(f"the activation {name!r}", f"gemmule has: {', '.join(_ACTIVATIONS)}.")
+    return default if name is None else _ACTIVATIONS[name]
 
 
 def _windows(text: Settings, family: Family) -> list[int | None]:

@@ -3,50 +3,32 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
-from gemmule.checkpoints import hf_config, hf_text
-from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, translate, tuned_by_name
+from gemmule.checkpoints import hf_config, hf_names, hf_text, hf_vision
+from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, tuned_by_name
+from gemmule.checkpoints.families import with_images
 from gemmule.checkpoints.files import WeightFile, damaged, identify
+from gemmule.checkpoints.hf_names import stored_name
 from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import ModelFileError
+from gemmule.errors import GemmuleError, ModelFileError
+from gemmule.spec import ModelSpec
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
 
-# Buffers that old versions of transformers saved, and the vision half of a multimodal checkpoint.
-_HARMLESS = re.compile(
-    r"\.rotary_emb(_local)?\.(original_)?inv_freq$|\.embed_scale$|^(model\.)?(vision_tower|multi_modal_projector)\."
-)
-_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|language_model\.|model\.)+")
-_WHOLE = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
-_PER_LAYER = {
-    "attention_norm": "input_layernorm",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "attention_out": "self_attn.o_proj",
-    "query_norm": "self_attn.q_norm",
-    "key_norm": "self_attn.k_norm",
-    "mlp_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
-# From Gemma 2 on, `post_attention_layernorm` names another norm than it did before.
-_WITH_OUTPUT_NORMS = _PER_LAYER | {
-    "attention_out_norm": "post_attention_layernorm",
-    "mlp_norm": "pre_feedforward_layernorm",
-    "mlp_out_norm": "post_feedforward_layernorm",
-}
-
 
 def read_folder(
-    weights: WeightFile, config_path: Path | None, tokenizer: Path | None, open_file: Callable[[Path], WeightFile]
+    weights: WeightFile,
+    config_path: Path | None,
+    tokenizer: Path | None,
+    processor: Path | None,
+    open_file: Callable[[Path], WeightFile],
 ) -> Checkpoint:
-    """`weights` is a safetensors file or an index."""
+    """`weights` is a safetensors file or an index. The paths stand in for the folder's own files."""
     folder = weights.path.parent
     stored = _read_shards(weights.path, open_file) if identify(weights) == "json" else _read(weights)
     if config_path is None and not (folder / "config.json").exists():
@@ -57,14 +39,27 @@ def read_folder(
     config = Settings.read(config_path or folder / "config.json")
     family = hf_config.read_family(config)
     spec = hf_config.read_spec(config, family, has_head="lm_head.weight" in stored)
-    per_layer = _WITH_OUTPUT_NORMS if family.output_norms else _PER_LAYER
-    tensors = claim_tensors(weights.path, spec, stored, lambda name: translate(name, _WHOLE, "model.layers", per_layer))
-    if family.is_gemma:
-        tensors |= {name: replace(tensor, shift=1.0) for name, tensor in tensors.items() if name.endswith("_norm")}
+    stored = {name: hf_names.as_loaded(name, tensor, family) for name, tensor in stored.items()}
+    style = hf_vision.STYLES.get(config.values["model_type"])
+    encoder = {name: stored.pop(name) for name in list(stored) if style and name.startswith(hf_names.VISION_PREFIXES)}
+
+    def claim(spec: ModelSpec, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return claim_tensors(weights.path, spec.weight_shapes(), stored, lambda name: stored_name(name, spec, family))
+
+    load_text = partial(hf_text.read_text_setup, folder, config, family, tokenizer)
     tuned = True if hf_text.read_template(folder) else tuned_by_name(folder.absolute().name)
-    return Checkpoint(
-        folder, "hf", family, spec, tensors, lambda: hf_text.read_text_setup(folder, config, family, tokenizer), tuned
-    )
+    text = Checkpoint(folder, "hf", family, spec, claim(spec, stored), load_text, tuned)
+    if style is None:
+        return text
+    try:
+        vision = hf_vision.read_vision_spec(config, style)
+        images = hf_vision.read_image_setup(processor or folder, config, style, vision.image_size)
+        spec = with_images(spec, vision, style)
+        return replace(text, spec=spec, tensors=claim(spec, stored | encoder), images=images)
+    except GemmuleError as error:
+        if style != "gemma3":  # whose fine-tunes for text often keep the config and drop the encoder
+            raise
+        return replace(text, vision_fault=str(error))
 
 
 def shard_names(index_path: Path) -> list[str]:
@@ -85,12 +80,9 @@ def _read_shards(index_path: Path, open_file: Callable[[Path], WeightFile]) -> d
 
 
 def _read(file: WeightFile) -> dict[str, Tensor]:
-    """The tensors under the names that a text-only model of today would give them."""
     tensors: dict[str, Tensor] = {}
-    for name, tensor in read_safetensors(file, skip=_HARMLESS).items():
-        bare = _WRAPPERS.sub("", name)
-        in_model = bare.startswith(("embed_tokens.", "layers.", "norm."))
-        _add(tensors, {f"model.{bare}" if in_model else bare if bare == "lm_head.weight" else name: tensor}, file.path)
+    for name, tensor in read_safetensors(file, skip=hf_names.HARMLESS).items():
+        _add(tensors, {hf_names.usual_spelling(name): tensor}, file.path)
     return tensors
 
 

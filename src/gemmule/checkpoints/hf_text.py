@@ -108,7 +108,7 @@ def read_text_setup(folder: Path, config: Settings, family: Family, override: Pa
         eos=special("eos", "</s>"),
         adds_bos=adds_bos if flag is None else flag,
         end_tokens=[token for source in configs for token in source.token_ids("eos_token_id")],
-        template=read_template(folder) or (read_template(path.parent) if path and override else None),
+        template=(read_template(path.parent) if path and override else None) or read_template(folder),
         sampling=_sampling(generation) if generation.values else None,
     )
 

@@ -1,8 +1,8 @@
 """Models on the Hugging Face Hub: only the files needed, through the hub's own cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -11,11 +11,12 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from gemmule.checkpoints import hf_config
-from gemmule.checkpoints.choice import DEFAULT_TAGS, choose_weights
-from gemmule.checkpoints.files import WeightFile
+from gemmule.checkpoints import hf_config, lora
+from gemmule.checkpoints.choice import DEFAULT_TAGS, choose_mmproj, choose_weights
+from gemmule.checkpoints.files import Located, WeightFile
 from gemmule.checkpoints.hf_folder import INDEX_FILE, shard_names
 from gemmule.checkpoints.hf_text import SETTINGS_FILES, TOKENIZER_FILES
+from gemmule.checkpoints.hf_vision import PROCESSOR_FILES
 from gemmule.checkpoints.settings import Settings
 from gemmule.errors import GemmuleError, HubError
 
@@ -42,8 +43,8 @@ class _RemoteFile(WeightFile):
             return np.frombuffer(data, np.uint8, count, start)
 
 
-def fetch(repo: str, tag: str | None, weights: bool) -> tuple[Path, Callable[[Path], WeightFile]]:
-    """The path of the weights in the cache, and how to open files there. Without `weights`, they stay on the hub."""
+def fetch(repo: str, tag: str | None, weights: bool) -> Located:
+    """The model in the cache. Without `weights`, they stay on the hub, and their headers are read from there."""
     try:
         with _explained(repo):
             listing = hf.HfApi().model_info(repo, timeout=TIMEOUT_SECONDS)
@@ -51,13 +52,15 @@ def fetch(repo: str, tag: str | None, weights: bool) -> tuple[Path, Callable[[Pa
         if (folder := _cached_snapshot(repo)) is None:
             raise
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        return folder / choose_weights(f"The offline copy of {repo}", present, tag, DEFAULT_TAGS)[0], WeightFile.open
+        cached = choose_weights(f"The offline copy of {repo}", present, tag, DEFAULT_TAGS)[0]
+        return Located.within(folder, cached, choose_mmproj(present, cached))
 
     files = [sibling.rfilename for sibling in listing.siblings or ()]
     chosen = large = choose_weights(repo, files, tag, DEFAULT_TAGS)
+    mmproj = choose_mmproj(files, chosen[0])
     if not chosen[0].lower().endswith(".gguf"):
         # Small files come first: an unsupported model stops here, and a cached copy with weights is a whole one.
-        small = [name for name in ("config.json", *SETTINGS_FILES) if name in files]
+        small = [name for name in ("config.json", lora.CONFIG_FILE, *SETTINGS_FILES, *PROCESSOR_FILES) if name in files]
         folder = _download(repo, small + [name for name in chosen if name == INDEX_FILE])
         if "config.json" in small:
             hf_config.read_family(Settings.read(folder / "config.json"))
@@ -66,7 +69,7 @@ def fetch(repo: str, tag: str | None, weights: bool) -> tuple[Path, Callable[[Pa
         if chosen == [INDEX_FILE]:
             large = shard_names(folder / INDEX_FILE)
     if weights:
-        return _download(repo, large) / chosen[0], WeightFile.open
+        return Located.within(_download(repo, [mmproj, *large] if mmproj else large), chosen[0], mmproj)
 
     folder = _repo_folder(repo) / "snapshots" / str(listing.sha)
 
@@ -77,7 +80,12 @@ def fetch(repo: str, tag: str | None, weights: bool) -> tuple[Path, Callable[[Pa
         with _explained(repo):
             return _RemoteFile(path, hf.get_hf_file_metadata(url).size or 0, repo, url)
 
-    return folder / chosen[0], open_anywhere
+    return replace(Located.within(folder, chosen[0], mmproj), open=open_anywhere)
+
+
+def fetch_from_space(space: str, name: str) -> Path:
+    with _explained(space):
+        return Path(hf.hf_hub_download(space, name, repo_type="space"))
 
 
 def _download(repo: str, names: Sequence[str]) -> Path:

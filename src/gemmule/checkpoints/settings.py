@@ -41,6 +41,20 @@ class Settings:
     def section(self, key: str) -> "Settings":
         return Settings(self.path, self.get(key, dict) or {}, f"{self.prefix}{key}.")
 
+    def under(self, prefix: str) -> "Settings":
+        """The keys that start with a prefix, without it."""
+        own = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Settings(self.path, own, self.prefix + prefix)
+
+    def per_channel(self, key: str, default: tuple[float, ...], nonzero: bool = False) -> tuple[float, ...]:
+        try:
+            values = np.broadcast_to(np.asarray(self.values[key] if self.has(key) else default, np.float64), 3)
+        except (TypeError, ValueError, OverflowError):
+            raise self.invalid(key, "one number or three") from None
+        if not np.isfinite(values).all() or (nonzero and not values.all()):
+            raise self.invalid(key, "finite" + " and not zero" * nonzero)
+        return tuple(values.tolist())
+
     def size(self, key: str, default: int | None = None, most: int = MAX_SIZE) -> int:
         value = self.values[key] if self.has(key) else default
         if isinstance(value, np.ndarray) and value.size and (value == value[0]).all():

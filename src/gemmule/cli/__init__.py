@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import gemmule
+from gemmule.cli.detect import locate
 from gemmule.cli.output import NoticeHandler, fail
 from gemmule.cli.reports import bench, inspect, verify
 from gemmule.cli.run import run
@@ -18,7 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, inspect, verify, bench):
+app.command()(run)
+app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
+app.command("segment", help="The same, with a mask for each.")(locate)
+for command in (inspect, verify, bench):
     app.command()(command)
 
 

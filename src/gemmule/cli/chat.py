@@ -16,11 +16,12 @@ from gemmule.cli.output import complain, note, prefill_progress, print_figures, 
 HELP = """\
 Enter sends. Alt-Enter, or a \\ before Enter, starts a new line; pasted lines stay together.
 Up and Down recall earlier input. Ctrl-C stops an answer.
+/image FILE adds an image to the next message.
 /clear forgets the conversation. /exit or Ctrl-D leaves."""
 
 
-def chat(model: gemmule.Model, system: str | None, raw: bool, sampling: dict[str, Any]) -> None:
-    """With `raw`, each input is continued by itself."""
+def chat(model: gemmule.Model, system: str | None, raw: bool, images: list[Any], sampling: dict[str, Any]) -> None:
+    """With `raw`, each input is continued by itself. `images` go with the first message."""
     conversation = model.conversation(system)
     session = PromptSession[str](
         ">>> ",
@@ -44,17 +45,27 @@ def chat(model: gemmule.Model, system: str | None, raw: bool, sampling: dict[str
                 case "/clear":
                     conversation.reset()
                     note("Forgot the conversation.")
+                case command if command.startswith("/image "):
+                    images = [*images, model.encode_image(_typed_path(command.removeprefix("/image ")))]
+                    note("The image goes with your next message.")
                 case _:
                     with prefill_progress() as progress:
-                        stream = (model.stream if raw else conversation.stream)(text, on_prefill=progress, **sampling)
+                        start, attached, images = model.stream if raw else conversation.stream, images, []
+                        stream = start(text, images=attached, on_prefill=progress, **sampling)
                         completion = print_stream(stream)
                     print_figures(completion, model.context)
         except EOFError:
             return
         except KeyboardInterrupt:
             note("Stopped. Ctrl-D leaves.")
-        except gemmule.PromptError as error:
+        except (gemmule.PromptError, gemmule.UnsupportedError) as error:
             complain(str(error))
+
+
+def _typed_path(text: str) -> str:
+    """Terminals quote or escape the path of a file that is dropped on them."""
+    text = text.strip()
+    return text if os.path.exists(text) else text.strip("'\"").replace("\\ ", " ")  # noqa: PTH110 (never raises)
 
 
 def _keys() -> KeyBindings:

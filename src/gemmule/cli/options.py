@@ -4,7 +4,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-LOAD_OPTIONS = ("quantize", "precision", "context", "threads", "device", "tokenizer", "config", "tuned")
+LOAD_OPTIONS = (
+    "quantize",
+    "precision",
+    "context",
+    "threads",
+    "device",
+    "lora",
+    "tokenizer",
+    "mmproj",
+    "config",
+    "tuned",
+    "pan_and_scan",
+)
 
 
 def _loading(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -24,6 +36,10 @@ Precision = Annotated[str, _loading("fast, or float32 for float32 activations an
 Context = Annotated[int | None, _loading("Tokens of prompt and answer. Default: the model's own, or what fits.")]
 Threads = Annotated[int | None, _loading("Default: the physical cores that this process may use.")]
 Device = Annotated[str, _loading("Where to run.", metavar="NAME")]
+Lora = Annotated[str | None, _loading("A PEFT adapter: a folder or a hub name.", metavar="PATH")]
+Mmproj = Annotated[str | None, _loading("The image encoder of a GGUF.", metavar="PATH")]
+PanAndScan = Annotated[bool | None, _loading("Gemma 3: show the model crops of a wide or tall image too.")]
+Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]
 Tokenizer = Annotated[str | None, _loading("A tokenizer.json, a tokenizer.model, or their folder.", metavar="PATH")]
 Config = Annotated[str | None, _loading("The config.json of weights that have none.", metavar="PATH")]
 Tuned = Annotated[

@@ -16,6 +16,8 @@ def inspect(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     context: options.Context = None,
+    lora: options.Lora = None,
+    mmproj: options.Mmproj = None,
     config: options.Config = None,
 ) -> None:
     """Show a model's family, shapes, tensor types and memory needs, without reading its weights."""
@@ -33,6 +35,7 @@ def inspect(
             "Layers": f"{info.layers}{sliding}",
             "Widths": f"hidden {info.hidden_size}, MLP {info.mlp_size}, vocabulary {info.vocabulary_size}",
             "Heads": f"{info.heads} query, {info.kv_heads} key/value, size {info.head_size}",
+            "Images": f"{info.image_size} pixels a side, as {info.image_tokens} tokens" if info.image_size else "none",
             "Tensors": ", ".join(f"{count} {kind}" for kind, count in info.tensor_types.items()),
             "Weights": byte_size(info.weight_bytes),
             "Cache": f"up to {byte_size(info.cache_bytes)}, for a context of {info.context} tokens",
@@ -45,6 +48,8 @@ def verify(
     source: options.Source,
     against: Annotated[str | None, Option(metavar="MODEL", help="Compare with this, not with transformers.")] = None,
     prompt: Annotated[str | None, Option(help="A raw prompt.")] = None,
+    images: options.Images = None,
+    pan_and_scan: options.PanAndScan = None,
     atol: Annotated[float, Option(help="The largest difference in a logit that passes.")] = 1e-3,
     max_tokens: Annotated[int, Option(help="The length of the greedy answer.")] = 16,
     as_json: options.Json = False,
@@ -54,11 +59,15 @@ def verify(
     threads: options.Threads = None,
     device: options.Device = "cpu",
     tokenizer: options.Tokenizer = None,
+    lora: options.Lora = None,
+    mmproj: options.Mmproj = None,
     config: options.Config = None,
 ) -> None:
     """Compare logits and a greedy answer with transformers or another file. A mismatch exits with 1."""
     load_options = pick(locals(), LOAD_OPTIONS)
-    result = gemmule.verify(source, against=against, prompt=prompt, atol=atol, max_tokens=max_tokens, **load_options)
+    result = gemmule.verify(
+        source, against=against, prompt=prompt, images=images or (), atol=atol, max_tokens=max_tokens, **load_options
+    )
     if as_json:
         print_json(result)
     else:
@@ -66,6 +75,11 @@ def verify(
             {
                 "Reference": result.reference,
                 "Largest difference": f"{result.max_difference:.2g} over {result.positions} positions (limit {atol:g})",
+                **(
+                    {"Image encoder": f"differs by {result.image_difference:.2g} of its largest value"}
+                    if images
+                    else {}
+                ),
                 "Mean KL divergence": f"{result.mean_kl:.2g}",
                 "Same top token": f"{result.top1_agreement:.1%}",
                 "Answer": repr(result.text),
@@ -88,6 +102,8 @@ def bench(
     threads: options.Threads = None,
     device: options.Device = "cpu",
     tokenizer: options.Tokenizer = None,
+    lora: options.Lora = None,
+    mmproj: options.Mmproj = None,
     config: options.Config = None,
 ) -> None:
     """Measure prefill, decode and memory, beside this machine's read bandwidth."""

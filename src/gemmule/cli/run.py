@@ -24,6 +24,7 @@ SAMPLING_OPTIONS = (
 def run(
     source: options.Source,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.")] = None,
+    images: options.Images = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: options.Json = False,
@@ -32,9 +33,12 @@ def run(
     context: options.Context = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
+    lora: options.Lora = None,
     tokenizer: options.Tokenizer = None,
+    mmproj: options.Mmproj = None,
     config: options.Config = None,
     tuned: options.Tuned = None,
+    pan_and_scan: options.PanAndScan = None,
     max_tokens: Annotated[int | None, sampling("Default: until the context is full.")] = None,
     temperature: Annotated[float | None, sampling("0 always takes the likeliest token.")] = None,
     top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
@@ -58,16 +62,19 @@ def run(
     if raw and system is not None:
         raise gemmule.OptionError("--system needs a chat template, which --raw and --base turn off. Use one of them.")
     text = _prompt(prompt)
+    pictures = [gemmule.open_image(path) for path in images or ()]
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
-        raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
+        if not pictures:
+            raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
+        text = ""
 
     with gemmule.load(source, **load_options) as model:
         if text is None:
             from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
 
-            chat(model, system, raw, sampling_options)
+            chat(model, system, raw, pictures, sampling_options)
         else:
-            _answer(model, text, system, raw, as_json, sampling_options)
+            _answer(model, text, system, raw, as_json, sampling_options | {"images": pictures})
 
 
 def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_json: bool, sampling: Any) -> None:

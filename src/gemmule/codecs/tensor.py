@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.codecs.formats import NumberFormat
+from gemmule.codecs.formats import FORMATS, NumberFormat
 from gemmule.spec import Shape
 
 SLAB_BYTES = 32 << 20
@@ -43,6 +43,30 @@ class Tensor:
 
     def values(self) -> NDArray[np.float32]:
         return self.format.decode(self.read_rows(0, self.rows)).reshape(self.shape) + np.float32(self.shift)
+
+    @staticmethod
+    def computed(shape: Shape, values: Callable[[], NDArray[np.float32]]) -> "Tensor":
+        """A small float32 tensor that is worked out whenever it is read."""
+
+        def read(offset: int, count: int) -> NDArray[np.uint8]:
+            return np.ascontiguousarray(values(), np.float32).reshape(-1).view(np.uint8)[offset : offset + count]
+
+        return Tensor(shape, FORMATS["f32"], read)
+
+    def flattened(self) -> "Tensor":
+        """A convolution's kernel as a matrix."""
+        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:]))) if len(self.shape) > 2 else self
+
+    def transposed(self) -> "Tensor":
+        """Float formats keep their type."""
+        if self.format.block_values > 1 or len(self.shape) != 2:
+            return Tensor.computed(self.shape[::-1], lambda: self.values().T)
+
+        def read(offset: int, count: int) -> NDArray[np.uint8]:
+            items = self.read_rows(0, self.rows).view(f"u{self.format.block_bytes}")
+            return np.ascontiguousarray(items.T).reshape(-1).view(np.uint8)[offset : offset + count]
+
+        return replace(self, shape=self.shape[::-1], read=read)
 
     def reordered(self, order: NDArray[np.intp]) -> "Tensor":
         """The tensor whose entry i along the first axis is this one's entry order[i]."""

@@ -2,13 +2,13 @@
 
 from gemmule.engine.pages import PagePool
 from gemmule.engine.sequence import NO_PAGE, Sequence
-from gemmule.step import PAGE_TOKENS, Capacity, first_visible, pages_for, peak_pages
+from gemmule.step import PAGE_TOKENS, Capacity, pages_for, peak_pages
 
 
 class PagedCache:
     def __init__(self, capacity: Capacity) -> None:
         self.pools = [PagePool(size) for size in capacity.pools]
-        self._step_tokens = capacity.step_tokens
+        self._capacity = capacity
 
     def reusable_pages(self, sequence: Sequence) -> int:
         """The longest cached prefix: every pool must have the pages that the token after it can see."""
@@ -21,18 +21,19 @@ class PagedCache:
                         return best
                     unbroken_from[number] = index + 1
             if all(
-                start <= _first_page(index + 1, pool) for start, pool in zip(unbroken_from, self.pools, strict=True)
+                start <= sequence.first_page((index + 1) * PAGE_TOKENS, pool.window)
+                for start, pool in zip(unbroken_from, self.pools, strict=True)
             ):
                 best = index + 1
         return best
 
     def attach(self, sequence: Sequence, reused: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its prompt would not fit."""
-        tables = []
+        tables, capacity = [], self._capacity
         for pool in self.pools:
-            first = _first_page(reused, pool)
+            first = sequence.first_page(reused * PAGE_TOKENS, pool.window)
             hits = [page for index in range(first, reused) if (page := pool.find(sequence.page_key(index))) is not None]
-            needed = peak_pages(len(sequence.tokens), pool.window, self._step_tokens)
+            needed = peak_pages(len(sequence.tokens), pool.window, capacity.step_tokens, capacity.block_tokens)
             if needed - sum(map(pool.in_use, hits)) > pool.available:
                 return False
             tables.append([NO_PAGE] * first + hits)
@@ -60,7 +61,7 @@ class PagedCache:
         for pool, table in zip(self.pools, sequence.page_tables, strict=True):
             for index in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
                 table[index] = pool.publish(table[index], sequence.page_key(index))
-            for index in range(*(first_visible(position, pool.window) // PAGE_TOKENS for position in (start, stop))):
+            for index in range(sequence.first_page(start, pool.window), sequence.first_page(stop, pool.window)):
                 pool.release(table[index])
                 table[index] = NO_PAGE
 
@@ -72,7 +73,3 @@ class PagedCache:
                     pool.release(page)
             table.clear()
         sequence.computed = 0
-
-
-def _first_page(next_page: int, pool: PagePool) -> int:
-    return first_visible(next_page * PAGE_TOKENS, pool.window) // PAGE_TOKENS

@@ -1,7 +1,8 @@
 """How a memory budget becomes a context and pools of pages."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from gemmule.step import Capacity, PoolSize, pages_for, peak_pages
 
@@ -9,26 +10,30 @@ STEP_TOKENS = 256
 STEP_OUTPUTS = 64
 IDLE_BYTES = 256 << 20
 
-PageBytes = Mapping[int | None, int]  # the size of a page, by its pool's window
 
+@dataclass(frozen=True)
+class CacheShape:
+    page_bytes: Mapping[int | None, int]  # the size of a page, by its pool's window
+    longest_block: Callable[[int], int]  # in a context of this length
 
-def sequence_bytes(tokens: int, page_bytes: PageBytes) -> int:
-    """The cache that one sequence of this length needs."""
-    return sum(peak_pages(tokens, window, STEP_TOKENS) * size for window, size in page_bytes.items())
+    def sequence_bytes(self, context: int) -> int:
+        """What one sequence needs to fill a context."""
+        return sum(self._pages(context, window) * size for window, size in self.page_bytes.items())
 
+    def longest_context(self, most: int, budget: int) -> int:
+        return bisect_right(range(1, most + 1), budget, key=self.sequence_bytes)
 
-def longest_context(most: int, budget: int, page_bytes: PageBytes) -> int:
-    return bisect_right(range(1, most + 1), budget, key=lambda tokens: sequence_bytes(tokens, page_bytes))
+    def capacity(self, context: int, budget: int) -> Capacity:
+        """Room for one sequence of the full context, and for more of them within half of the budget."""
+        copies = min(STEP_OUTPUTS, max(1.0, budget / 2 / self.sequence_bytes(context)))
+        spare = max(0, budget // 2 - int(copies * self.sequence_bytes(context))) // len(self.page_bytes)
+        pools = []
+        for window, size in self.page_bytes.items():
+            one = self._pages(context, window)
+            # Enough to resume a conversation of any length, even after its last answer is replaced.
+            idle = max(IDLE_BYTES // size, min(pages_for(context), 2 * one))
+            pools.append(PoolSize(window, int(copies * one) + min(idle, spare // size), idle))
+        return Capacity(context, tuple(pools), STEP_TOKENS, STEP_OUTPUTS, self.longest_block(context))
 
-
-def plan_capacity(context: int, budget: int, page_bytes: PageBytes) -> Capacity:
-    """Room for one sequence of the full context, and for more of them within half of the budget."""
-    copies = min(STEP_OUTPUTS, max(1.0, budget / 2 / sequence_bytes(context, page_bytes)))
-    spare = max(0, budget // 2 - int(copies * sequence_bytes(context, page_bytes))) // len(page_bytes)
-    pools = []
-    for window, size in page_bytes.items():
-        one = peak_pages(context, window, STEP_TOKENS)
-        # Enough to resume a conversation of any length, even after its last answer is replaced.
-        idle = max(IDLE_BYTES // size, min(pages_for(context), 2 * one))
-        pools.append(PoolSize(window, int(copies * one) + min(idle, spare // size), idle))
-    return Capacity(context, tuple(pools), STEP_TOKENS, STEP_OUTPUTS)
+    def _pages(self, context: int, window: int | None) -> int:
+        return peak_pages(context, window, STEP_TOKENS, self.longest_block(context))

@@ -34,17 +34,21 @@ class Engine:
         _engines.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
-        if self._process != os.getpid():
-            raise StateError("A model cannot be used after fork(). Use the 'spawn' method, and load it in the child.")
+        self.backend()
         if threading.current_thread() is self._thread:
             raise StateError("A callback cannot run the model that called it: the request would wait for itself.")
         with self._lock:
-            if self._backend is None:
-                raise StateError("This model is closed. Load it again.")
             self._arrivals += requests
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
                 self._thread.start()
+
+    def backend(self) -> Backend:
+        if self._process != os.getpid():
+            raise StateError("A model cannot be used after fork(). Use the 'spawn' method, and load it in the child.")
+        if (backend := self._backend) is None:
+            raise StateError("This model is closed. Load it again.")
+        return backend
 
     def cancel(self, request: Request) -> None:
         request.cancelled = self._has_cancelled = True
@@ -114,8 +118,8 @@ class Engine:
     @staticmethod
     def _deliver(sequence: Sequence, logits: NDArray[np.float32]) -> None:
         request = sequence.request
-        if len(sequence.tokens) == len(request.prompt):
-            request.prefilled(sequence.computed, len(request.prompt))
+        if len(sequence.tokens) == len(request.prompt.tokens):
+            request.prefilled(sequence.computed, len(request.prompt.tokens))
         del sequence.wanted[: len(logits)]
         if len(logits) and not request.cancelled and (token := request.read(logits)) is not None:
             sequence.wanted.append(len(sequence.tokens))

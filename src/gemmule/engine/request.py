@@ -1,19 +1,31 @@
 """What the engine is asked to do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gemmule.step import Block
+
+
+@dataclass(frozen=True)
+class Input:
+    """A prompt as the engine takes it."""
+
+    tokens: list[int]
+    embeddings: NDArray[np.float32] | None = None  # a row for each EMBEDDED token
+    blocks: Sequence[Block] = ()
+    encoder_seconds: float = 0.0  # spent on its images
 
 
 class Request(ABC):
     """A prompt, and a reader for some of its logits. The engine calls these methods on its own thread."""
 
-    def __init__(self, tokens: Iterable[int], wanted: Iterable[int], embeddings: NDArray[np.float32] | None) -> None:
-        self.prompt = list(tokens)
+    def __init__(self, prompt: Input, wanted: Iterable[int]) -> None:
+        self.prompt = prompt
         self.wanted = list(wanted)  # positions, ascending
-        self.embeddings = embeddings  # a row for each EMBEDDED token of the prompt
         self.cancelled = False
 
     def start(self, cached_tokens: int) -> None:  # noqa: B027

@@ -26,8 +26,8 @@ class Scheduler:
             if self.cache.extend(sequence, stop):
                 segment = sequence.segment(stop)
                 batch.append((sequence, segment))
-                tokens -= len(segment.tokens)
-                outputs -= max(1, len(segment.outputs))
+                tokens = max(later, tokens - len(segment.tokens))
+                outputs = max(later, outputs - max(1, len(segment.outputs)))
             else:
                 self._preempt_newest()
                 preempted = True
@@ -41,7 +41,10 @@ class Scheduler:
         # A chunk that starts inside a page ends early, so that it never holds more pages than a whole one.
         last_page = sequence.computed // PAGE_TOKENS + pages_for(self._capacity.step_tokens)
         stop = min(sequence.wanted[-1] + 1, sequence.computed + tokens, last_page * PAGE_TOKENS)
-        return min(stop, sequence.wanted[outputs]) if len(sequence.wanted) > outputs else stop
+        if len(sequence.wanted) > outputs:
+            stop = min(stop, sequence.wanted[outputs])
+        # The tokens of a two-way block need each other's keys, so one step takes them all.
+        return max([stop, *(end for _, end in sequence.blocks(stop, stop))])
 
     def _admit(self, batch: Batch) -> bool:
         if not self.waiting:

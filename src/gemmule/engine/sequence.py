@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.engine.request import Request
-from gemmule.step import EMBEDDED, PAGE_TOKENS, Segment
+from gemmule.step import EMBEDDED, PAGE_TOKENS, Block, Segment, first_visible
 
 NO_PAGE = -1
 
@@ -16,30 +16,48 @@ NO_PAGE = -1
 class Sequence:
     def __init__(self, request: Request, pools: int) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = list(request.prompt.tokens)
         self.wanted = list(request.wanted)  # positions whose logits are still to come
         self.computed = 0  # tokens whose keys and values are in the cache
         self.page_tables: list[list[int]] = [[] for _ in range(pools)]
         self.started = False
         self._embedded = [position for position, token in enumerate(self.tokens) if token == EMBEDDED]
         self._keys: list[bytes] = []
+        self._block_digests: dict[Block, bytes] = {}
 
     def page_key(self, index: int) -> bytes:
-        """Identifies a full page by everything that its tokens can see: each key chains from the one before."""
+        """Identifies a full page by everything that its tokens can see: the pages before, and their blocks' ends."""
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_TOKENS
-            digest = hashlib.blake2b(self._keys[-1] if self._keys else b"", digest_size=20)
-            digest.update(array("i", self.tokens[start : start + PAGE_TOKENS]))
-            if (embeddings := self._embeddings(start, start + PAGE_TOKENS)) is not None:
-                digest.update(embeddings.tobytes())
-            self._keys.append(digest.digest())
+            parts = [*self._keys[-1:], self._digest(start, start + PAGE_TOKENS)]
+            for block in self.blocks(start, start + PAGE_TOKENS):
+                if block not in self._block_digests:
+                    self._block_digests[block] = self._digest(*block)
+                parts.append(self._block_digests[block])
+            self._keys.append(hashlib.sha256(b"".join(parts)).digest())
         return self._keys[index]
+
+    def blocks(self, start: int, stop: int) -> list[Block]:
+        """The two-way blocks that overlap these positions, or that an empty range would cut in two."""
+        return [block for block in self.request.prompt.blocks if block[0] < stop and start < block[1]]
+
+    def first_page(self, position: int, window: int | None) -> int:
+        """The first page that the token at a position may see."""
+        starts = (start for start, _ in self.blocks(position, position))
+        return min([first_visible(position, window), *starts]) // PAGE_TOKENS
 
     def segment(self, stop: int) -> Segment:
         start, outputs = self.computed, self.wanted[: bisect_left(self.wanted, stop)]
-        return Segment(start, self.tokens[start:stop], self.page_tables, outputs, self._embeddings(start, stop))
+        embeddings, blocks = self._embeddings(start, stop), self.blocks(start, stop)
+        return Segment(start, self.tokens[start:stop], self.page_tables, outputs, embeddings, blocks)
+
+    def _digest(self, start: int, stop: int) -> bytes:
+        digest = hashlib.sha256(array("i", [start, stop, *self.tokens[start:stop]]))
+        if (embeddings := self._embeddings(start, stop)) is not None:
+            digest.update(embeddings.tobytes())
+        return digest.digest()
 
     def _embeddings(self, start: int, stop: int) -> NDArray[np.float32] | None:
-        if self.request.embeddings is None:
+        if self.request.prompt.embeddings is None:
             return None
-        return self.request.embeddings[bisect_left(self._embedded, start) : bisect_left(self._embedded, stop)]
+        return self.request.prompt.embeddings[bisect_left(self._embedded, start) : bisect_left(self._embedded, stop)]

@@ -1,10 +1,10 @@
 """The one decoder. Everything that tells one family from another is in the spec."""
 
-from gemmule.models.ops import Ops, Rows
+from gemmule.models.ops import DecoderOps, Rows
 from gemmule.spec import ModelSpec
 
 
-def decode(ops: Ops[Rows], spec: ModelSpec) -> Rows:
+def decode(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
     """From the step's tokens to the logits that are wanted."""
     residual = ops.embed("embedding", spec.embedding_scale)
     x = ops.rms_norm(residual, "layers.0.attention_norm")

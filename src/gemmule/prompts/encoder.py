@@ -1,35 +1,65 @@
 """Raw prompts and chats as token ids."""
 
+import itertools
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from gemmule.errors import PromptError
+from gemmule.prompts.chat_text import ChatRenderer
 from gemmule.prompts.family_templates import family_template
-from gemmule.prompts.messages import Turn, merge_neighbours, without_system_role
-from gemmule.prompts.template import ChatTemplate, TemplateRefusal
+from gemmule.prompts.geometry import GEOMETRY
+from gemmule.prompts.image_format import Fragment, ImageFormat
+from gemmule.prompts.messages import Turn
+from gemmule.prompts.views import Grid
+from gemmule.step import EMBEDDED
 from gemmule.tokenizer.base import PieceFinder, TextSetup
+
+Encode = Callable[[str], list[int]]
 
 # Tokenizers type some of these as ordinary tokens, yet they steer the model.
 _MARKERS = (
     *("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>", "<image_soft_token>", "<image>"),
     *(f"<{edge}_function_{part}>" for edge in ("start", "end") for part in ("declaration", "call", "response")),
     *("<escape>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|im_start|>", "<|im_end|>"),
+    *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
     *("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|file_separator|>"),
 )
 _TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{4,30}\]")
 
 
 class PromptEncoder:
-    def __init__(self, setup: TextSetup, family: str, model: str) -> None:
-        self._setup, self._tokenizer, self._family, self._model = setup, setup.tokenizer, family, model
+    """Images are given by their grids, and leave an EMBEDDED id for each row of their features."""
 
-    def raw(self, text: str) -> list[int]:
+    def __init__(self, setup: TextSetup, family: str, model: str, images: ImageFormat | None) -> None:
+        self._setup, self._tokenizer, self._family, self._model = setup, setup.tokenizer, family, model
+        self._images = images
+        self.is_paligemma = images is not None and images.setup.style == "paligemma"
+        # Boxes and masks are answers, however a tokenizer types their tokens.
+        self.control_tokens = {
+            piece: token for piece, token in setup.tokenizer.control_tokens.items() if not GEOMETRY.fullmatch(piece)
+        }
+
+    def plain(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(_checked(text))
         return self._with_one_bos(tokens) if self._setup.adds_bos else tokens
 
-    def chat(self, turns: Sequence[Turn]) -> list[int]:
+    def raw(self, text: str, grids: Sequence[Grid] = ()) -> list[int]:
+        """Images go where the text has their markers. If it has none, they come first."""
+        if self._images is None or not (grids or self.is_paligemma):
+            return self.plain(text)
+        marker = self._images.marker
+        if marker not in text or self.is_paligemma:
+            self._check_marker_count(text.count(marker) or len(grids), grids)
+            if self.is_paligemma:
+                return self._paligemma(text.replace(marker, ""), grids, self._tokenizer.encode)
+            text = marker * len(grids) + text.removeprefix("<bos>")
+        tokens = self._with_images(_checked(text), grids, self._tokenizer.encode)
+        return self._with_one_bos(tokens) if self._setup.adds_bos else tokens
+
+    def chat(self, turns: Sequence[Turn], grids: Sequence[Grid] = ()) -> list[int]:
         """Markers inside messages are hidden from the template behind stand-ins, and then spelled out."""
         self._tokenizer.encode("")  # a missing tokenizer is the first thing to report
         nonce, hidden = secrets.token_hex(12), list[str]()
@@ -41,64 +71,71 @@ class PromptEncoder:
                 hidden.extend([part] * is_marker)
             return "".join(parts)
 
-        text = self._render([Turn(turn.role, hide(turn.content)) for turn in turns])
-        if hidden:
+        def encode(text: str) -> list[int]:
+            if nonce not in text:
+                return self._tokenizer.encode(text)
             tokens = []
             for part, is_marker in self._marker_finder.split(text):
                 shown = re.sub(rf"{nonce}(\d+)x", lambda match: hidden[int(match[1])], part)
-                tokens += [self._markers[part]] if is_marker else self._ordinary(shown)
-        else:
-            tokens = self._tokenizer.encode(text)
+                tokens += [self._markers[part]] if is_marker and part in self._markers else self._ordinary(shown)
+            return tokens
+
+        if self.is_paligemma:
+            return self._paligemma(hide(turns[-1].text).strip(), grids, encode)
+        safe = [Turn(turn.role, tuple(hide(p) if isinstance(p, str) else p for p in turn.parts)) for turn in turns]
+        text = self._renderer.render(safe)
+        tokens = self._with_images(text, grids, encode) if grids else encode(text)
         return self._with_one_bos(tokens) if self._setup.chats_need_bos else tokens
 
+    def _paligemma(self, text: str, grids: Sequence[Grid], encode: Encode) -> list[int]:
+        """Image slots, BOS, the text and a newline: no template, and nothing before the images."""
+        assert self._images is not None
+        words = encode(_checked(text).removesuffix("\n") + "\n")
+        return [EMBEDDED] * self._images.view_tokens * len(grids) + self._with_one_bos(words)
+
+    def _with_images(self, text: str, grids: Sequence[Grid], encode: Encode) -> list[int]:
+        assert self._images is not None
+        first, *rest = text.split(self._images.marker)
+        self._check_marker_count(len(rest), grids)
+        fragments: list[Fragment] = [first]
+        for grid, after in zip(grids, rest, strict=True):
+            fragments += [*self._images.fragments(grid), after]
+        tokens: list[int] = []
+        for is_text, run in itertools.groupby(fragments, key=lambda fragment: isinstance(fragment, str)):
+            items: list[Any] = list(itertools.chain.from_iterable(run))
+            tokens += encode("".join(items)) if is_text else items
+        return tokens
+
+    def _check_marker_count(self, count: int, grids: Sequence[Grid]) -> None:
+        if self._images and count != len(grids):
+            raise PromptError(
+                f"The prompt has {count} {self._images.marker} markers for {len(grids)} images. "
+                "Give one for each, or none."
+            )
+
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
-        assert self._setup.bos is not None
-        start = next((index for index, token in enumerate(tokens) if token != self._setup.bos), len(tokens))
-        return [self._setup.bos, *tokens[start:]]
-
-    def _render(self, turns: list[Turn]) -> str:
-        """Reshape the chat, as little as possible, until the template takes it and drops no system message."""
-        for attempt in (turns, merge_neighbours(turns)):
-            try:
-                if self._keeps_system_messages(attempt):
-                    return self._apply_template(attempt)
-            except TemplateRefusal:
-                continue
-        return self._apply_template(without_system_role(turns))
-
-    def _keeps_system_messages(self, turns: list[Turn]) -> bool:
-        probes = {index: secrets.token_hex(8) for index, turn in enumerate(turns) if turn.role == "system"}
-        text = self._apply_template([Turn(turn.role, probes.get(index, "x")) for index, turn in enumerate(turns)])
-        return all(probe in text for probe in probes.values())
-
-    def _apply_template(self, turns: list[Turn]) -> str:
-        pieces = {
-            name: self._tokenizer.token_bytes(token).decode(errors="replace")
-            for name, token in (("bos_token", self._setup.bos), ("eos_token", self._setup.eos))
-            if token is not None
-        }
-        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-        return self._template.render({"messages": messages, "add_generation_prompt": True, "tools": None, **pieces})
+        bos = self._setup.bos
+        start = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
+        return tokens if bos is None else [bos, *tokens[start:]]
 
     @cached_property
     def _source(self) -> str:
         return self._setup.template or family_template(self._family, self._tokenizer, self._model)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._source, self._model)
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._source, self._setup, self._images.marker if self._images else "", self._model)
 
     @cached_property
     def _markers(self) -> dict[str, int]:
         """Control tokens, known markers, and whatever else the template writes as one tag-like token."""
-        candidates = {piece: self._tokenizer.token_id(piece) for piece in (*_MARKERS, *_TAG.findall(self._source))}
-        return {piece: token for piece, token in candidates.items() if token is not None} | dict(
-            self._tokenizer.control_tokens
-        )
+        tags = [] if self.is_paligemma else _TAG.findall(self._source)
+        candidates = {piece: self._tokenizer.token_id(piece) for piece in (*_MARKERS, *tags)}
+        return {piece: token for piece, token in candidates.items() if token is not None} | self.control_tokens
 
     @cached_property
     def _marker_finder(self) -> PieceFinder:
-        return PieceFinder(self._markers)
+        return PieceFinder([*self._markers, self._images.marker if self._images else ""])
 
     def _ordinary(self, text: str) -> list[int]:
         pieces = {token: piece for piece, token in self._markers.items() if piece in text}

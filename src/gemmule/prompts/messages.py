@@ -1,6 +1,6 @@
-"""OpenAI-style messages, checked and reduced to roles and text."""
+"""OpenAI-style messages, checked and reduced to roles, text and images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +11,63 @@ Messages = str | Sequence[Mapping[str, Any]]
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "model": "assistant"}
 
 
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    image: Any
+
+
+Part = str | Attachment
+
+
 @dataclass(frozen=True)
 class Turn:
     role: str
-    content: str
+    parts: tuple[Part, ...]
+
+    @staticmethod
+    def of(role: str, *parts: Part) -> "Turn":
+        """Neighbouring texts are joined, so that no marker can hide across a seam."""
+        joined: list[Part] = []
+        for part in parts:
+            if isinstance(part, str) and joined and isinstance(joined[-1], str):
+                joined[-1] += part
+            else:
+                joined.append(part)
+        return Turn(role, tuple(joined))
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[Any]:
+        return [part.image for part in self.parts if isinstance(part, Attachment)]
+
+    def as_message(self) -> dict[str, Any]:
+        parts = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part.image}
+            for part in self.parts
+        ]
+        return {"role": self.role, "content": parts if self.images else self.text}
 
 
-def parse_messages(messages: Messages) -> list[Turn]:
+def parse_messages(messages: Messages, images: Iterable[Any] = ()) -> list[Turn]:
+    """`images` go before the text of the last user message."""
     if isinstance(messages, str):
-        return [Turn("user", messages)]
+        messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or not messages:
         raise PromptError("messages must be a string, or a list of at least one {'role': ..., 'content': ...}.")
-    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if attachments := [Attachment(image) for image in images]:
+        if not (asked := [index for index, turn in enumerate(turns) if turn.role == "user"]):
+            raise PromptError("There is no user message for the images to go with. Add one.")
+        turns[asked[-1]] = Turn.of("user", *attachments, *turns[asked[-1]].parts)
+    return turns
+
+
+def image_list(images: Any) -> list[Any]:
+    """A lone image counts as a list of one."""
+    return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
 
 
 def _turn(message: Any, where: str) -> Turn:
@@ -33,20 +78,27 @@ def _turn(message: Any, where: str) -> Turn:
         raise UnsupportedError(f"{where} is a tool call or its result, which gemmule cannot render. Send it as text.")
     if not isinstance(role, str) or role not in _ROLES:
         raise PromptError(f"{where} has the role {role!r}. Use 'system', 'user' or 'assistant'.")
+    parts: list[Part] = [Attachment(image) for image in image_list(message.get("images"))]  # as Ollama has them
     if isinstance(content, list | tuple):
-        content = "".join(_text_part(part, f"{where}.content[{index}]") for index, part in enumerate(content))
-    if not isinstance(content, str):
-        raise PromptError(f"{where}.content must be a string or a list of text parts, not {type(content).__name__}.")
-    return Turn(_ROLES[role], content)
+        parts += [_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+    elif isinstance(content, str):
+        parts.append(content)
+    elif content is not None or not parts:
+        raise PromptError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}.")
+    return Turn.of(_ROLES[role], *parts)
 
 
-def _text_part(part: Any, where: str) -> str:
+def _part(part: Any, where: str) -> Part:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-        case {"type": str(kind)} if kind != "text":
-            raise UnsupportedError(f"{where} has type {kind!r}, but this model takes text only. Leave the part out.")
-    raise PromptError(f"{where} must look like {{'type': 'text', 'text': '...'}}.")
+        case {"type": "image_url", "image_url": {"url": image} | image}:
+            return Attachment(image)
+        case {"type": "image", "image": image} | {"type": "image", "url": image} | {"type": "image", "path": image}:
+            return Attachment(image)
+        case {"type": str(kind)} if kind not in ("text", "image", "image_url"):
+            raise UnsupportedError(f"{where} has type {kind!r}, but gemmule takes text and images only. Leave it out.")
+    raise PromptError(f"{where} must look like {{'type': 'text', 'text': ...}} or {{'type': 'image', 'image': ...}}.")
 
 
 def merge_neighbours(turns: Sequence[Turn]) -> list[Turn]:
@@ -54,12 +106,20 @@ def merge_neighbours(turns: Sequence[Turn]) -> list[Turn]:
     merged: list[Turn] = []
     for turn in turns:
         if merged and merged[-1].role == turn.role:
-            turn = Turn(turn.role, f"{merged.pop().content}\n\n{turn.content}")
+            turn = Turn.of(turn.role, *merged.pop().parts, "\n\n", *turn.parts)
         merged.append(turn)
     return merged
 
 
 def without_system_role(turns: Sequence[Turn]) -> list[Turn]:
     """For templates that have no system turn: its text goes before the user's."""
-    merged = merge_neighbours([Turn("user", turn.content) if turn.role == "system" else turn for turn in turns])
-    return merged if merged[0].role == "user" else [Turn("user", ""), *merged]
+    merged = merge_neighbours([Turn("user", turn.parts) if turn.role == "system" else turn for turn in turns])
+    return merged if merged[0].role == "user" else [Turn.of("user", ""), *merged]
+
+
+def latest_question(turns: Sequence[Turn]) -> list[Turn]:
+    """For a model that cannot chat: the last user text, about the latest images."""
+    if not (asked := [turn for turn in turns if turn.role == "user"]):
+        raise PromptError("There is no user message to answer. Add one.")
+    images = next((turn.images for turn in reversed(turns) if turn.images), [])
+    return [Turn.of("user", *map(Attachment, images), asked[-1].text)]

@@ -1,46 +1,89 @@
 """The `Backend` that runs a model on the CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.decoder_ops import RecordingDecoderOps
 from gemmule.backends.cpu.inputs import StepInputs
 from gemmule.backends.cpu.kv_cache import allocate_cache
-from gemmule.backends.cpu.ops import RecordingOps
-from gemmule.backends.cpu.plan import Plan
+from gemmule.backends.cpu.ops import Machine
 from gemmule.backends.cpu.pool import shared_pool
-from gemmule.backends.cpu.weights import load_weights
+from gemmule.backends.cpu.vision_ops import RecordingVisionOps
+from gemmule.backends.cpu.weights import Weights, load_weights
 from gemmule.codecs.tensor import Tensor
 from gemmule.models.decoder import decode
-from gemmule.spec import ModelSpec
+from gemmule.models.siglip import image_tokens
+from gemmule.spec import VISION, ModelSpec
 from gemmule.step import Capacity, Segment
+
+
+class _Program:
+    """The decoder's plan, for steps up to a size."""
+
+    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, spec: ModelSpec) -> None:
+        self._inputs = inputs
+        self.plan, self._logits = ops.plan(decode(ops, spec))
+
+    def run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        self._inputs.fill(segments)
+        return self._logits[: self._inputs.output_count[0]] if self.plan.run() else None
 
 
 class CpuBackend:
     def __init__(
-        self,
-        spec: ModelSpec,
-        tensors: Mapping[str, Tensor],
-        capacity: Capacity,
-        *,
-        compiler: Compiler,
-        threads: int,
-        quantize: str | None = None,
-        exact: bool = False,  # float32 activations and cache
+        self, spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacity, machine: Machine, quantize: str | None
     ) -> None:
         shared_pool()  # refuses a forked process before it can wait on a lock that its parent held
-        weights = load_weights(tensors, quantize, compiler, threads)
-        self._inputs = StepInputs(spec, capacity)
-        ops = RecordingOps(spec, weights, allocate_cache(spec, capacity, exact), self._inputs, compiler.target, exact)
-        logits = decode(ops, spec)
-        self._plan = Plan(compiler, threads, ops.calls, [logits.memory])
-        self._logits = self._plan.memory[logits.memory].view(np.float32).reshape(-1, logits.stride)[:, : logits.width]
+        self._spec, self._tensors, self._capacity = spec, tensors, capacity
+        self._machine, self._quantize = machine, quantize
+        self._weights = self._load(vision=False)
+        self._caches = allocate_cache(spec, capacity, machine.exact)
+        self._usual = self._running = _Program(*self._ops(capacity.step_tokens, capacity.step_outputs), spec)
 
     def step(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
-        self._inputs.fill(segments)
-        return self._logits[: self._inputs.output_count[0]] if self._plan.run() else None
+        tokens, outputs = sum(len(each.tokens) for each in segments), sum(len(each.outputs) for each in segments)
+        if tokens <= self._capacity.step_tokens and outputs <= self._capacity.step_outputs:
+            return self._usual.run(segments)
+        # A long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards.
+        self._running = _Program(*self._ops(tokens, max(1, outputs)), self._spec)
+        try:
+            return self._running.run(segments)
+        finally:
+            self._running = self._usual
 
     def abort(self) -> None:
-        self._plan.abort()
+        self._running.plan.abort()
+
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        ops, inputs = self._ops(len(tokens), 1)
+        plan, rows = ops.plan(ops.embed("embedding", self._spec.embedding_scale))
+        inputs.ids[:], inputs.token_count[0] = tokens, len(tokens)
+        plan.run()
+        return rows.copy()
+
+    def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
+        spec = self._spec.vision
+        assert spec is not None
+        ops = RecordingVisionOps(spec, self._vision_weights, self._machine)
+        plan, tokens = ops.plan(image_tokens(ops, spec))
+        results = []
+        for pixels in views:
+            ops.set_image(pixels)
+            plan.run_in_pieces()
+            results.append(tokens.copy())
+        return np.concatenate(results)
+
+    @cached_property
+    def _vision_weights(self) -> Weights:
+        return self._load(vision=True)
+
+    def _load(self, vision: bool) -> Weights:
+        tensors = {name: tensor for name, tensor in self._tensors.items() if name.startswith(VISION) == vision}
+        return load_weights(tensors, self._quantize, self._machine.compiler, self._machine.threads)
+
+    def _ops(self, tokens: int, outputs: int) -> tuple[RecordingDecoderOps, StepInputs]:
+        inputs = StepInputs(self._spec, self._capacity, tokens, outputs)
+        return RecordingDecoderOps(self._spec, self._weights, self._machine, self._caches, inputs), inputs

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmule.backends.cpu.kernels.attention import SPAN, Task, rows_per_task
 from gemmule.backends.cpu.kernels.layouts import padded
@@ -16,14 +17,26 @@ SPARE_PARTIALS = 1024  # for rows whose spans are shared among threads
 class PoolInputs:
     """Page tables and attention tasks for the layers of one pool."""
 
-    def __init__(self, window: int | None, task_rows: int, capacity: Capacity) -> None:
-        self._window, self._task_rows = window, task_rows
-        self.partial_capacity = capacity.step_tokens + SPARE_PARTIALS
-        self.page_tables = np.zeros(capacity.step_outputs * pages_for(capacity.context), np.int32)
-        self.table_starts = np.zeros(capacity.step_tokens, np.int32)
-        self.partial_starts = np.zeros(capacity.step_tokens + 1, np.int32)
+    def __init__(
+        self, window: int | None, blocks_override: bool, task_rows: int, positions: NDArray[np.int32], pages: int
+    ) -> None:
+        self._window, self._blocks_override, self._task_rows = window, blocks_override, task_rows
+        self.positions, rows = positions, len(positions)
+        self.partial_capacity = rows + SPARE_PARTIALS
+        self.page_tables = np.zeros(pages, np.int32)
+        self.table_starts = np.zeros(rows, np.int32)
+        self.visible = np.zeros((rows, 2), np.int32)
+        self.partial_starts = np.zeros(rows + 1, np.int32)
         self.tasks = np.zeros((self.partial_capacity, Task.SIZE), np.int32)
         self.task_count = np.zeros(1, np.int64)
+
+    def _visible(self, segment: Segment) -> list[tuple[int, int]]:
+        positions = range(segment.start, segment.start + len(segment.tokens))
+        visible = [(first_visible(position, self._window), position + 1) for position in positions]
+        for start, stop in segment.blocks:
+            for row in range(max(0, start - segment.start), stop - segment.start):
+                visible[row] = (min(start, visible[row][0]) if self._blocks_override else visible[row][0], stop)
+        return visible
 
     def fill(self, segments: Sequence[Segment], pool: int) -> None:
         tasks: list[tuple[int, int, int, int, int]] = []
@@ -31,16 +44,17 @@ class PoolInputs:
         partial_starts: list[int] = []
         table_end = partials = 0
         for segment in segments:
-            row, count = len(table_starts), len(segment.tokens)
-            first_page = first_visible(segment.start, self._window) // PAGE_TOKENS
+            row, count, visible = len(table_starts), len(segment.tokens), self._visible(segment)
+            self.visible[row : row + count] = visible
+            first_page = visible[0][0] // PAGE_TOKENS
             pages = segment.page_tables[pool][first_page : pages_for(segment.start + count)]
             self.page_tables[table_end : table_end + len(pages)] = pages
             table_starts += [table_end - first_page] * count
             table_end += len(pages)
 
             for offset in range(0, count, self._task_rows):
-                rows, position = min(self._task_rows, count - offset), segment.start + offset
-                spans = range(first_visible(position, self._window) // SPAN, (position + rows - 1) // SPAN + 1)
+                rows = min(self._task_rows, count - offset)
+                spans = range(visible[offset][0] // SPAN, (visible[offset + rows - 1][1] - 1) // SPAN + 1)
                 # A lone row is too little to occupy the threads, so each of its spans becomes a task.
                 if count == 1 and partials - row + len(spans) <= SPARE_PARTIALS:
                     tasks += [(row, 1, span, span + 1, partials + index) for index, span in enumerate(spans)]
@@ -57,15 +71,19 @@ class PoolInputs:
 
 
 class StepInputs:
-    def __init__(self, spec: ModelSpec, capacity: Capacity) -> None:
-        self.ids = np.zeros(capacity.step_tokens, np.int32)
-        self.positions = np.zeros(capacity.step_tokens, np.int32)
-        self.output_rows = np.zeros(capacity.step_outputs, np.int32)
+    def __init__(self, spec: ModelSpec, capacity: Capacity, tokens: int, outputs: int) -> None:
+        self.ids = np.zeros(tokens, np.int32)
+        self.positions = np.zeros(tokens, np.int32)
+        self.output_rows = np.zeros(outputs, np.int32)
         self.token_count, self.output_count = np.zeros(1, np.int64), np.zeros(1, np.int64)
         stride = padded(spec.hidden_size)
-        self.embeddings = allocate(capacity.step_tokens * stride * 4).view(np.float32).reshape(-1, stride)
+        self.embeddings = allocate(tokens * stride * 4).view(np.float32).reshape(-1, stride)
         task_rows = min(rows_per_task(layer.attention.heads // layer.attention.kv_heads) for layer in spec.layers)
-        self.pools = [PoolInputs(pool.window, task_rows, capacity) for pool in capacity.pools]
+        overrides = {layer.attention.window: layer.attention.blocks_override_window for layer in spec.layers}
+        pages = capacity.step_outputs * pages_for(capacity.context)
+        self.pools = [
+            PoolInputs(p.window, overrides[p.window], task_rows, self.positions, pages) for p in capacity.pools
+        ]
 
     def fill(self, segments: Sequence[Segment]) -> None:
         ids: list[int] = []

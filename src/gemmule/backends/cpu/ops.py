@@ -1,4 +1,4 @@
-"""`Ops` that record kernel calls. Tracing a model through them once yields the plan of every step."""
+"""`Ops` that record kernel calls. Tracing a network through them once yields its plan."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -7,26 +7,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.backends.cpu.inputs import StepInputs
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.inputs import PoolInputs
 from gemmule.backends.cpu.kernels import activations, attention, matmul, rope, rows
 from gemmule.backends.cpu.kernels.activations import Record
 from gemmule.backends.cpu.kernels.kernel import Kernel
+from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import STRIP, IntegerLayout, padded
-from gemmule.backends.cpu.kv_cache import LayerCache
-from gemmule.backends.cpu.plan import Argument, Call, Temporary
-from gemmule.backends.cpu.targets import Target
+from gemmule.backends.cpu.memory import allocate
+from gemmule.backends.cpu.plan import Argument, Call, Plan, Temporary
 from gemmule.backends.cpu.weights import Weights
-from gemmule.models.ops import Ops, rope_frequencies
-from gemmule.spec import Activation, ModelSpec, RopeSpec
+from gemmule.models.ops import Ops
+from gemmule.spec import LORA_DOWN, LORA_UP, Activation
 
-NO_WINDOW = 1 << 30
+UNUSED = np.zeros(0, np.float32)  # for an argument that a kernel's options leave unread
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How a backend runs its networks."""
+
+    compiler: Compiler
+    threads: int
+    exact: bool = False  # float32 activations and cache
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    memory: Temporary
+    memory: Temporary | NDArray[np.float32]
     width: int
-    count: NDArray[np.int64]  # how many rows this step has
+    count: NDArray[np.int64]  # how many rows this run has
     capacity: int
 
     @staticmethod
@@ -41,33 +51,42 @@ class Rows:
         return Rows.new(width or self.width, self.count, self.capacity)
 
 
-class RecordingOps(Ops[Rows]):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        weights: Weights,
-        caches: Sequence[LayerCache],
-        inputs: StepInputs,
-        target: Target,
-        exact: bool,
-    ) -> None:
-        self.calls: list[Call] = []
-        self._spec, self._weights, self._caches, self._inputs = spec, weights, caches, inputs
-        self._target, self._exact = target, exact
-        self._no_bias = np.zeros(max(padded(matrix.rows) for matrix in weights.matrices.values()), np.float32)
-        self._rotations: dict[tuple[RopeSpec, int], Temporary] = {}
+@dataclass(frozen=True)
+class Pages:
+    """Where one attention keeps its keys and values, and what each row sees of them."""
 
-    def embed(self, table: str, scale: float) -> Rows:
-        inputs, matrix = self._inputs, self._weights.matrices[table]
-        out = Rows.new(self._spec.hidden_size, inputs.token_count, len(inputs.ids))
-        arguments = (inputs.ids, matrix.packed, inputs.embeddings, out.memory, out.count, matrix.strips, scale)
-        self._call(rows.embed, *arguments, layout=matrix.layout)
-        return out
+    heads: Heads
+    inputs: PoolInputs
+    memory: Temporary | NDArray[np.uint8]
+    stride: int
+
+
+class RecordingOps(Ops[Rows]):
+    def __init__(self, weights: Weights, machine: Machine, epsilon: float) -> None:
+        self._weights, self._machine, self._epsilon = weights, machine, epsilon
+        self._calls: list[Call] = []
+        self._no_bias = np.zeros(max(padded(matrix.rows) for matrix in weights.matrices.values()), np.float32)
+
+    def plan(self, result: Rows) -> tuple[Plan, NDArray[np.float32]]:
+        """What was recorded, and the array in which a run leaves the result."""
+        assert isinstance(result.memory, Temporary)
+        plan = Plan(self._machine.compiler, self._machine.threads, self._calls, [result.memory])
+        values = plan.memory[result.memory].view(np.float32).reshape(-1, result.stride)
+        return plan, values[:, : result.width]
 
     def linear(self, x: Rows, matrix: str) -> Rows:
         return self.project(x, [matrix])[0]
 
     def project(self, x: Rows, matrices: Sequence[str]) -> list[Rows]:
+        """A LoRA runs beside its matrix: merged into a rounded one, much of it would be lost."""
+        adapted = [name for name in matrices if name + LORA_DOWN in self._weights.matrices]
+        names = [*matrices, *(name + LORA_DOWN for name in adapted)]
+        results = dict(zip(names, self._multiply(x, names), strict=True))
+        for name in adapted:
+            results[name] = self.add(results[name], self.linear(results[name + LORA_DOWN], name + LORA_UP))
+        return [results[name] for name in matrices]
+
+    def _multiply(self, x: Rows, matrices: Sequence[str]) -> list[Rows]:
         """The matrices share quantized copies of x, and threads go from one to the next without waiting."""
         strips = x.stride // STRIP
         records = {name: self._record_for(name) for name in matrices}
@@ -77,10 +96,9 @@ class RecordingOps(Ops[Rows]):
             for record, copy in copies.items()
         )
         results, calls = [], []
-        for name in matrices:
+        for name, record in records.items():
             matrix, bias = self._weights.matrices[name], self._weights.vectors.get(f"{name}.bias", self._no_bias)
             results.append(out := x.like(matrix.rows))
-            record = records[name]
             body, source = (matmul.integer_matmul, copies[record]) if record else (matmul.float_matmul, x.memory)
             arguments = (source, matrix.packed, bias, out.memory, x.count, matrix.bands, strips)
             calls.append(Call(Kernel.of(body, layout=matrix.layout), arguments))
@@ -88,12 +106,14 @@ class RecordingOps(Ops[Rows]):
         return results
 
     def _record_for(self, matrix: str) -> Record | None:
-        layout = self._weights.matrices[matrix].layout
-        return Record.of(self._target, layout) if isinstance(layout, IntegerLayout) and not self._exact else None
+        layout, machine = self._weights.matrices[matrix].layout, self._machine
+        if machine.exact or not isinstance(layout, IntegerLayout):
+            return None
+        return Record.of(machine.compiler.target, layout)
 
     def rms_norm(self, x: Rows, weight: str) -> Rows:
         out, vector = x.like(), self._weights.vectors[weight]
-        self._call(rows.rms_norm, x.memory, vector, out.memory, x.count, x.stride, x.width, self._spec.norm_epsilon)
+        self._call(rows.rms_norm, x.memory, vector, out.memory, x.count, x.stride, x.width, self._epsilon)
         return out
 
     def add(self, x: Rows, y: Rows) -> Rows:
@@ -101,58 +121,60 @@ class RecordingOps(Ops[Rows]):
         self._call(rows.add, x.memory, y.memory, out.memory, x.count, x.stride)
         return out
 
-    def gate(self, gate: Rows, up: Rows, activation: Activation) -> Rows:
-        out = gate.like()
-        self._call(rows.gate, gate.memory, up.memory, out.memory, gate.count, gate.stride, activation=activation)
-        return out
+    def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
+        factors = times.memory if times else UNUSED
+        self._call(rows.activate, x.memory, factors, x.count, x.stride, activation=activation, gated=bool(times))
+        return x
 
-    def attention(self, query: Rows, key: Rows, value: Rows, layer: int, norms: tuple[str, str] | None) -> Rows:
-        spec, cache = self._spec.layers[layer].attention, self._caches[layer]
-        heads, pool = cache.heads, self._inputs.pools[cache.pool]
-        pages = (self._inputs.positions, pool.table_starts, pool.page_tables, cache.memory)
-        norm_weights = [self._weights.vectors[name] for name in norms] if norms else [self._no_bias] * 2
-        rotations, rotated, out = self._rotations_for(spec.rope, heads.size), query.like(), query.like()
-        partials = Temporary(pool.partial_capacity * heads.queries * attention.partial_floats(heads) * 4)
+    def _look_up(self, table: str, ids: NDArray[np.int32], given: Rows, scale: float) -> Rows:
+        """Rows of a table; where an id is negative, the row of `given`."""
+        matrix, out = self._weights.matrices[table], given.like()
+        arguments = (ids, matrix.packed, given.memory, out.memory, out.count, matrix.strips, scale)
+        self._call(rows.embed, *arguments, layout=matrix.layout)
+        if (down := self._weights.matrices.get(table + LORA_DOWN)) is None:
+            return out
+        rank = down.strips * STRIP
+        zeros = Rows(allocate(out.capacity * rank * 4).view(np.float32), rank, out.count, out.capacity)
+        return self.add(out, self.linear(self._look_up(table + LORA_DOWN, ids, zeros, scale), table + LORA_UP))
+
+    def _attend(
+        self,
+        query: Rows,
+        key: Rows,
+        value: Rows,
+        pages: Pages,
+        scale: float,
+        *,
+        norms: tuple[str, str] | None = None,
+        rotations: Temporary | None = None,
+        cap: float | None = None,
+    ) -> Rows:
+        heads, inputs = pages.heads, pages.inputs
+        tables = (inputs.table_starts, inputs.page_tables, pages.memory)
+        norm_weights = [self._weights.vectors[name] for name in norms] if norms else [UNUSED, UNUSED]
+        prepared, out = query.like(), query.like()
+        partials = Temporary(inputs.partial_capacity * heads.queries * attention.partial_floats(heads) * 4)
         self._call(
             rope.rotate_and_cache,
-            *(query.memory, key.memory, value.memory, *norm_weights, rotations, *pages, rotated.memory),
-            *(query.count, cache.page_stride, spec.scale, self._spec.norm_epsilon),
+            *(query.memory, key.memory, value.memory, *norm_weights, rotations or UNUSED, inputs.positions, *tables),
+            *(prepared.memory, query.count, pages.stride, scale, self._epsilon),
             heads=heads,
             normalise=norms is not None,
+            turn=rotations is not None,
         )
         self._call(
             attention.attend,
-            *(rotated.memory, pool.tasks, *pages, partials),
-            *(pool.task_count, cache.page_stride, spec.window or NO_WINDOW, spec.soft_cap or 0.0),
+            *(prepared.memory, inputs.tasks, inputs.visible, *tables, partials),
+            *(inputs.task_count, pages.stride, cap or 0.0),
             heads=heads,
-            capped=spec.soft_cap is not None,
+            capped=cap is not None,
         )
-        self._call(attention.finish_attention, partials, pool.partial_starts, out.memory, out.count, heads=heads)
+        self._call(attention.finish_attention, partials, inputs.partial_starts, out.memory, out.count, heads=heads)
         return out
-
-    def wanted_rows(self, x: Rows) -> Rows:
-        inputs = self._inputs
-        out = Rows.new(x.width, inputs.output_count, len(inputs.output_rows))
-        self._call(rows.gather, x.memory, inputs.output_rows, out.memory, out.count, x.stride)
-        return out
-
-    def soft_cap(self, x: Rows, cap: float) -> Rows:
-        out = x.like()
-        self._call(rows.soft_cap, x.memory, out.memory, x.count, x.stride, cap)
-        return out
-
-    def _rotations_for(self, spec: RopeSpec, size: int) -> Temporary:
-        """Computed once a step, for all layers that rotate alike."""
-        if (spec, size) not in self._rotations:
-            inputs = self._inputs
-            table = self._rotations[spec, size] = Temporary(len(inputs.ids) * size * 4)
-            frequencies = rope_frequencies(spec, size)
-            self._call(rope.rotations, inputs.positions, frequencies, table, inputs.token_count, size=size)
-        return self._rotations[spec, size]
 
     def _together(self, independent: Iterable[Call]) -> None:
         calls = list(independent)
-        self.calls += [replace(call, wait=call is calls[-1]) for call in calls]
+        self._calls += [replace(call, wait=call is calls[-1]) for call in calls]
 
     def _call(self, body: Callable[..., None], *arguments: Argument, **options: Any) -> None:
-        self.calls.append(Call(Kernel.of(body, **options), arguments))
+        self._calls.append(Call(Kernel.of(body, **options), arguments))

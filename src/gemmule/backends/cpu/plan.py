@@ -1,7 +1,8 @@
 """A plan: kernel calls recorded once, as a table that the pool walks natively at every step."""
 
+import bisect
+import itertools
 import struct
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,6 +15,8 @@ from gemmule.backends.cpu.kernels.kernel import ARGUMENT_WORDS, Job, Kernel, arg
 from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.pool import shared_pool
+
+WAITS_PER_PIECE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +49,25 @@ class Plan:
         )
         self._cursors = np.zeros((threads, padded(len(calls)) + 32), np.int32)
         self._job = allocate(Job.SIZE * 8).view(np.int64)
-        self._job[[Job.OPS, Job.OP_COUNT, Job.THREADS]] = self._ops.ctypes.data, len(calls), threads
+        self._job[Job.THREADS] = threads
         self._job[[Job.CURSORS, Job.CURSOR_STRIDE]] = self._cursors.ctypes.data, self._cursors.shape[1]
 
-    def run(self) -> bool:
+    def run(self, first: int = 0, stop: int | None = None) -> bool:
         """Returns False if the run was aborted."""
+        ops = self._ops[first:stop]
         self._cursors.fill(0)
         self._job[Job.STOP :] = 0
+        self._job[Job.OPS], self._job[Job.OP_COUNT] = ops.ctypes.data, len(ops)
         shared_pool().run(self._job)
         if fault := self._job[Job.FAULT]:
-            raise IndexError(f"{self._calls[fault - 1].kernel} went outside a buffer")
+            raise IndexError(f"{self._calls[first + fault - 1].kernel} went outside a buffer")
         return not self._job[Job.STOP]
+
+    def run_in_pieces(self) -> None:
+        """For a long plan: between its pieces, other plans get their turn and Python sees Ctrl-C."""
+        stops = [index + 1 for index, call in enumerate(self._calls) if call.wait]
+        for first, stop in itertools.pairwise([0, *stops[WAITS_PER_PIECE:-1:WAITS_PER_PIECE], len(self._calls)]):
+            self.run(first, stop)
 
     def abort(self) -> None:
         self._job[Job.STOP] = 1
@@ -79,16 +90,17 @@ def _place(calls: Sequence[Call], results: Sequence[Temporary]) -> dict[Temporar
     uses = [[argument for argument in call.arguments if isinstance(argument, Temporary)] for call in calls]
     last_use = {temporary: index for index, used in enumerate([*uses, results]) for temporary in used}
     memory: dict[Temporary, NDArray[np.uint8]] = {}
-    free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+    homes: dict[Temporary, NDArray[np.uint8]] = {}
+    free: list[NDArray[np.uint8]] = []  # smallest first
     ended: list[Temporary] = []
     for index, (call, used) in enumerate(zip(calls, uses, strict=True)):
         for temporary in dict.fromkeys(used):
             if temporary not in memory:
-                spare = free[temporary.byte_count]
-                memory[temporary] = spare.pop() if spare else allocate(temporary.byte_count)
+                fit = bisect.bisect_left(free, temporary.byte_count, key=len)
+                homes[temporary] = free.pop(fit) if fit < len(free) else allocate(temporary.byte_count)
+                memory[temporary] = homes[temporary][: temporary.byte_count]
             if last_use[temporary] == index:
                 ended.append(temporary)
         while call.wait and ended:
-            temporary = ended.pop()
-            free[temporary.byte_count].append(memory[temporary])
+            bisect.insort(free, homes[ended.pop()], key=len)
     return memory

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Pool:
         self._board_address = self._board.ctypes.data
         self._members = [_Member(0)]
         self._helpers: list[threading.Thread] = []
-        self._turn = threading.Lock()
+        self._next_in_line, self._turn = threading.Lock(), threading.Lock()
         self._closed = False
         self.process = os.getpid()
         atexit.register(self._close)
@@ -48,7 +49,9 @@ class Pool:
     def run(self, job: NDArray[np.int64]) -> None:
         """Walk a job to its end. Jobs of different models take turns."""
         threads = int(job[Job.THREADS])
-        with self._turn:
+        with ExitStack() as held:
+            with self._next_in_line:  # or a thread that just had its turn would take the next one too
+                held.enter_context(self._turn)
             while len(self._members) < threads and not self._closed:
                 self._add_helper()
             self._board[Board.THREADS] = threads

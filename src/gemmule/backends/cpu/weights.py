@@ -13,6 +13,7 @@ from gemmule.backends.cpu.kernels.layouts import BAND, LAYOUTS, STRIP, Layout, p
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Call, Plan
 from gemmule.codecs.tensor import Tensor
+from gemmule.spec import LORA_DOWN, LORA_UP, VISION
 
 CONVERSIONS = tuple(packing.ENCODERS)
 
@@ -35,29 +36,42 @@ class Weights:
     vectors: dict[str, NDArray[np.float32]]  # padded with zeros to whole strips
 
 
-def loaded_bytes(tensor: Tensor, quantize: str | None) -> int:
-    """The memory that a tensor takes once it is loaded."""
-    strips = padded(tensor.shape[-1]) // STRIP
-    if len(tensor.shape) == 1:
-        return strips * STRIP * 4
-    return padded(tensor.rows) // BAND * strips * LAYOUTS[quantize or tensor.format.name].strip_bytes
+def loaded_format(name: str, tensor: Tensor, quantize: str | None) -> str:
+    """Small, sensitive matrices keep their precision, and the image encoder at least eight bits."""
+    if quantize is None or name.endswith((LORA_DOWN, LORA_UP, VISION + "patches", VISION + "positions")):
+        return tensor.format.name
+    return "q8_0" if quantize == "q4_0" and name.startswith(VISION) else quantize
+
+
+def loaded_bytes(tensors: Mapping[str, Tensor], quantize: str | None) -> dict[str, int]:
+    """The memory that each tensor takes once it is loaded. One that has two names counts under the first."""
+    sizes = {}
+    for name in {id(tensor): name for name, tensor in reversed(list(tensors.items()))}.values():
+        tensor = tensors[name]
+        strips, layout = padded(tensor.shape[-1]) // STRIP, LAYOUTS[loaded_format(name, tensor, quantize)]
+        sizes[name] = strips * (
+            STRIP * 4 if len(tensor.shape) == 1 else padded(tensor.rows) // BAND * layout.strip_bytes
+        )
+    return sizes
 
 
 def load_weights(tensors: Mapping[str, Tensor], quantize: str | None, compiler: Compiler, threads: int) -> Weights:
     """Matrices lie one after another in the given order, so that prefetching runs on from each into the next."""
-    sizes = {name: loaded_bytes(tensor, quantize) for name, tensor in tensors.items() if len(tensor.shape) == 2}
-    arena = allocate(sum(padded(size, 64) for size in sizes.values()))
-    weights = Weights({}, {})
+    sizes = loaded_bytes(tensors, quantize)
+    arena = allocate(sum(padded(size, 64) for name, size in sizes.items() if len(tensors[name].shape) == 2))
+    weights, matrices = Weights({}, {}), dict[int, Matrix]()
     for name, tensor in tensors.items():
         columns = tensor.shape[-1]
-        if name in sizes:
-            packed, arena = arena[: sizes[name]], arena[padded(sizes[name], 64) :]
-            matrix = Matrix(LAYOUTS[quantize or tensor.format.name], tensor.rows, padded(columns) // STRIP, packed)
-            _fill(matrix, tensor, compiler, threads)
-            weights.matrices[name] = matrix
-        else:
+        if len(tensor.shape) == 1:
             weights.vectors[name] = np.zeros(padded(columns), np.float32)
             weights.vectors[name][:columns] = tensor.values()
+            continue
+        if name in sizes:
+            packed, arena = arena[: sizes[name]], arena[padded(sizes[name], 64) :]
+            layout = LAYOUTS[loaded_format(name, tensor, quantize)]
+            matrices[id(tensor)] = Matrix(layout, tensor.rows, padded(columns) // STRIP, packed)
+            _fill(matrices[id(tensor)], tensor, compiler, threads)
+        weights.matrices[name] = matrices[id(tensor)]
     return weights
 
 

@@ -46,19 +46,19 @@ def attend(
     worker: Worker,
     queries: Floats,
     tasks: Ints,
-    positions: Ints,
+    visible: Ints,
     table_starts: Ints,
     page_tables: Ints,
     cache: Bytes,
     partials: Floats,
     task_count: Count,
     page_stride: Int,
-    window: Int,
     cap: Float,
     *,
     heads: Heads,
     capped: bool,
 ) -> None:
+    """`visible` holds, for each row, the start and stop of the positions that it sees. Neither ever decreases."""
     target, size, group = worker.target, heads.size, heads.group
     lanes, most, record = target.lanes, rows_per_task(group) * group, partial_floats(heads)
     # The odd line keeps neighbouring rows out of each other's cache sets.
@@ -69,7 +69,7 @@ def attend(
     with worker.tiles(task_count * heads.keys) as tile:
         head, task = tile // task_count, tasks.at(tile % task_count * Task.SIZE.value)
         first_row, rows = task.index(Task.FIRST_ROW.value), task.index(Task.ROWS.value)
-        first_position, table = positions.index(first_row), page_tables.at(table_starts.index(first_row))
+        seen, table = visible.at(2 * first_row), page_tables.at(table_starts.index(first_row))
         count = rows * group
 
         def partial(query: Vec) -> Buffer:
@@ -87,8 +87,8 @@ def attend(
         with loop(task.index(Task.FIRST_SPAN.value), task.index(Task.STOP_SPAN.value)) as span:
             base = span * SPAN
             # What any row of the task can see of this span. Pages outside it may not exist.
-            start = maximum(first_position + 1 - window, base) // PAGE_TOKENS * PAGE_TOKENS
-            stop = minimum(first_position + rows, base + SPAN)
+            start = maximum(seen.index(0), base) // PAGE_TOKENS * PAGE_TOKENS
+            stop = minimum(seen.index(2 * rows - 1), base + SPAN)
 
             def page_at(position: Vec) -> Buffer:
                 return cache.at(table.index(position // PAGE_TOKENS) * page_stride)
@@ -110,10 +110,9 @@ def attend(
                 multiply(scores.at(position - base), score_stride, gathered, query_stride, size, keys)
 
             with loop(0, count) as query:
-                own = first_position + query // group - base
                 row, statistics = scores.at(query * score_stride), fresh.at(query * record + heads.padded_size)
-                visible = (maximum(own + 1 - window, 0), own + 1)
-                _softmax(target, row, start - base, stop - base, visible, cap if capped else None, statistics)
+                own = (seen.index(query // group * 2) - base, seen.index(query // group * 2 + 1) - base)
+                _softmax(target, row, start - base, stop - base, own, cap if capped else None, statistics)
 
             with loop(start, stop, PAGE_TOKENS) as position:
                 page, filled = page_at(position), minimum(stop - position, PAGE_TOKENS)

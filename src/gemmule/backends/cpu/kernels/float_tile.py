@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gemmule.backends.cpu.kernels.layouts import BAND
-from gemmule.backends.cpu.lang import Buffer, Index, Var, Vec, const, loop, repeat_while
+from gemmule.backends.cpu.lang import F32, Buffer, Index, Var, Vec, const, loop, repeat_while
 from gemmule.backends.cpu.targets import Target
 
 
@@ -21,7 +21,8 @@ def accumulate(
     """sums[row, :32] += Σ x[row, k] · weights(k, :32), for k below `depth`.
 
     `weights(k, lane)` gives one register, starting at that lane. Each sum takes its terms in the order of k, whatever
-    the size of the tile that its row falls in.
+    the size of the tile that its row falls in. The terms are added up before they join the sum, so that a long row,
+    given in pieces, loses less to rounding.
     """
     lanes = range(0, BAND, target.lanes)
     done = Var(const(0))
@@ -29,7 +30,7 @@ def accumulate(
         with repeat_while(lambda height=height: done.value + height <= rows):  # type: ignore[misc]
             tile_sums = [sums.at((done.value + row) * sums_stride) for row in range(height)]
             tile_x = [x.at((done.value + row) * x_stride) for row in range(height)]
-            totals = [{lane: Var(row.load(lane, target.lanes)) for lane in lanes} for row in tile_sums]
+            totals = [{lane: Var(const(0, F32, target.lanes)) for lane in lanes} for _ in tile_sums]
             with loop(0, depth) as k:
                 prefetch(k)
                 factors = [row.load(k).splat(target.lanes) for row in tile_x]
@@ -39,7 +40,7 @@ def accumulate(
                         total[lane].value = target.fma(column, factor, total[lane].value)
             for row, total in zip(tile_sums, totals, strict=True):
                 for lane in lanes:
-                    row.store(lane, total[lane].value)
+                    row.store(lane, row.load(lane, target.lanes) + total[lane].value)
             done.value += height
 
 

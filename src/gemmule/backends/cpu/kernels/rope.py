@@ -12,13 +12,15 @@ from gemmule.backends.cpu.lang import F32, Buffer, Vec, const, loop
 from gemmule.step import PAGE_TOKENS
 
 
-def rotations(worker: Worker, positions: Ints, frequencies: Floats, out: Floats, tokens: Count, *, size: int) -> None:
+def rotations(
+    worker: Worker, positions: Ints, frequencies: Floats, out: Floats, tokens: Count, first: Int, *, size: int
+) -> None:
     """Per token, the cosines of its angles and then their sines."""
     half = size // 2
     lanes = math.gcd(worker.target.lanes, half)
     with worker.tiles(tokens) as token:
         with loop(0, half, lanes) as index:
-            cos, sin = cos_sin(worker.target, frequencies.load(index, lanes) * positions.load(token).to(F32))
+            cos, sin = cos_sin(worker.target, frequencies.load(index, lanes) * (positions.index(token) + first).to(F32))
             out.store(token * size + index, cos)
             out.store(token * size + half + index, sin)
 
@@ -43,33 +45,36 @@ def rotate_and_cache(
     *,
     heads: Heads,
     normalise: bool,
+    turn: bool,
 ) -> None:
     """Writes the rotated queries, times `scale`, to `rotated`."""
     target, size, half = worker.target, heads.size, heads.size // 2
     lanes = heads.lanes(target)
     key_row = worker.scratch(heads.cache_dtype, size)
 
-    def rotate(x: Buffer, weight: Buffer, turn: Buffer, store: Callable[[Vec, Vec], None]) -> None:
+    def rotate(x: Buffer, weight: Buffer, angles: Buffer, store: Callable[[Vec, Vec], None]) -> None:
         factor = inverse_rms(target, x, size, size, epsilon, lanes, 2 * lanes) if normalise else None
         with loop(0, half, lanes) as index:
             low, high = (
                 x.load(at, lanes) if factor is None else x.load(at, lanes) * factor * weight.load(at, lanes)
                 for at in (index, index + half)
             )
-            cos, sin = turn.load(index, lanes), turn.load(index + half, lanes)
-            store(index, low * cos - high * sin)
-            store(index + half, high * cos + low * sin)
+            if turn:
+                cos, sin = angles.load(index, lanes), angles.load(index + half, lanes)
+                low, high = low * cos - high * sin, high * cos + low * sin
+            store(index, low)
+            store(index + half, high)
 
     with worker.tiles(tokens * heads.keys) as tile:
         token, head = tile // heads.keys, tile % heads.keys
-        turn, position = turns.at(token * size), positions.index(token)
+        angles, position = turns.at(token * size), positions.index(token)
         with loop(head * heads.group, (head + 1) * heads.group) as query_head:
             start = token * heads.query_stride + query_head * size
-            rotate(queries.at(start), query_norm, turn, lambda at, x: rotated.store(start + at, x * scale))
+            rotate(queries.at(start), query_norm, angles, lambda at, x: rotated.store(start + at, x * scale))
 
         page = cache.at(page_tables.index(table_starts.index(token) + position // PAGE_TOKENS) * page_stride)
         slot, source = position % PAGE_TOKENS, token * padded(heads.keys * size) + head * size
-        rotate(keys.at(source), key_norm, turn, lambda at, x: key_row.store(at, heads.to_cache(target, x)))
+        rotate(keys.at(source), key_norm, angles, lambda at, x: key_row.store(at, heads.to_cache(target, x)))
         with loop(0, size) as index:
             heads.keys_in(page, head).store(index * PAGE_TOKENS + slot, key_row.load(index))
 

@@ -95,18 +95,20 @@ def add(worker: Worker, x: Floats, y: Floats, out: Floats, tokens: Count, stride
         out.store(index, x.load(index, lanes) + y.load(index, lanes))
 
 
-def gate(
-    worker: Worker, gates: Floats, ups: Floats, out: Floats, tokens: Count, stride: Int, *, activation: Activation
+def activate(
+    worker: Worker, x: Floats, factors: Floats, tokens: Count, stride: Int, *, activation: Activation, gated: bool
 ) -> None:
+    """In place."""
     target = worker.target
     with _elements(worker, tokens * stride) as index:
-        activated = maths.activate(target, gates.load(index, target.lanes), activation)
-        out.store(index, activated * ups.load(index, target.lanes))
+        activated = maths.activate(target, x.load(index, target.lanes), activation)
+        x.store(index, activated * factors.load(index, target.lanes) if gated else activated)
 
 
-def soft_cap(worker: Worker, x: Floats, out: Floats, tokens: Count, stride: Int, cap: Float) -> None:
+def soft_cap(worker: Worker, x: Floats, tokens: Count, stride: Int, cap: Float) -> None:
+    """In place."""
     with _elements(worker, tokens * stride) as index:
-        out.store(index, maths.soft_cap(worker.target, x.load(index, worker.target.lanes), cap))
+        x.store(index, maths.soft_cap(worker.target, x.load(index, worker.target.lanes), cap))
 
 
 def exponentiate(worker: Worker, x: Floats, count: Count) -> None:

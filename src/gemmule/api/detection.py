@@ -1,0 +1,48 @@
+"""Boxes and masks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.checkpoints.mask_weights import read_mask_weights
+from gemmule.errors import OptionError
+from gemmule.prompts.geometry import Box, find_objects
+from gemmule.prompts.masks import MaskDecoder
+
+
+@dataclass(frozen=True)
+class Detection:
+    label: str
+    box: Box  # x0, y0, x1, y1 in the image's pixels
+    mask: NDArray[np.bool_] | None = field(default=None, repr=False, compare=False)  # [height, width]
+
+
+class Detections(list[Detection]):
+    """A list that also holds what the model wrote, which is all there is if that was malformed."""
+
+    def __init__(self, detections: Iterable[Detection], text: str, size: tuple[int, int]) -> None:
+        super().__init__(detections)
+        self.text, self.size = text, size
+
+
+def task_prompt(task: str, labels: str | Sequence[str]) -> str:
+    names = [labels] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise OptionError(f"labels must be one or more names of things to find, not {labels!r}.")
+    return f"{task} {' ; '.join(' '.join(name.split()) for name in names)}"
+
+
+def read_detections(text: str, size: tuple[int, int], masks: MaskDecoder | None) -> Detections:
+    found = [
+        Detection(each.label, each.box, masks.mask(each.codes, each.box, *size) if masks and each.codes else None)
+        for each in find_objects(text, *size)
+    ]
+    return Detections(found, text, size)
+
+
+def load_mask_decoder(path: Path | None) -> MaskDecoder:
+    source, weights = read_mask_weights(path)
+    return MaskDecoder(weights, str(source))

@@ -1,0 +1,73 @@
+"""`gemmule detect` and `segment`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typer import Argument, Context, Option
+
+import gemmule
+from gemmule.atomic import replacing
+from gemmule.cli import options
+from gemmule.cli.options import LOAD_OPTIONS, pick
+from gemmule.cli.output import note
+
+DRAWING_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def locate(
+    command: Context,
+    source: options.Source,
+    image: Annotated[Path, Argument(metavar="IMAGE")],
+    labels: Annotated[list[str], Argument(metavar="LABEL...", help="The things to find.")],
+    draw: Annotated[Path | None, Option(metavar="OUT.png", help="Also draw the result over the image.")] = None,
+    mask_decoder: Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest answer. Default: 1024.")] = None,
+    quantize: options.Quantize = None,
+    precision: options.Precision = "fast",
+    context: options.Context = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    lora: options.Lora = None,
+    tokenizer: options.Tokenizer = None,
+    mmproj: options.Mmproj = None,
+    config: options.Config = None,
+) -> None:
+    load_options, picture = pick(locals(), LOAD_OPTIONS), gemmule.open_image(image)
+    if draw:
+        _check_output(draw, image)
+    with gemmule.load(source, **load_options) as model:
+        if command.info_name == "segment":
+            found = model.segment(picture, labels, mask_decoder=mask_decoder, max_tokens=max_tokens)
+        else:
+            found = model.detect(picture, labels, max_tokens=max_tokens)
+
+    described = [
+        {"label": each.label, "box": [round(value, 2) for value in each.box], "mask": _run_lengths(each.mask)}
+        for each in found
+    ]
+    print(json.dumps({"width": picture.width, "height": picture.height, "detections": described, "text": found.text}))
+    note(f"Found {len(found)}.")
+    if draw:
+        with replacing(draw) as partial:
+            gemmule.draw(picture, found).save(partial, DRAWING_FORMATS[draw.suffix.lower()], quality=92)
+
+
+def _check_output(draw: Path, image: Path) -> None:
+    """Before the model loads, since that takes a while."""
+    if draw.suffix.lower() not in DRAWING_FORMATS:
+        raise gemmule.OptionError(f"--draw {draw} must end in one of: {', '.join(DRAWING_FORMATS)}.")
+    if not draw.parent.is_dir():
+        raise gemmule.OptionError(f"--draw {draw}: the folder {draw.parent} does not exist. Create it first.")
+    if draw.exists() and draw.samefile(image):
+        raise gemmule.OptionError(f"--draw {draw} would replace the image itself. Choose another name.")
+
+
+def _run_lengths(mask: NDArray[np.bool_] | None) -> dict[str, Any] | None:
+    """COCO's uncompressed form: runs down the columns, starting with one of zeros."""
+    if mask is None:
+        return None
+    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}

@@ -1,0 +1,29 @@
+"""The SigLIP image encoder, and the projectors that turn its patches into the decoder's input."""
+
+from gemmule.models.ops import Rows, VisionOps
+from gemmule.spec import VisionSpec
+
+
+def encode(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
+    """Every patch after the last norm. SigLIP's pooling head takes no part."""
+    residual = ops.add(ops.linear(ops.patches(), "vision.patches"), ops.table("vision.positions"))
+    for index in range(spec.layers):
+        at = f"vision.layers.{index}."
+        x = ops.layer_norm(residual, at + "attention_norm")
+        x = ops.open_attention(*ops.project(x, (at + "query", at + "key", at + "value")))
+        residual = ops.add(residual, ops.linear(x, at + "attention_out"))
+
+        x = ops.layer_norm(residual, at + "mlp_norm")
+        x = ops.activate(ops.linear(x, at + "up"), spec.activation)
+        residual = ops.add(residual, ops.linear(x, at + "down"))
+    return ops.layer_norm(residual, "vision.final_norm")
+
+
+def image_tokens(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
+    """These enter the decoder as they are: only text is scaled."""
+    x = encode(ops, spec)
+    if spec.projector != "linear":
+        x = ops.merge_patches(x, spec.merge, average=spec.projector == "pool")
+    if spec.projector == "pool":
+        x = ops.rms_norm(x, "vision.projector_norm")
+    return ops.linear(x, "vision.projector")

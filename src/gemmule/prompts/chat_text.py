@@ -1,0 +1,60 @@
+"""A chat as the text that its template makes of it."""
+
+import contextlib
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from gemmule.errors import ModelFileError
+from gemmule.prompts.messages import Turn, merge_neighbours, without_system_role
+from gemmule.prompts.template import ChatTemplate, TemplateRefusal
+from gemmule.tokenizer.base import TextSetup
+
+
+class ChatRenderer:
+    def __init__(self, source: str, setup: TextSetup, image_marker: str, model: str) -> None:
+        self._template, self._image_marker = ChatTemplate(source, model), image_marker
+        self._pieces = {
+            name: setup.tokenizer.token_bytes(token).decode(errors="replace")
+            for name, token in (("bos_token", setup.bos), ("eos_token", setup.eos))
+            if token is not None
+        }
+        self._wants_parts = bool(image_marker) and self._takes_parts()
+
+    def render(self, turns: Sequence[Turn]) -> str:
+        """Reshape the chat, as little as possible, until the template takes it and drops no system message."""
+        for attempt in (turns, merge_neighbours(turns)):
+            with contextlib.suppress(TemplateRefusal):
+                if self._keeps_system_messages(attempt):
+                    return self._apply([self._message(turn) for turn in attempt])
+        return self._apply([self._message(turn) for turn in without_system_role(turns)])
+
+    def _keeps_system_messages(self, turns: Sequence[Turn]) -> bool:
+        probes = {index: secrets.token_hex(8) for index, turn in enumerate(turns) if turn.role == "system"}
+        text = self._apply([self._message(Turn.of(turn.role, probes.get(i, "x"))) for i, turn in enumerate(turns)])
+        return all(probe in text and not turns[index].images for index, probe in probes.items())
+
+    def _takes_parts(self) -> bool:
+        """Templates of vision models write the image's marker themselves. For the others, it goes into the text."""
+        try:
+            text = self._apply([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}])
+        except (TemplateRefusal, ModelFileError):
+            return False
+        return text.count(self._image_marker) == 1
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        content: Any
+        if self._wants_parts:
+            content = [
+                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in turn.parts or [""]
+            ]
+        elif turn.images:
+            content = "".join(part.strip() if isinstance(part, str) else self._image_marker for part in turn.parts)
+        else:
+            content = turn.text
+        return {"role": turn.role, "content": content}
+
+    def _apply(self, messages: list[dict[str, Any]]) -> str:
+        return self._template.render(
+            {"messages": messages, "add_generation_prompt": True, "tools": None, **self._pieces}
+        )

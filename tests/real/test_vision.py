@@ -1,0 +1,98 @@
+"""google/siglip-base-patch16-224 and HuggingFaceTB/SmolVLM-256M-Instruct, from the hub."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageDraw, ImageFont
+
+import gemmule
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.ops import Machine
+from gemmule.backends.cpu.vision_ops import RecordingVisionOps
+from gemmule.backends.cpu.weights import load_weights
+from gemmule.checkpoints import hf_names, hf_vision
+from gemmule.checkpoints.families import GEMMA
+from gemmule.checkpoints.files import WeightFile
+from gemmule.checkpoints.safetensors_file import read_safetensors
+from gemmule.checkpoints.settings import Settings
+from gemmule.models import siglip
+from gemmule.prompts.views import views_of
+from gemmule.spec import ModelSpec
+
+
+@pytest.fixture(autouse=True)
+def _as_users_run_it(monkeypatch):
+    monkeypatch.setenv("GEMMULE_CHECKED", "0")
+
+
+def download(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+
+
+def drawn(kind, size=(640, 480)):
+    image = Image.new("RGB", size, "white")
+    pen, (width, height) = ImageDraw.Draw(image), size
+    if kind == "circle":
+        pen.circle((width / 2, height / 2), height / 3, fill="red")
+    elif kind == "word":
+        pen.text((width / 2, height / 2), "HELLO", "black", ImageFont.load_default(height // 3), anchor="mm")
+    else:
+        pen.regular_polygon((width / 2, height / 2, height / 2.5), 3, fill="blue")
+    return image
+
+
+def test_the_encoder_matches_siglip():
+    folder = download("google/siglip-base-patch16-224")
+    config = Settings.read(folder / "config.json")
+    vision = hf_vision.read_vision_spec(config, "paligemma")
+    stored = read_safetensors(WeightFile.open(folder / "model.safetensors"), re.compile("^(?!vision)"))
+    stored = {hf_names.usual_spelling(name): tensor.flattened() for name, tensor in stored.items()}
+    spec = ModelSpec(1, 1, (), 1, 1e-6, vision=vision)
+    names = [name for name in vision.weight_shapes(1) if "projector" not in name]
+    tensors = {name: stored[hf_names.stored_name(name, spec, GEMMA)] for name in names}
+
+    machine = Machine(Compiler.from_environment(), 2, exact=True)
+    ops = RecordingVisionOps(vision, load_weights(tensors, None, machine.compiler, 2), machine)
+    plan, patches = ops.plan(siglip.encode(ops, vision))
+    ops.set_image(*views_of(drawn("word"), hf_vision.read_image_setup(folder, config, "paligemma", 224), 224))
+    plan.run()
+
+    pixels = transformers.SiglipImageProcessorPil.from_pretrained(folder)(drawn("word"), return_tensors="pt")
+    # A few patches amplify rounding: there float32 transformers is itself 7e-4 from float64, on values up to 29.
+    reference = transformers.SiglipVisionModel.from_pretrained(folder, dtype=torch.float64)
+    with torch.inference_mode():
+        expected = reference(pixels["pixel_values"].double()).last_hidden_state[0].numpy()
+    errors = np.abs(patches - expected)
+    assert errors.max() < 1e-4 * np.abs(expected).max() and errors.mean() < 2e-5
+
+
+def test_smolvlm_gives_the_greedy_answers_of_transformers(tmp_path):
+    for path in download("HuggingFaceTB/SmolVLM-256M-Instruct").iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
+    settings = json.loads((path := tmp_path / "preprocessor_config.json").read_text())
+    path.unlink()
+
+    # The checkpoint's own 2048 pixels make up to seventeen views, too many for a quick test.
+    for edge, kind, size, question, word in [
+        (512, "circle", (640, 480), "What colour is the circle?", "red"),
+        (512, "triangle", (333, 500), "What shape is this?", "triangle"),
+        (1024, "word", (900, 300), "What does the text say?", "hello"),
+    ]:
+        path.write_text(json.dumps(settings | {"size": {"longest_edge": edge}}))
+        content = [{"type": "image", "image": drawn(kind, size)}, {"type": "text", "text": question}]
+        messages = [{"role": "user", "content": content}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = transformers.AutoProcessor.from_pretrained(tmp_path).apply_chat_template(messages, **options)
+        length = inputs["input_ids"].shape[1]
+        expected = reference.generate(**inputs, max_new_tokens=16, do_sample=False)[0, length:].tolist()
+
+        completion = gemmule.load(tmp_path).chat(messages, max_tokens=16)
+        assert (completion.prompt_tokens, completion.tokens) == (length, expected)
+        assert word in completion.text.lower()

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -24,14 +25,7 @@ def tiny(tmp_path_factory):
     """tiny(name) is a random model that transformers built and saved."""
     from helpers.tiny import Tiny
 
-    built = {}
-
-    def get(name):
-        if name not in built:
-            built[name] = Tiny.build(name, tmp_path_factory.mktemp("tiny") / name)
-        return built[name]
-
-    return get
+    return functools.cache(lambda name: Tiny.build(name, tmp_path_factory.mktemp("tiny") / name))
 
 
 @pytest.fixture(scope="session")
@@ -42,4 +36,20 @@ def model():
     import gemmule
 
     with gemmule.load(FIXTURE, tuned=True) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    """vision(name) is a random vision model, with its processor."""
+    from helpers.vision import TinyVision
+
+    return functools.cache(lambda name: TinyVision.build(name, tmp_path_factory.mktemp("vision") / name))
+
+
+@pytest.fixture(scope="session")
+def paligemma(vision):
+    import gemmule
+
+    with gemmule.load(vision("paligemma2").folder) as loaded:
         yield loaded

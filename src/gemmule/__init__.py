@@ -2,6 +2,7 @@
 
 from gemmule.api.bench import Benchmark, bench
 from gemmule.api.conversation import Conversation
+from gemmule.api.conversion import Conversion, convert
 from gemmule.api.detection import Detection, Detections
 from gemmule.api.drawing import draw
 from gemmule.api.images import ImageFeatures, open_image
@@ -20,6 +21,7 @@ from gemmule.errors import (
     ModelFileError,
     OptionError,
     OutOfMemoryError,
+    OutputError,
     PromptError,
     StateError,
     UnsupportedError,
@@ -32,6 +34,7 @@ __all__ = [
     "Completion",
     "ContextError",
     "Conversation",
+    "Conversion",
     "Detection",
     "Detections",
     "GemmuleError",
@@ -43,6 +46,7 @@ __all__ = [
     "ModelInfo",
     "OptionError",
     "OutOfMemoryError",
+    "OutputError",
     "Piece",
     "PromptError",
     "StateError",
@@ -51,6 +55,7 @@ __all__ = [
     "UnsupportedError",
     "Verification",
     "bench",
+    "convert",
     "draw",
     "inspect",
     "load",

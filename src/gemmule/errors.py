@@ -37,5 +37,9 @@ class OutOfMemoryError(GemmuleError):
     """The model, or the context asked for, does not fit in this machine's memory."""
 
 
+class OutputError(GemmuleError):
+    """An output cannot be written: it exists, it is the source, or its disk is full."""
+
+
 class StateError(GemmuleError, RuntimeError):
     """The object cannot be used now: it is closed, busy, or belongs to the parent of a forked process."""

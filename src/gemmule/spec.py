@@ -1,6 +1,6 @@
 """What a model is: its sizes and its choices of mathematics, free of any file format or family name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Activation = Literal["gelu_tanh", "gelu", "silu"]
@@ -18,6 +18,7 @@ class RopeSpec:
     base: float
     linear_factor: float = 1.0
     divisors: tuple[float, ...] | None = None  # one per frequency, for scaling that depends on wavelength
+    llama3: tuple[float, ...] | None = field(default=None, compare=False)  # the settings that gave the divisors
 
 
 @dataclass(frozen=True)

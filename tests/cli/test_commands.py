@@ -48,7 +48,7 @@ def test_piped_input(model, encoding, argument):
         (["run", FIXTURE, "hi", "--top-p", "2"], b"", "top_p"),
         (["run", FIXTURE, "hi", "--raw", "--system", "s"], b"", "--system"),
         (["run", FIXTURE, "hi", "--logit-bias", "x"], b"", "ID=BIAS"),
-        (["inspect", __file__], b"", "not a GGUF or safetensors"),
+        (["inspect", __file__], b"", "not a GGUF, safetensors or .sbs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

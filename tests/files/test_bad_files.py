@@ -38,7 +38,7 @@ def gguf_bytes(tiny, tmp_path_factory):
         (b"", "is empty"),
         (LFS_POINTER, "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "web page"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a GGUF or safetensors"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a GGUF, safetensors or .sbs"),
         (b"PK\x03\x04" + bytes(99), "pickle"),
         (b"GGUF", "truncated"),
         (b"GGUF" + struct.pack("<IQQ", 1, 0, 0), "version 1"),

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 from sentencepiece import sentencepiece_model_pb2
 
-from helpers import TOKENIZER
+from helpers import DATA, TOKENIZER
 
 Type = gguf.GGMLQuantizationType
 
@@ -19,6 +19,9 @@ TYPES = ["f32", "f16", "bf16", *HALF_FIELDS]
 
 def random_rows(name, rows, columns, rng, fill=None, spread=1.0):
     """Stored bytes and their values. The gguf package cannot quantize to the K formats, so the codes are random."""
+    if name == "sfp":  # no GGUF type: gemma.cpp's table is the reference
+        stored = rng.integers(0, 256, (rows, columns), np.uint8)
+        return stored, np.load(DATA / "sbs" / "codecs" / "sfp.npz")["decode_table"][stored]
     kind = Type[name.upper()]
     if name not in HALF_FIELDS:
         stored = gguf.quants.quantize(rng.normal(0, spread, (rows, columns)).astype(np.float32), kind).view(np.uint8)

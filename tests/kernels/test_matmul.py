@@ -19,7 +19,7 @@ every_target = pytest.mark.parametrize("compiler", COMPILERS.values(), ids=COMPI
 
 def load_matrix(compiler, name, stored, shape, quantize=None):
     tensor = Tensor(shape, FORMATS[name], lambda offset, count: stored.reshape(-1)[offset : offset + count])
-    return load_weights({"w": tensor}, quantize, compiler, threads=2).matrices["w"]
+    return load_weights({"w": tensor}, {"w": quantize} if quantize else {}, compiler, threads=2).matrices["w"]
 
 
 def multiply(compiler, matrix, x, integer, bias=None):
@@ -27,7 +27,7 @@ def multiply(compiler, matrix, x, integer, bias=None):
     x = np.pad(x, ((0, 0), (0, matrix.strips * 32 - x.shape[1])))
     out = np.full((len(x), padded(matrix.rows)), np.nan, np.float32)
     bias = np.pad(np.zeros(matrix.rows, np.float32) if bias is None else bias, (0, out.shape[1] - matrix.rows))
-    rest = (matrix.packed, bias, out, tokens, matrix.bands, matrix.strips)
+    rest = (matrix.packed, bias, out, tokens, matrix.bands, matrix.strips, matrix.scale)
     if integer:
         record = activations.Record.of(compiler.target, matrix.layout)
         records = np.zeros(len(x) * matrix.strips * record.size, np.uint8)
@@ -55,14 +55,14 @@ def assert_product(actual, x, weights, bias=0):
 
 def every_target_with(names):
     """An emulated target is slow to compile, so it gets one format of each kind."""
-    kinds = ("f16", "bf16", "q4_0", "q5_1", "q8_0", "q6_k", "iq4_nl")
+    kinds = ("f16", "sfp", "q4_0", "q5_1", "q8_0", "q6_k", "iq4_nl")
     cases = [(target, name) for target in COMPILERS for name in names if "emulated" not in target or name in kinds]
     return pytest.mark.parametrize(
         ("compiler", "name"), [pytest.param(COMPILERS[t], n, id=f"{t}-{n}") for t, n in cases]
     )
 
 
-@every_target_with(TYPES)
+@every_target_with([*TYPES, "sfp"])
 def test_matches_dequantize_and_numpy(compiler, name):
     rng = np.random.default_rng(1)
     block = FORMATS[name].block_values
@@ -98,24 +98,24 @@ def test_zero_and_nan_activations_stay_in_their_rows(compiler):
 def look_up_all(compiler, matrix):
     ids = np.arange(matrix.rows, dtype=np.int32)
     out = np.zeros((matrix.rows, matrix.strips * 32), np.float32)
-    arguments = (ids, matrix.packed, out, out, np.array([len(ids)]), matrix.strips, 1.0)
+    arguments = (ids, matrix.packed, out, out, np.array([len(ids)]), matrix.strips, matrix.scale)
     Plan(compiler, 2, [Call(Kernel.of(rows.embed, layout=matrix.layout), arguments)]).run()
     return out
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", [*TYPES, "sfp"])
 def test_packing_is_lossless_and_adds_no_bytes(name):
     compiler = next(each for each in COMPILERS.values() if "emulated" not in each.target.name)
     stored, weights = random_rows(name, 64, 512, np.random.default_rng(2))
     matrix = load_matrix(compiler, name, stored, (64, 512))
     np.testing.assert_allclose(look_up_all(compiler, matrix), weights, rtol=0, atol=1e-6)
-    assert (
-        matrix.packed.nbytes == stored.nbytes == loaded_bytes({"w": Tensor((64, 512), FORMATS[name], None)}, None)["w"]
-    )
+    assert matrix.packed.nbytes == stored.nbytes == loaded_bytes({"w": Tensor((64, 512), FORMATS[name], None)}, {})["w"]
 
 
 @every_target
-@pytest.mark.parametrize(("old", "new"), [("f32", "q4_0"), ("f32", "q8_0"), ("f32", "bf16"), ("q5_0", "f32")])
+@pytest.mark.parametrize(
+    ("old", "new"), [("f32", "q4_0"), ("f32", "q8_0"), ("f32", "bf16"), ("q5_0", "f32"), ("sfp", "f32")]
+)
 def test_conversion_rounds_as_the_gguf_package_does(compiler, old, new):
     stored, weights = random_rows(old, 45, 256, np.random.default_rng(3))
     if old == "f32":  # a block of zeros, and one full of ties

@@ -26,6 +26,7 @@ KERNELS = [
     *(Kernel.of(matmul.integer_matmul, layout=x) for x in LAYOUTS.values() if isinstance(x, IntegerLayout)),
     *(Kernel.of(packing.convert, old=LAYOUTS["f16"], new=LAYOUTS[new]) for new in packing.ENCODERS),
     *(Kernel.of(patches.merge_patches, average=average) for average in (True, False)),
+    *(Kernel.of(packing.unpack, layout=LAYOUTS[name]) for name in packing.ENCODERS),
     *(Kernel.of(rope.rotations, size=heads.size) for heads in HEADS),
     *(Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True) for heads in HEADS),
     *(Kernel.of(attention.attend, heads=heads, capped=True) for heads in HEADS),

@@ -4,10 +4,10 @@ import json
 
 import gguf
 import numpy as np
-import peft
 import pytest
 import torch
 from helpers import copy_of, mean_kl, random_ids
+from helpers.adapters import adapt
 from helpers.ggufs import write_gguf
 from helpers.tiny import load_reference, reference_logits
 from helpers.vision import picture
@@ -21,17 +21,6 @@ PATTERNS = {
     "rank_pattern": {"q_proj": 40, r"layers\.1\.mlp\.fc1": 2},
     "alpha_pattern": {r"0\.self_attn\.v_proj": 1, "fc1": 9},
 }
-
-
-def adapt(model, folder, strength=0.08, **options):
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, **options}))
-    generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for weight in adapted.parameters():
-            if weight.requires_grad:
-                weight += strength * torch.randn(weight.shape, generator=generator)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
 
 
 def assert_close(logits, expected, base):

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from gemmule.api import notices
 from gemmule.backends.cpu.kv_cache import page_bytes
-from gemmule.backends.cpu.weights import CONVERSIONS, loaded_bytes
+from gemmule.backends.cpu.weights import loaded_bytes
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.quantizing import QUANTIZATIONS, chosen_formats
 from gemmule.engine.capacity import CacheShape
 from gemmule.errors import OptionError, OutOfMemoryError
+from gemmule.spec import VISION
 from gemmule.step import Capacity
 
 WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
@@ -18,8 +20,8 @@ def check_formats(quantize: str | None, precision: str) -> str | None:
     """Returns `quantize` in its usual spelling."""
     if precision not in ("fast", "float32"):
         raise OptionError(f"precision must be 'fast' or 'float32', not {precision!r}.")
-    if quantize is not None and str(quantize).lower() not in CONVERSIONS:
-        raise OptionError(f"quantize={quantize!r} is not supported. Use one of: {', '.join(CONVERSIONS)}.")
+    if quantize is not None and str(quantize).lower() not in QUANTIZATIONS:
+        raise OptionError(f"quantize={quantize!r} is not supported. Use one of: {', '.join(QUANTIZATIONS)}.")
     return quantize and quantize.lower()
 
 
@@ -28,19 +30,21 @@ class Footprint:
     name: str
     own_context: int
     weight_bytes: int
+    image_encoder_bytes: int  # among those
     working_bytes: int
     cache: CacheShape
 
     @staticmethod
     def of(name: str, checkpoint: Checkpoint, quantize: str | None, precision: str) -> "Footprint":
         spec = checkpoint.spec
-        weights, working = sum(loaded_bytes(checkpoint.tensors, quantize).values()), WORKING_BYTES
+        sizes, working = loaded_bytes(checkpoint.tensors, chosen_formats(checkpoint.tensors, quantize)), WORKING_BYTES
+        encoder = sum(size for weight, size in sizes.items() if weight.startswith(VISION))
         if spec.vision:  # the float32 rows of one MLP, for a whole image
             rows = [(spec.vision.patches, spec.vision.mlp_size, spec.vision.hidden_size)]
             rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))
             working += max(4 * count * (wide + 6 * hidden) for count, wide, hidden in rows)
         cache = CacheShape(page_bytes(spec, precision == "float32"), spec.longest_block)
-        return Footprint(name, spec.context, weights, working, cache)
+        return Footprint(name, spec.context, sum(sizes.values()), encoder, working, cache)
 
     def cache_bytes(self, context: int) -> int:
         return self.cache.sequence_bytes(context)

@@ -48,6 +48,7 @@ class InputReader:
     spec: ModelSpec
     context: int
     model: str
+    system: str | None  # for chats that bring none
 
     def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
         pictures = self.images.open(image_list(images))
@@ -67,6 +68,8 @@ class InputReader:
 
     def chat_tokens(self, turns: Sequence[Turn]) -> tuple[list[int], list[Any]]:
         """With the images opened, but not yet encoded."""
+        if self.system and all(turn.role != "system" for turn in turns):
+            turns = [Turn.of("system", self.system), *turns]
         turns = latest_question(turns) if self.encoder.is_paligemma else turns
         self._check_characters(sum(len(turn.text) for turn in turns))
         pictures = self.images.open([image for turn in turns for image in turn.images])

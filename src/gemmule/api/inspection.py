@@ -5,12 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gemmule.api.footprint import Footprint, check_formats
-from gemmule.backends.cpu.weights import loaded_bytes
 from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
 from gemmule.engine.sampling import whole_number
 from gemmule.machine import available_memory
-from gemmule.spec import VISION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +64,7 @@ def inspect(
     footprint, first = Footprint.of(str(source), checkpoint, quantize, precision), spec.layers[0]
     windows = [layer.attention.window for layer in spec.layers if layer.attention.window]
     described = [
-        TensorInfo(name=name, shape=list(tensor.shape), type=tensor.format.name.upper())
+        TensorInfo(name=name, shape=list(tensor.shape), type=(tensor.origin.type or tensor.format.name).upper())
         for name, tensor in tensors.items()
         if name != "head" or tensor is not tensors["embedding"]
     ]
@@ -90,9 +88,7 @@ def inspect(
         image_tokens=spec.vision.tokens if spec.vision else None,
         tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
         weight_bytes=footprint.weight_bytes,
-        image_encoder_bytes=sum(
-            size for name, size in loaded_bytes(tensors, quantize).items() if name.startswith(VISION)
-        ),
+        image_encoder_bytes=footprint.image_encoder_bytes,
         cache_bytes=footprint.cache_bytes(context),
         memory_bytes=footprint.total_bytes(context),
         available_bytes=available_memory(),

@@ -5,15 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from gemmule.api import notices
+from gemmule.api.cached import through_cache
 from gemmule.api.footprint import Footprint, check_formats
 from gemmule.api.model import Model
 from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.converter import recoder
 from gemmule.backends.cpu.exponentials import Exponentials
 from gemmule.backends.cpu.ops import Machine
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.quantizing import chosen_formats, quantized, with_sfp
 from gemmule.checkpoints.settings import MAX_SIZE
-from gemmule.checkpoints.sources import PathLike, open_checkpoint
+from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.engine.engine import Engine
 from gemmule.engine.sampling import Sampling, whole_number
 from gemmule.errors import ModelFileError, OptionError, UnsupportedError
@@ -40,7 +43,7 @@ def load(
     tuned: bool | None = None,
     pan_and_scan: bool | None = None,
 ) -> Model:
-    """Load a hub model, a Hugging Face folder, a safetensors file or a GGUF. docs/python.md describes the options."""
+    """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
     quantize, threads = check_formats(quantize, precision), thread_count(threads)
     context = None if context is None else whole_number("context", context, 1, MAX_SIZE)
     for option, flag in {"tuned": tuned, "pan_and_scan": pan_and_scan}.items():
@@ -48,21 +51,32 @@ def load(
             raise OptionError(f"{option} must be True, False or None, not {flag!r}.")
     if device != "cpu":
         raise UnsupportedError(f"device={device!r} is not supported. Use 'cpu'.")
-    for option, value in {"draft": draft, "weights_cache": weights_cache}.items():
-        if value is not None:
-            raise UnsupportedError(f"The option {option} is not supported. Leave it out.")
-    compiler = Compiler.from_environment()
+    if draft is not None:
+        raise UnsupportedError("The option draft is not supported. Leave it out.")
+    compiler, name = Compiler.from_environment(), str(source)
+    coder = recoder(compiler, threads)
 
-    name = str(source)
-    checkpoint = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
-    checkpoint = _with_choices(checkpoint, tuned, pan_and_scan).without_duplicate_head()
+    def open_source() -> Checkpoint:
+        opened = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
+        return opened.without_duplicate_head()
+
+    if weights_cache is None:
+        checkpoint = open_source()
+    else:
+        files = {"source": source, "lora": lora, "tokenizer": tokenizer, "mmproj": mmproj, "config": config}
+        recipe = {"quantize": quantize, **{key: value and as_path(value, key) for key, value in files.items()}}
+        cache = as_path(weights_cache, "weights_cache")
+        checkpoint = through_cache(cache, recipe, lambda: quantized(open_source(), quantize, coder))
+    checkpoint = _with_choices(checkpoint, tuned, pan_and_scan)
     spec = checkpoint.spec
     capacity = Footprint.of(name, checkpoint, quantize, precision).capacity(context, available_memory())
     with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
         pending_text = background.submit(checkpoint.load_text)
-        backend = CpuBackend(
-            spec, checkpoint.tensors, capacity, Machine(compiler, threads, precision == "float32"), quantize
+        formats, machine = (
+            chosen_formats(checkpoint.tensors, quantize),
+            Machine(compiler, threads, precision == "float32"),
         )
+        backend = CpuBackend(spec, with_sfp(checkpoint.tensors, formats, coder), capacity, machine, formats)
         text = pending_text.result()
 
     if isinstance(text.tokenizer, MissingTokenizer):

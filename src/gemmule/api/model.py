@@ -47,7 +47,7 @@ class Model:
         self.context = context
         self.vocabulary_size = spec.vocabulary_size
         self.takes_images = spec.vision is not None
-        self.tuned = bool(checkpoint.tuned)
+        self.tuned = checkpoint.tuned  # None: neither the files nor the caller said
         self._tuned_is_guess = checkpoint.tuned is None and spec.two_way != "prefix"
         self._text, self._engine, self._exp = text, engine, exp
 
@@ -58,7 +58,9 @@ class Model:
         layout = ImageFormat(setup, spec.vision.tokens, text.tokenizer, name) if setup and spec.vision else None
         encoder = PromptEncoder(text, checkpoint.family.name, name, layout)
         images = ImageEncoder(engine, spec, setup, no_encoder)
-        self._reader = InputReader(encoder, images, layout.slot_token if layout else None, spec, context, name)
+        self._reader = InputReader(
+            encoder, images, layout.slot_token if layout else None, spec, context, name, text.system
+        )
         self._hidden_tokens = frozenset(encoder.control_tokens.values()) | text.end_tokens
         self._mask_decoder = lru_cache(maxsize=1)(load_mask_decoder)
 

@@ -42,7 +42,7 @@ class Reference:
                 )
                 self._model = kind.from_pretrained(checkpoint.path, use_safetensors=True, **options)
             elif checkpoint.format != "gguf" or with_images or checkpoint.spec.two_way == "prefix":
-                raise ValueError("it does not read vision models in GGUF.")
+                raise ValueError("it reads folders, and GGUF for text models.")
             else:
                 # An empty folder, so that no config.json or adapter that lies beside the file is picked up.
                 with tempfile.TemporaryDirectory() as folder:

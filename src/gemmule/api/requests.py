@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gemmule.api.results import Completion, FinishReason, Piece
 from gemmule.api.stream import Channel
 from gemmule.engine.request import Input, Request
-from gemmule.engine.sampler import Exp, Sampler, TokenLogprob, logprob_of
+from gemmule.engine.sampler import Exp, Sampler, TokenLogprob, logprob_of, require_finite
 from gemmule.engine.sampling import Sampling
 from gemmule.prompts.decoder import TextDecoder
 
@@ -94,6 +94,7 @@ class Scoring(Request):
         self._error: BaseException | None = None
 
     def read(self, logits: NDArray[np.float32]) -> None:
+        require_finite(logits.max())
         self._logits[self._filled : self._filled + len(logits)] = logits
         self._filled += len(logits)
 

@@ -1,15 +1,21 @@
 """`gemmule.verify`: does a model compute what the reference computes?"""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.api.footprint import check_formats
 from gemmule.api.images import open_image
-from gemmule.api.loading import load
+from gemmule.api.loading import load, thread_count
 from gemmule.api.reference import Reference, import_reference
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.converter import recoder
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.quantizing import merged, quantized
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
 from gemmule.engine.sampling import number, whole_number
 from gemmule.errors import OptionError
@@ -20,6 +26,13 @@ DEFAULT_PROMPT = (
     "A lighthouse keeper wrote down the weather three times a day for forty years. When the tower was automated, "
     "his notebooks went to the town library, where"
 )
+
+
+@dataclass(frozen=True)
+class TensorError:
+    name: str
+    max_difference: float
+    relative_rms: float  # of the difference, to that of the other file's values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +47,7 @@ class Verification:
     top1_agreement: float
     text: str
     reference_text: str  # up to and including the first token that differs
+    tensors: list[TensorError]  # with `against`: every weight that both files have
 
     def __bool__(self) -> bool:
         return self.ok
@@ -68,9 +82,7 @@ def verify(
         ours = model._score(replace(read, tokens=tokens), None)
 
     if against is None:
-        checkpoint = open_checkpoint(
-            source, config=options.get("config"), mmproj=options.get("mmproj"), adapter=options.get("lora")
-        )
+        checkpoint = _open(source, options)
         crops = any(model._reader.images.grid(picture).views > 1 for picture in pictures) and model.family == "gemma3"
         theirs, their_features = Reference(checkpoint, bool(pictures)).run(tokens, len(ids), pictures, crops)
     else:
@@ -108,9 +120,36 @@ def verify(
         image_difference=image_difference,
         mean_kl=float(np.mean([_kl(p, q) for p, q in zip(theirs, ours, strict=True)])),
         top1_agreement=float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))),
+        tensors=[] if against is None else _tensor_errors(source, against, options),
         text=model.detokenize(answer),
         reference_text=model.detokenize(their_answer[: differing[0] + 1] if differing else their_answer),
     )
+
+
+def _open(source: PathLike, options: Mapping[str, Any]) -> Checkpoint:
+    return open_checkpoint(
+        source, config=options.get("config"), mmproj=options.get("mmproj"), adapter=options.get("lora")
+    )
+
+
+def _tensor_errors(source: PathLike, against: PathLike, options: Mapping[str, Any]) -> list[TensorError]:
+    coder = recoder(Compiler.from_environment(), thread_count(options.get("threads")))
+    quantize = check_formats(options.get("quantize"), "fast")
+    ours, theirs = merged(quantized(_open(source, options), quantize, coder), coder), merged(_open(against, {}), coder)
+    errors = []
+    for name, mine in ours.tensors.items():
+        if (other := theirs.tensors.get(name)) is None or other.shape[-1] != mine.shape[-1]:
+            continue
+        largest = wrong = total = 0.0
+        rows, step = min(mine.rows, other.rows), max(1, (1 << 22) // mine.shape[-1])
+        for start in range(0, rows, step):
+            a, b = (
+                coder.floats(each, start, min(rows, start + step)) + np.float32(each.shift) for each in (mine, other)
+            )
+            largest = max(largest, float(np.abs(a - b).max()))
+            wrong, total = wrong + float(np.square(a - b).sum()), total + float(np.square(b).sum())
+        errors.append(TensorError(name, largest, math.sqrt(wrong / (total or 1))))
+    return errors
 
 
 def _kl(reference: NDArray[np.float32], other: NDArray[np.float32]) -> float:

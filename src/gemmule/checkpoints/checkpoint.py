@@ -21,7 +21,7 @@ TURN_ENDS = ("<end_of_turn>", "<|file_separator|>", "<|eot_id|>", "<|eom_id|>", 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    format: Literal["gguf", "hf"]
+    format: Literal["gguf", "hf", "sbs", "raw", "cache"]
     family: Family
     spec: ModelSpec
     tensors: Mapping[str, Tensor]
@@ -30,6 +30,8 @@ class Checkpoint:
     images: ImageSetup | None = None
     vision_fault: str | None = None  # why an image encoder that text can do without was left out
     adapter: Path | None = None
+    places: tuple[Path, ...] = ()  # the files and folders that it was read from
+    find_sentencepiece: Callable[[], Path | None] = lambda: None  # for writers, when its tokenizer is not that
 
     @property
     def name(self) -> str:

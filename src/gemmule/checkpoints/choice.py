@@ -23,7 +23,7 @@ def choose_mmproj(files: Collection[str], weights: str) -> str | None:
 def choose_weights(
     place: str, files: Collection[str], tag: str | None, default_tags: Collection[str] = ()
 ) -> list[str]:
-    """A safetensors file, an index of shards, or the parts of a GGUF."""
+    """A safetensors file, an index of shards, a .sbs file, or the parts of a GGUF."""
     if tag is None:
         plain = [name for name in files if name.endswith(".safetensors") and "/" not in name]
         if found := [name for name in (SINGLE_FILE, INDEX_FILE, lora.WEIGHTS_FILE) if name in files]:
@@ -32,6 +32,12 @@ def choose_weights(
             raise ModelFileError(f"{place} has shards but no {INDEX_FILE}. Download that file too.")
         if len(plain) == 1:
             return plain
+    if not any(name.lower().endswith(".gguf") for name in files) and (
+        sbs := sorted(name for name in files if name.endswith(".sbs"))
+    ):
+        if len(matches := [name for name in sbs if tag in (None, name, name.removesuffix(".sbs"))]) != 1:
+            raise ModelFileError(f"{place} has these .sbs files: {', '.join(sbs)}. Name one of them.")
+        return matches
 
     models: dict[str, list[str]] = {}
     for name in sorted(files):
@@ -44,7 +50,7 @@ def choose_weights(
                 f"{place} has only PyTorch pickles, which gemmule never opens, since they can run code. "
                 "Save the model as safetensors."
             )
-        wanted, cure = (".gguf", f"Leave out ':{tag}'.") if tag else (".safetensors or .gguf", "Check the name.")
+        wanted, cure = (".gguf", f"Leave out ':{tag}'.") if tag else (".safetensors, .gguf or .sbs", "Check the name.")
         raise ModelFileError(f"{place} holds no {wanted} file. {cure}")
     if tag is None and len(models) == 1:
         return next(iter(models.values()))

@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.codecs.formats import NumberFormat
-from gemmule.codecs.tensor import Tensor
+from gemmule.codecs.tensor import Origin, Tensor
 from gemmule.errors import ModelFileError, UnsupportedError
 from gemmule.spec import Shape
 
 MAX_TEXT_FILE_BYTES = 256 << 20
 MAP_FROM_BYTES = 1 << 18
+CACHE_MAGIC = b"gemmule weights\n"
 DOWNLOAD_AGAIN = "Download or convert it again."
 
 
@@ -62,8 +63,9 @@ class WeightFile:
     def head(self, count: int) -> bytes:
         return self.read(0, min(count, self.size)).tobytes()
 
-    def tensor(self, shape: Shape, number_format: NumberFormat, start: int) -> Tensor:
-        return Tensor(shape, number_format, lambda offset, count: self.read(start + offset, count))
+    def tensor(self, name: str, shape: Shape, number_format: NumberFormat, start: int) -> Tensor:
+        origin = Origin(name, shape, number_format.name)
+        return Tensor(shape, number_format, lambda offset, count: self.read(start + offset, count), origin=origin)
 
     def refuse_overlaps(self, extents: Iterable[tuple[int, int, str]]) -> None:
         for (_, stop, first), (start, _, second) in itertools.pairwise(sorted(extents)):
@@ -84,18 +86,25 @@ class Located:
     path: Path
     mmproj: Path | None = None
     open: Callable[[Path], WeightFile] = WeightFile.open
+    fetch: Callable[[str], object] = lambda name: (
+        None
+    )  # brings a file of that name beside the main one, if there is one
 
     @staticmethod
     def within(folder: Path, weights: str, mmproj: str | None) -> "Located":
         return Located(folder / weights, folder / mmproj if mmproj else None)
 
 
-def identify(file: WeightFile) -> Literal["gguf", "safetensors", "json"]:
+def identify(file: WeightFile) -> Literal["gguf", "safetensors", "json", "sbs", "cache"]:
     """The content decides, not the suffix."""
     head, path = file.head(64), file.path
     _refuse_placeholders(path, head)
     if head.startswith(b"GGUF"):
         return "gguf"
+    if head.startswith(b"SBS\n"):
+        return "sbs"
+    if head.startswith(CACHE_MAGIC):
+        return "cache"
     if head[8:9] == b"{" and not any(head[5:8]):
         return "safetensors"
     if head.decode(json.detect_encoding(head), errors="ignore").lstrip().startswith("{"):
@@ -105,15 +114,11 @@ def identify(file: WeightFile) -> Literal["gguf", "safetensors", "json"]:
             f"{path} is a zip archive or a PyTorch pickle. gemmule never opens pickles, since they can run code. "
             "Unpack the archive, or save the model as safetensors."
         )
-    if head.startswith(b"SBS\n"):
-        raise UnsupportedError(
-            f"{path} is gemma.cpp's .sbs format, which gemmule cannot read. Use GGUF or safetensors."
-        )
     if head[8:9] == b"{":
         raise damaged(path, f"its header claims an absurd length, {int.from_bytes(head[:8], 'little'):,} bytes")
     raise ModelFileError(
-        f"{path} is not a GGUF or safetensors file: it starts with {head[:8]!r}. "
-        "Name a .gguf file, a Hugging Face folder or a hub model."
+        f"{path} is not a GGUF, safetensors or .sbs file: it starts with {head[:8]!r}. "
+        "Name one, a Hugging Face folder or a hub model. gemma.cpp's raw float32 file may need --config."
     )
 
 

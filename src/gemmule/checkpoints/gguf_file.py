@@ -45,7 +45,7 @@ class GgufFile:
                 raise damaged(path, f"the tensor {name} has shape {list(shape)}, which its type cannot have")
             stop = start + number_format.byte_count(math.prod(shape))
             self.file.require(stop, f"the tensor {name}")
-            tensors[name] = self.file.tensor(shape, number_format, start)
+            tensors[name] = self.file.tensor(name, shape, number_format, start)
             extents.append((start, stop, name))
         self.file.refuse_overlaps(extents)
         return tensors

@@ -53,13 +53,14 @@ def read_model(file: WeightFile, found: Located, tokenizer: Path | None, mmproj:
         stored |= tensors
 
     fused = {name: stored.pop(name) for name in list(stored) if name.startswith(VISION_PREFIXES)}
-    spec = _spec(metadata, family, stored, divisors=stored.pop("rope_freqs.weight", None))
-    tensors = claim_tensors(path, spec.weight_shapes(), stored, lambda name: translate(name, _WHOLE, "blk", _PER_LAYER))
+    spec = read_spec(metadata, family, stored, divisors=stored.pop("rope_freqs.weight", None))
+    tensors = claim_tensors(path, spec.weight_shapes(), stored, stored_name)
     if family is LLAMA:
-        tensors |= _unpermuted(spec, tensors)
+        tensors |= reordered_heads(spec, tensors, interleave=False)
     names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
     tuned = True if metadata.has("tokenizer.chat_template") else tuned_by_name(path.name, *names)
     text = Checkpoint(path, "gguf", family, spec, tensors, lambda: read_text_setup(metadata, family, tokenizer), tuned)
+    text = replace(text, places=tuple(part.file.path for part in parts))
     if mmproj:
         return _with_mmproj(text, found.open(mmproj))
     try:  # text does not depend on an encoder that nobody asked for
@@ -68,6 +69,10 @@ def read_model(file: WeightFile, found: Located, tokenizer: Path | None, mmproj:
         return with_vision(text, metadata, fused) if fused else text
     except GemmuleError as error:
         return replace(text, vision_fault=str(error))
+
+
+def stored_name(name: str) -> str:
+    return translate(name, _WHOLE, "blk", _PER_LAYER)
 
 
 def _with_mmproj(text: Checkpoint, file: WeightFile) -> Checkpoint:
@@ -104,7 +109,7 @@ def _family(metadata: Settings) -> Family:
     return FAMILIES[architecture]
 
 
-def _spec(metadata: Settings, family: Family, stored: Mapping[str, Tensor], divisors: Tensor | None) -> ModelSpec:
+def read_spec(metadata: Settings, family: Family, stored: Mapping[str, Tensor], divisors: Tensor | None) -> ModelSpec:
     keys = metadata.under(f"{family.name}.")
     if family is GEMMA2:
         keys = keys.with_defaults(
@@ -178,11 +183,12 @@ def _ropes(
     return rope, RopeSpec(keys.number("rope.freq_base_swa", keys.number("rope.local.freq_base", 1e4)))
 
 
-def _unpermuted(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def reordered_heads(spec: ModelSpec, tensors: Mapping[str, Tensor], interleave: bool) -> dict[str, Tensor]:
     """llama.cpp interleaves the two halves of each Llama query and key head."""
-    half = spec.layers[0].attention.head_size // 2
+    head = (2, -1) if interleave else (-1, 2)
+    order = np.arange(size := spec.layers[0].attention.head_size).reshape(head).T.reshape(-1)
     return {
-        name: tensor.reordered(np.arange(tensor.shape[0]).reshape(-1, half, 2).swapaxes(1, 2).reshape(-1))
+        name: tensor.reordered(np.add.outer(np.arange(0, tensor.shape[0], size), order).reshape(-1))
         for name, tensor in tensors.items()
         if name.removesuffix(".bias").endswith((".query", ".key"))
     }

@@ -9,9 +9,10 @@ from gemmule.checkpoints.checkpoint import sampling_defaults, text_setup
 from gemmule.checkpoints.families import Family
 from gemmule.checkpoints.settings import Settings
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
-from gemmule.tokenizer.sentencepiece import PieceType, from_vocabulary
+from gemmule.tokenizer.sentencepiece import from_vocabulary
+from gemmule.tokenizer.sentencepiece_proto import PieceType
 
-_SAMPLING_KEYS = {
+SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
     "top_p": "general.sampling.top_p",
@@ -38,7 +39,7 @@ def read_text_setup(metadata: Settings, family: Family, override: Path | None) -
 
     more_ends = metadata.get("tokenizer.ggml.eos_token_ids", np.ndarray)
     flag = metadata.get("tokenizer.ggml.add_bos_token", bool)
-    sampling = sampling_defaults(metadata.values, _SAMPLING_KEYS)
+    sampling = sampling_defaults(metadata.values, SAMPLING_KEYS)
     return text_setup(
         family,
         tokenizer,

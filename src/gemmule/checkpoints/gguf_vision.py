@@ -87,12 +87,11 @@ def with_vision(checkpoint: Checkpoint, metadata: Settings, tensors: Mapping[str
         merge=keys.size("projector.scale_factor", merge),
     )
     spec = families.with_images(checkpoint.spec, families.checked_vision(keys, vision), style)
-    whole = _WHOLE | {"projector": _PROJECTORS[style]}
     claimed = claim_tensors(
         path,
         vision.weight_shapes(spec.hidden_size),
         stored,
-        lambda name: translate(name.removeprefix(VISION), whole, "v.blk", per_layer),
+        lambda name: stored_name(name, style, per_layer),
     )
     setup = IMAGE_DEFAULTS[style]
     setup = replace(
@@ -102,6 +101,10 @@ def with_vision(checkpoint: Checkpoint, metadata: Settings, tensors: Mapping[str
         longest_edge=keys.size("preproc_image_size", 4 * image_size) if setup.tiles else None,
     )
     return replace(checkpoint, spec=spec, tensors={**checkpoint.tensors, **claimed}, images=setup)
+
+
+def stored_name(name: str, style: str, per_layer: Mapping[str, str] = _PER_LAYER) -> str:
+    return translate(name.removeprefix(VISION), _WHOLE | {"projector": _PROJECTORS[style]}, "v.blk", per_layer)
 
 
 def _style(metadata: Settings, stored: Mapping[str, Tensor]) -> str:

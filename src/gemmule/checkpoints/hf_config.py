@@ -8,6 +8,8 @@ from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, LLAMA, Family
 from gemmule.checkpoints.settings import Settings
 from gemmule.spec import Activation, ModelSpec, RopeSpec
 
+LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
 _MODEL_TYPES = {"gemma": GEMMA, "gemma2": GEMMA2, "gemma3_text": GEMMA3, "llama": LLAMA}
 _DECODER_TYPES = {"gemma3": "gemma3_text", "paligemma": "gemma", "idefics3": "llama", "smolvlm": "llama"}
 _ACTIVATIONS: dict[str, Activation] = {
@@ -147,19 +149,20 @@ def _rope(text: Settings, family: Family, layer_type: str, head_size: int) -> Ro
         case "linear":
             return RopeSpec(base, linear_factor=rope.number("factor"))
         case "llama3":
-            return RopeSpec(base, divisors=_llama3_divisors(rope, base, head_size))
+            settings = tuple(map(rope.number, LLAMA3_KEYS))
+            return RopeSpec(base, divisors=_llama3_divisors(rope, base, head_size), llama3=settings)
         case other:
             raise text.unsupported(f"RoPE scaling of type {other!r}", "gemmule has: default, linear, llama3.")
 
 
 def _llama3_divisors(rope: Settings, base: float, head_size: int) -> tuple[float, ...]:
     """Dimensions that turn often within the original context keep their speed; slow ones are slowed by `factor`."""
-    factor, few, many = (rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    factor, few, many, context = map(rope.number, LLAMA3_KEYS)
     if many <= few:
         raise rope.invalid("high_freq_factor", "greater than low_freq_factor")
     divisors = []
     for index in range(0, head_size, 2):
-        turns = rope.size("original_max_position_embeddings") / (2 * math.pi * base ** (index / head_size))
+        turns = context / (2 * math.pi * base ** (index / head_size))
         kept = min(1.0, max(0.0, (turns - few) / (many - few)))
         divisors.append(1 / (kept + (1 - kept) / factor))
     return tuple(divisors)

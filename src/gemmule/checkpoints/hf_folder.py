@@ -23,7 +23,7 @@ SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
 
 def read_folder(
     weights: WeightFile,
-    config_path: Path | None,
+    config: Settings | None,
     tokenizer: Path | None,
     processor: Path | None,
     open_file: Callable[[Path], WeightFile],
@@ -31,12 +31,12 @@ def read_folder(
     """`weights` is a safetensors file or an index. The paths stand in for the folder's own files."""
     folder = weights.path.parent
     stored = _read_shards(weights.path, open_file) if identify(weights) == "json" else _read(weights)
-    if config_path is None and not (folder / "config.json").exists():
+    if config is None and not (folder / "config.json").exists():
         raise ModelFileError(
             f"{folder} has no config.json to describe {weights.path.name}. "
             "Copy it there, or name it with --config (config= in Python)."
         )
-    config = Settings.read(config_path or folder / "config.json")
+    config = config or Settings.read(folder / "config.json")
     family = hf_config.read_family(config)
     spec = hf_config.read_spec(config, family, has_head="lm_head.weight" in stored)
     stored = {name: hf_names.as_loaded(name, tensor, family) for name, tensor in stored.items()}
@@ -48,7 +48,7 @@ def read_folder(
 
     load_text = partial(hf_text.read_text_setup, folder, config, family, tokenizer)
     tuned = True if hf_text.read_template(folder) else tuned_by_name(folder.absolute().name)
-    text = Checkpoint(folder, "hf", family, spec, claim(spec, stored), load_text, tuned)
+    text = Checkpoint(folder, "hf", family, spec, claim(spec, stored), load_text, tuned, places=(weights.path, folder))
     if style is None:
         return text
     try:

@@ -48,7 +48,7 @@ _VISION_PER_LAYER = _PROJECTIONS | {
     "down": "mlp.fc2",
 }
 _PROJECTORS = {"linear": "multi_modal_projector.linear", "stack": "connector.modality_projection.proj"}
-_TRANSPOSED = "multi_modal_projector.mm_input_projection_weight"
+TRANSPOSED = "multi_modal_projector.mm_input_projection_weight"
 
 
 def usual_spelling(name: str) -> str:
@@ -62,15 +62,18 @@ def stored_name(name: str, spec: ModelSpec, family: Family) -> str:
     if not (name.startswith(VISION) and spec.vision):
         return translate(name, _WHOLE, "model.layers", _WITH_OUTPUT_NORMS if family.output_norms else _PER_LAYER)
     if name == VISION + "projector" and spec.vision.projector == "pool":
-        return _TRANSPOSED
+        return TRANSPOSED
     whole = _VISION_WHOLE | {"projector": _PROJECTORS.get(spec.vision.projector, "")}
     return translate(name.removeprefix(VISION), whole, "vision_tower.encoder.layers", _VISION_PER_LAYER)
 
 
 def as_loaded(name: str, tensor: Tensor, family: Family) -> Tensor:
     """A tensor under its usual spelling, in gemmule's layout."""
-    if name == _TRANSPOSED:
+    if name == TRANSPOSED:
         return tensor.transposed()
-    if family.is_gemma and name.endswith("norm.weight") and not name.startswith("vision_tower."):
-        return replace(tensor, shift=1.0)
-    return tensor.flattened()
+    return replace(tensor.flattened(), shift=shift_of(name, family))
+
+
+def shift_of(name: str, family: Family) -> float:
+    """Gemma's RMS norms are stored minus one."""
+    return float(family.is_gemma and name.endswith("norm.weight") and not name.startswith("vision_tower."))

@@ -1,6 +1,6 @@
 """The tokenizer, chat template and generation config of a Hugging Face folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,11 @@ from gemmule.checkpoints.hf_config import text_config
 from gemmule.checkpoints.settings import Settings
 from gemmule.errors import GemmuleError, ModelFileError
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
+from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")  # fine-tunes update the first, so it comes first
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SENTENCEPIECE_FILES = ("tokenizer.model", "tokenizer.spm")
+TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES)  # fine-tunes update the first, so it comes first
 SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -57,16 +60,19 @@ def read_tokenizer(path: Path) -> tuple[Tokenizer, bool]:
             fast = from_json(read_text(path))
             return fast, bool(fast.leading_tokens())
 
-        from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
-
         listed = _tokenizer_settings(path.parent).get("added_tokens_decoder", dict) or {}
         added = {entry["content"]: int(token) for token, entry in listed.items()}
         extra = Settings.read(path.parent / "added_tokens.json", optional=True).values
-        tokenizer = SentencePieceTokenizer(content, {**extra, **added})
         special = {entry["content"]: int(token) for token, entry in listed.items() if entry.get("special")}
-        turns = {piece: token for piece in ("<start_of_turn>", "<end_of_turn>") if (token := tokenizer.token_id(piece))}
-        tokenizer.set_control_tokens({**tokenizer.control_tokens, **turns, **special})
-        return tokenizer, True
+        return sentencepiece_tokenizer(content, {**extra, **added}, special), True
+
+
+def sentencepiece_tokenizer(model: bytes, added: Mapping[str, int], special: Mapping[str, int]) -> Tokenizer:
+    """Gemma's own model types its turn markers as ordinary pieces."""
+    tokenizer = SentencePieceTokenizer(model, added)
+    turns = {piece: token for piece in ("<start_of_turn>", "<end_of_turn>") if (token := tokenizer.token_id(piece))}
+    tokenizer.set_control_tokens({**tokenizer.control_tokens, **turns, **special})
+    return tokenizer
 
 
 def _tokenizer_settings(folder: Path) -> Settings:
@@ -114,6 +120,5 @@ def read_text_setup(folder: Path, config: Settings, family: Family, override: Pa
 
 
 def _sampling(generation: Settings) -> dict[str, float]:
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    options = sampling_defaults(generation.values, {name: name for name in names})
+    options = sampling_defaults(generation.values, {name: name for name in SAMPLING_OPTIONS})
     return {"temperature": 1.0} | options if generation.get("do_sample", bool) else options | {"temperature": 0.0}

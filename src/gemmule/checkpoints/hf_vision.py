@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmule.checkpoints import families
-from gemmule.checkpoints.families import IMAGE_DEFAULTS
-from gemmule.checkpoints.hf_config import read_activation
+from gemmule.checkpoints.families import IMAGE_DEFAULTS, Family
+from gemmule.checkpoints.hf_config import read_activation, read_spec
 from gemmule.checkpoints.settings import Settings
-from gemmule.spec import ImageSetup, VisionSpec
+from gemmule.spec import ImageSetup, ModelSpec, VisionSpec
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 STYLES = {"paligemma": "paligemma", "gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}
@@ -17,6 +17,12 @@ _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention
 _SIGLIP_DEFAULTS, _IDEFICS_DEFAULTS = (768, 3072, 12, 12, 16), (1152, 3072, 12, 16, 32)
 _PALIGEMMA_WITHOUT_SECTION = (1152, 4096, 27, 16, 14)
 _SLOT_TOKENS = {"paligemma": 256000, "gemma3": 262144, "idefics3": 128257}
+
+
+def describe(config: Settings, family: Family, has_head: bool = False) -> ModelSpec:
+    """The whole model that a config describes."""
+    spec, style = read_spec(config, family, has_head), STYLES.get(config.values["model_type"])
+    return families.with_images(spec, read_vision_spec(config, style), style) if style else spec
 
 
 def read_vision_spec(config: Settings, style: str) -> VisionSpec:
@@ -43,9 +49,11 @@ def read_vision_spec(config: Settings, style: str) -> VisionSpec:
     return families.checked_vision(vision, spec)
 
 
-def read_image_setup(folder: Path, config: Settings, style: str, image_size: int) -> ImageSetup:
+def read_image_setup(folder: Path | None, config: Settings, style: str, image_size: int) -> ImageSetup:
     """Newer folders nest the image processor's settings in the processor's."""
-    old, new = (Settings.read(folder / name, optional=True) for name in PROCESSOR_FILES)
+    old, new = (
+        Settings.read(folder / name, optional=True) if folder else Settings(config.path, {}) for name in PROCESSOR_FILES
+    )
     processor = new.section("image_processor") if new.has("image_processor") else old
     setup, size_key = IMAGE_DEFAULTS[style], "max_image_size" if style == "idefics3" else "size"
     if isinstance(processor.values.get(size_key), dict):

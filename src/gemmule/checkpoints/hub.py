@@ -69,7 +69,8 @@ def fetch(repo: str, tag: str | None, weights: bool) -> Located:
         if chosen == [INDEX_FILE]:
             large = shard_names(folder / INDEX_FILE)
     if weights:
-        return Located.within(_download(repo, [mmproj, *large] if mmproj else large), chosen[0], mmproj)
+        found = Located.within(_download(repo, [mmproj, *large] if mmproj else large), chosen[0], mmproj)
+        return replace(found, fetch=lambda name: _download(repo, [name] * (name in files)))
 
     folder = _repo_folder(repo) / "snapshots" / str(listing.sha)
 
@@ -83,9 +84,9 @@ def fetch(repo: str, tag: str | None, weights: bool) -> Located:
     return replace(Located.within(folder, chosen[0], mmproj), open=open_anywhere)
 
 
-def fetch_from_space(space: str, name: str) -> Path:
-    with _explained(space):
-        return Path(hf.hf_hub_download(space, name, repo_type="space"))
+def fetch_file(repo: str, name: str, repo_type: str = "model") -> Path:
+    with _explained(repo):
+        return Path(hf.hf_hub_download(repo, name, repo_type=repo_type))
 
 
 def _download(repo: str, names: Sequence[str]) -> Path:

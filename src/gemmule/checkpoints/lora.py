@@ -114,7 +114,7 @@ class Adapter:
         scale = np.float32(self._alpha(module) / (math.sqrt(rank) if self.config.get("use_rslora", bool) else rank))
 
         def scaled(tensor: Tensor) -> Tensor:
-            return Tensor.computed(tensor.shape, lambda: tensor.values() * scale)
+            return Tensor.computed(tensor.shape, lambda: tensor.values() * scale, tensor.origin)
 
         update = {name + LORA_DOWN: down.transposed() if is_table else down, name + LORA_UP: scaled(up)}
         if bias := parts.get("B.bias"):

@@ -20,7 +20,7 @@ def read_mask_weights(path: Path | None) -> tuple[Path, dict[str, NDArray[np.flo
         from gemmule.checkpoints import hub  # slow to import
 
         try:
-            path = hub.fetch_from_space(SPACE, FILE)
+            path = hub.fetch_file(SPACE, FILE, "space")
         except HubError as error:
             raise HubError(
                 f"Masks need {FILE}, which could not be fetched from the Hugging Face space {SPACE}. Download it from "

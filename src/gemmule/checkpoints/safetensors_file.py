@@ -42,7 +42,7 @@ def read_safetensors(file: WeightFile, skip: re.Pattern[str]) -> dict[str, Tenso
             )
         if _FLOATS[dtype].byte_count(math.prod(shape)) != stop - start:
             raise damaged(file.path, f"the tensor {name} has {stop - start:,} bytes, which does not fit shape {shape}")
-        tensors[name] = file.tensor(tuple(shape), _FLOATS[dtype], 8 + header_size + start)
+        tensors[name] = file.tensor(name, tuple(shape), _FLOATS[dtype], 8 + header_size + start)
         extents.append((start, stop, name))
     file.refuse_overlaps(extents)
     return tensors

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import gemmule
+from gemmule.cli.convert import convert
 from gemmule.cli.detect import locate
 from gemmule.cli.output import NoticeHandler, fail
 from gemmule.cli.reports import bench, inspect, verify
@@ -22,7 +23,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
 app.command("segment", help="The same, with a mask for each.")(locate)
-for command in (inspect, verify, bench):
+for command in (convert, inspect, verify, bench):
     app.command()(command)
 
 

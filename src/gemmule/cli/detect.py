@@ -34,6 +34,7 @@ def locate(
     tokenizer: options.Tokenizer = None,
     mmproj: options.Mmproj = None,
     config: options.Config = None,
+    weights_cache: options.WeightsCache = None,
 ) -> None:
     load_options, picture = pick(locals(), LOAD_OPTIONS), gemmule.open_image(image)
     if draw:

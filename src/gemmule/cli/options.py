@@ -15,6 +15,7 @@ LOAD_OPTIONS = (
     "mmproj",
     "config",
     "tuned",
+    "weights_cache",
     "pan_and_scan",
 )
 
@@ -28,10 +29,14 @@ def sampling(text: str, *names: str, metavar: str | None = None) -> Any:
 
 
 Source = Annotated[
-    str, Argument(metavar="MODEL", help="A hub name, a Hugging Face folder, a safetensors file or a GGUF.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A hub name, a Hugging Face folder, a safetensors, GGUF or .sbs file, ollama:NAME or kaggle:HANDLE.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Quantize = Annotated[str | None, _loading("Convert while loading: q4_0, q8_0, bf16 or f32.", metavar="TYPE")]
+Quantize = Annotated[str | None, _loading("Convert while loading: q4_0, q8_0, sfp, bf16 or f32.", metavar="TYPE")]
 Precision = Annotated[str, _loading("fast, or float32 for float32 activations and cache.", metavar="MODE")]
 Context = Annotated[int | None, _loading("Tokens of prompt and answer. Default: the model's own, or what fits.")]
 Threads = Annotated[int | None, _loading("Default: the physical cores that this process may use.")]
@@ -40,10 +45,17 @@ Lora = Annotated[str | None, _loading("A PEFT adapter: a folder or a hub name.",
 Mmproj = Annotated[str | None, _loading("The image encoder of a GGUF.", metavar="PATH")]
 PanAndScan = Annotated[bool | None, _loading("Gemma 3: show the model crops of a wide or tall image too.")]
 Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]
+WeightsCache = Annotated[
+    str | None, _loading("A file that keeps the result of --quantize for the next start.", metavar="PATH")
+]
 Tokenizer = Annotated[str | None, _loading("A tokenizer.json, a tokenizer.model, or their folder.", metavar="PATH")]
-Config = Annotated[str | None, _loading("The config.json of weights that have none.", metavar="PATH")]
+Config = Annotated[
+    str | None,
+    _loading("For weights that describe nothing: a config.json, or a preset such as gemma2-2b.", metavar="PATH"),
+]
 Tuned = Annotated[
-    bool | None, _loading("Whether the model is instruction-tuned. --base implies --raw.", "--tuned/--base")
+    bool | None,
+    _loading("Whether the model is instruction-tuned. A base model gets no chat template.", "--tuned/--base"),
 ]
 
 

@@ -71,6 +71,10 @@ def verify(
     if as_json:
         print_json(result)
     else:
+        if result.tensors:
+            rows = {each.name: f"{each.max_difference:<18.3g}  {each.relative_rms:.3g}" for each in result.tensors}
+            print_table({"Tensor": "Largest difference  Relative RMS", **rows})
+            print()
         print_table(
             {
                 "Reference": result.reference,

@@ -37,6 +37,7 @@ def run(
     tokenizer: options.Tokenizer = None,
     mmproj: options.Mmproj = None,
     config: options.Config = None,
+    weights_cache: options.WeightsCache = None,
     tuned: options.Tuned = None,
     pan_and_scan: options.PanAndScan = None,
     max_tokens: Annotated[int | None, sampling("Default: until the context is full.")] = None,
@@ -58,9 +59,8 @@ def run(
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
     load_options = pick(locals(), LOAD_OPTIONS)
     sampling_options = pick(locals(), SAMPLING_OPTIONS) | {"logit_bias": _biases(logit_bias or [])}
-    raw = raw or tuned is False
     if raw and system is not None:
-        raise gemmule.OptionError("--system needs a chat template, which --raw and --base turn off. Use one of them.")
+        raise gemmule.OptionError("--system needs a chat template, which --raw turns off. Use one of them.")
     text = _prompt(prompt)
     pictures = [gemmule.open_image(path) for path in images or ()]
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
@@ -69,6 +69,9 @@ def run(
         text = ""
 
     with gemmule.load(source, **load_options) as model:
+        if model.tuned is False and system is None and not raw and not model.family.startswith("pali"):
+            raw = True
+            note(f"{source} is a base model, so it continues the text. --tuned applies a chat template.")
         if text is None:
             from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
 

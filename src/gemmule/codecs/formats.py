@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.codecs import bf16, sfp
+
 
 @dataclass(frozen=True)
 class NumberFormat:
     name: str
     block_values: int
     block_bytes: int
+    half_scales: tuple[int, ...] = ()  # the offsets of a block's float16 fields
 
     def byte_count(self, values: int) -> int:
         return values // self.block_values * self.block_bytes
@@ -23,7 +26,9 @@ class NumberFormat:
             case "f16":
                 return rows.view("<f2").astype(np.float32)
             case "bf16":
-                return (rows.view("<u2").astype(np.uint32) << 16).view(np.float32)
+                return bf16.decode(rows.view("<u2"))
+            case "sfp":
+                return sfp.decode(rows)
         import gguf  # slow to import, and the kernels unpack matrices themselves
 
         return np.asarray(gguf.quants.dequantize(rows, gguf.GGMLQuantizationType[self.name.upper()]), np.float32)
@@ -35,17 +40,18 @@ FORMATS = {
         NumberFormat("f32", 1, 4),
         NumberFormat("f16", 1, 2),
         NumberFormat("bf16", 1, 2),
-        NumberFormat("q4_0", 32, 18),
-        NumberFormat("q4_1", 32, 20),
-        NumberFormat("q5_0", 32, 22),
-        NumberFormat("q5_1", 32, 24),
-        NumberFormat("q8_0", 32, 34),
-        NumberFormat("q2_k", 256, 84),
-        NumberFormat("q3_k", 256, 110),
-        NumberFormat("q4_k", 256, 144),
-        NumberFormat("q5_k", 256, 176),
-        NumberFormat("q6_k", 256, 210),
-        NumberFormat("iq4_nl", 32, 18),
-        NumberFormat("iq4_xs", 256, 136),
+        NumberFormat("sfp", 1, 1),
+        NumberFormat("q4_0", 32, 18, (0,)),
+        NumberFormat("q4_1", 32, 20, (0, 2)),
+        NumberFormat("q5_0", 32, 22, (0,)),
+        NumberFormat("q5_1", 32, 24, (0, 2)),
+        NumberFormat("q8_0", 32, 34, (0,)),
+        NumberFormat("q2_k", 256, 84, (80, 82)),
+        NumberFormat("q3_k", 256, 110, (108,)),
+        NumberFormat("q4_k", 256, 144, (0, 2)),
+        NumberFormat("q5_k", 256, 176, (0, 2)),
+        NumberFormat("q6_k", 256, 210, (208,)),
+        NumberFormat("iq4_nl", 32, 18, (0,)),
+        NumberFormat("iq4_xs", 256, 136, (0,)),
     )
 }

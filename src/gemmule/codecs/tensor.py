@@ -1,7 +1,8 @@
-"""A tensor that stays in its file until someone asks for its rows."""
+"""A tensor that stays in its file until someone asks for its rows, and lazy ways to make one from others."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,13 +13,28 @@ from gemmule.spec import Shape
 
 SLAB_BYTES = 32 << 20
 
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The tensor of a file that another was made from."""
+
+    name: str = ""
+    shape: Shape = ()
+    type: str = ""
+
 
 @dataclass(frozen=True)
 class Tensor:
+    """Its values are the stored numbers times `scale`, plus `shift`. Only vectors have a shift."""
+
     shape: Shape
     format: NumberFormat
-    read: Callable[[int, int], NDArray[np.uint8]]  # (offset, count) -> stored bytes
-    shift: float = 0.0  # a vector's values are the stored numbers plus this
+    read: Callable[[int, int], Bytes]  # (offset, count) -> stored bytes
+    shift: float = 0.0
+    scale: float = 1.0
+    origin: Origin = Origin()
 
     @property
     def rows(self) -> int:
@@ -32,49 +48,87 @@ class Tensor:
     def byte_count(self) -> int:
         return self.rows * self.row_bytes
 
-    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+    def read_rows(self, start: int, stop: int) -> Bytes:
         return self.read(start * self.row_bytes, (stop - start) * self.row_bytes).reshape(-1, self.row_bytes)
 
-    def slabs(self, row_multiple: int = 1) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    def slabs(self, row_multiple: int = 1) -> Iterator[tuple[int, Bytes]]:
         """The stored rows in pieces of bounded size, each with the index of its first row."""
-        step = max(1, SLAB_BYTES // (self.row_bytes * row_multiple)) * row_multiple
+        step = max(1, SLAB_BYTES // (max(self.row_bytes, 2 * self.shape[-1]) * row_multiple)) * row_multiple
         for start in range(0, self.rows, step):
             yield start, self.read_rows(start, min(start + step, self.rows))
 
     def values(self) -> NDArray[np.float32]:
-        return self.format.decode(self.read_rows(0, self.rows)).reshape(self.shape) + np.float32(self.shift)
+        values = self.format.decode(self.read_rows(0, self.rows)).reshape(self.shape) * np.float32(self.scale)
+        return values + np.float32(self.shift) if self.shift else values
+
+    def with_rows(self, number_format: NumberFormat, rows: Callable[[int, int], Bytes], scale: float = 1.0) -> "Tensor":
+        """A tensor of this shape whose stored rows come from `rows(start, stop)`."""
+        size = number_format.byte_count(self.shape[-1])
+
+        def read(offset: int, count: int) -> Bytes:
+            data = np.ascontiguousarray(rows(offset // size, -(-(offset + count) // size)))
+            return data.reshape(-1).view(np.uint8)[offset % size :][:count]
+
+        return replace(self, format=number_format, read=read, scale=scale)
 
     @staticmethod
-    def computed(shape: Shape, values: Callable[[], NDArray[np.float32]]) -> "Tensor":
+    def computed(shape: Shape, values: Callable[[], NDArray[np.float32]], origin: Origin) -> "Tensor":
         """A small float32 tensor that is worked out whenever it is read."""
 
-        def read(offset: int, count: int) -> NDArray[np.uint8]:
+        def read(offset: int, count: int) -> Bytes:
             return np.ascontiguousarray(values(), np.float32).reshape(-1).view(np.uint8)[offset : offset + count]
 
-        return Tensor(shape, FORMATS["f32"], read)
+        return Tensor(shape, FORMATS["f32"], read, origin=origin)
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        return replace(self, shape=shape)
 
     def flattened(self) -> "Tensor":
         """A convolution's kernel as a matrix."""
-        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:]))) if len(self.shape) > 2 else self
+        return self.reshaped(self.shape[0], math.prod(self.shape[1:])) if len(self.shape) > 2 else self
+
+    def permuted(self, seen_as: Shape, axes: Sequence[int], shape: Shape) -> "Tensor":
+        """Reshape, transpose and reshape again. It is read whole, so it should be no larger than a layer's matrix."""
+        if self.format.block_values > 1:
+            return Tensor.computed(shape, lambda: self.values().reshape(seen_as).transpose(axes), self.origin)
+
+        def read(offset: int, count: int) -> Bytes:
+            items = self.read(0, self.byte_count).view(f"u{self.format.block_bytes}").reshape(seen_as)
+            return np.ascontiguousarray(items.transpose(axes)).reshape(-1).view(np.uint8)[offset : offset + count]
+
+        return replace(self, shape=shape, read=read)
 
     def transposed(self) -> "Tensor":
-        """Float formats keep their type."""
-        if self.format.block_values > 1 or len(self.shape) != 2:
-            return Tensor.computed(self.shape[::-1], lambda: self.values().T)
-
-        def read(offset: int, count: int) -> NDArray[np.uint8]:
-            items = self.read_rows(0, self.rows).view(f"u{self.format.block_bytes}")
-            return np.ascontiguousarray(items.T).reshape(-1).view(np.uint8)[offset : offset + count]
-
-        return replace(self, shape=self.shape[::-1], read=read)
+        return self.permuted(self.shape, range(len(self.shape))[::-1], self.shape[::-1])
 
     def reordered(self, order: NDArray[np.intp]) -> "Tensor":
         """The tensor whose entry i along the first axis is this one's entry order[i]."""
 
-        def read(offset: int, count: int) -> NDArray[np.uint8]:
+        def read(offset: int, count: int) -> Bytes:
             entries = self.read(0, self.byte_count).reshape(len(order), -1)
             size = entries.shape[1]
             first, skip = divmod(offset, size)
             return entries[order[first : -(-(offset + count) // size)]].reshape(-1)[skip : skip + count]
 
         return replace(self, read=read)
+
+    def part(self, start: int, stop: int) -> "Tensor":
+        """Some consecutive rows of a matrix."""
+        skip = start * self.row_bytes
+        return replace(self, shape=(stop - start, self.shape[-1]), read=lambda at, count: self.read(skip + at, count))
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices of one format, scale and width, one below another."""
+    starts = list(itertools.accumulate((part.byte_count for part in parts), initial=0))
+
+    def read(offset: int, count: int) -> Bytes:
+        spans = [(max(offset, start), min(offset + count, stop)) for start, stop in itertools.pairwise(starts)]
+        pieces = [
+            part.read(first - start, last - first)
+            for part, start, (first, last) in zip(parts, starts, spans, strict=False)
+            if first < last
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return replace(parts[0], shape=(sum(part.rows for part in parts), parts[0].shape[-1]), read=read)

@@ -66,8 +66,7 @@ class Sampler:
         options = self._options
         count = 1 if options.temperature < 1e-6 else options.top_k if options.top_k > 0 else len(logits)
         best = int(logits.argmax())  # a NaN counts as the largest
-        if not logits[best] < np.inf:
-            raise ModelFileError("The model's logits are not finite: its weights are damaged. Download it again.")
+        require_finite(logits[best])
         ids: Ids | None = None
         if options.accept_token:
             ids = _accepted(logits, count, options.accept_token)
@@ -100,6 +99,14 @@ class Sampler:
             ends = _block_ends(weights)
             if weight >= options.min_p and ends[-1] < nucleus:
                 return token
+
+
+def require_finite(largest_logit: float) -> None:
+    if not largest_logit < np.inf:
+        raise ModelFileError(
+            "The model's logits are not finite: its weights hold NaN or infinity. Download it again; "
+            "if it is a fine-tune, its training may have diverged."
+        )
 
 
 def _block_ends(weights: Floats) -> NDArray[np.float64]:

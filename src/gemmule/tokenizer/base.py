@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from gemmule.errors import ModelFileError
 
@@ -31,6 +32,10 @@ class Tokenizer(ABC):
     def token_bytes(self, token: int) -> bytes:
         """The UTF-8 that a token stands for, which may be part of a character. Empty for an id past the last."""
 
+    @abstractmethod
+    def state(self) -> tuple[dict[str, Any], bytes]:
+        """What it takes to build this tokenizer again: values for JSON, and its library's own file."""
+
 
 class MissingTokenizer(Tokenizer):
     """Lets a model without a tokenizer still work on token ids."""
@@ -39,7 +44,7 @@ class MissingTokenizer(Tokenizer):
         self.size, self.control_tokens = 0, {}
         self.message = (
             f"{source} has no tokenizer, so it takes and gives token ids only. "
-            "Name its tokenizer.json or tokenizer.model with --tokenizer (tokenizer= in Python)."
+            "Name its tokenizer.json, tokenizer.model or tokenizer.spm with --tokenizer (tokenizer= in Python)."
         )
 
     def encode(self, text: str) -> list[int]:
@@ -53,6 +58,9 @@ class MissingTokenizer(Tokenizer):
     def token_bytes(self, token: int) -> bytes:
         return b""
 
+    def state(self) -> tuple[dict[str, Any], bytes]:
+        return {"kind": None}, b""
+
 
 @dataclass(frozen=True)
 class TextSetup:
@@ -65,7 +73,8 @@ class TextSetup:
     chats_need_bos: bool  # even if the template writes none
     end_tokens: frozenset[int]
     template: str | None
-    sampling: Mapping[str, float]
+    sampling: Mapping[str, Any]
+    system: str | None = None  # for chats that bring none
 
 
 class PieceFinder:

@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 
 from gemmule.tokenizer.base import Tokenizer, sentencepiece_bytes
+from gemmule.tokenizer.sentencepiece_proto import Piece, PieceType
 
 # Byte-level BPE writes printable bytes as themselves and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -35,7 +36,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.control_tokens = {added.content: token for token, added in self._added.items() if added.special}
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": None}
         steps = decoder.get("decoders", [decoder])
-        self._byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        self.is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
         self.adds_leading_space = any(
             step["type"] == "Strip" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
             for step in steps
@@ -58,11 +59,28 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def token_bytes(self, token: int) -> bytes:
         piece: str = self._inner.id_to_token(token) or ""
-        if not self._byte_level:
+        if not self.is_byte_level:
             return sentencepiece_bytes(piece)
         if token in self._added or not _BYTE_OF.keys() >= set(piece):
             return piece.encode()
         return bytes(_BYTE_OF[character] for character in piece)
+
+    def state(self) -> tuple[dict[str, Any], bytes]:
+        return {"kind": "json"}, self._inner.to_str().encode()
+
+    def pieces(self) -> list[Piece]:
+        types = dict.fromkeys(self._added, PieceType.USER_DEFINED)
+        texts = (self._inner.id_to_token(token) or f"[PAD{token}]" for token in range(self.size))
+        return [Piece(text, 0.0, types.get(token, PieceType.NORMAL)) for token, text in enumerate(texts)]
+
+    def word_splitter(self) -> str | None:
+        """GGUF's name for the way in which this tokenizer splits words, found by trying them."""
+
+        def words(splitter: Any) -> Any:
+            return splitter.pre_tokenize_str("I'LL pay  1234567 (or 8.5%)\n\n\tfor camelCase's 東京!\r\n")
+
+        own = None if self._inner.normalizer or not self._inner.pre_tokenizer else words(self._inner.pre_tokenizer)
+        return next((names[0] for names in (_GPT2, _DIGITS, _LLAMA3) if words(_splitter(names[0])) == own), None)
 
     def leading_tokens(self) -> list[int]:
         """What the file's post-processor puts before a text."""
@@ -74,18 +92,22 @@ def from_json(text: str) -> HuggingFaceTokenizer:
     return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(text))
 
 
+def _splitter(name: str) -> Any:
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in _LLAMA3)]
+    if name in _DIGITS:
+        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
+    elif name in _LLAMA3:
+        steps.insert(0, pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"))
+    return pre_tokenizers.Sequence(steps)
+
+
 def from_merges(
     pieces: Sequence[str], merges: Iterable[str], control: Iterable[int], user_defined: Iterable[int], splitter: str
 ) -> HuggingFaceTokenizer:
     vocabulary = {piece: token for token, piece in reversed(list(enumerate(pieces)))}
     pairs = [merge.partition(" ")[::2] for merge in merges]
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitter in _LLAMA3))
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitter not in _LLAMA3)]
-    if splitter in _DIGITS:
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    elif splitter in _LLAMA3:
-        steps.insert(0, pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    inner.pre_tokenizer, inner.decoder = _splitter(splitter), decoders.ByteLevel()
     inner.add_special_tokens([AddedToken(pieces[token], normalized=False, special=True) for token in control])
     inner.add_tokens([AddedToken(pieces[token], normalized=False) for token in user_defined])
     return HuggingFaceTokenizer(inner)

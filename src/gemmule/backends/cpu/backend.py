@@ -34,11 +34,16 @@ class _Program:
 
 class CpuBackend:
     def __init__(
-        self, spec: ModelSpec, tensors: Mapping[str, Tensor], capacity: Capacity, machine: Machine, quantize: str | None
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, Tensor],
+        capacity: Capacity,
+        machine: Machine,
+        formats: Mapping[str, str],
     ) -> None:
         shared_pool()  # refuses a forked process before it can wait on a lock that its parent held
         self._spec, self._tensors, self._capacity = spec, tensors, capacity
-        self._machine, self._quantize = machine, quantize
+        self._machine, self._formats = machine, formats
         self._weights = self._load(vision=False)
         self._caches = allocate_cache(spec, capacity, machine.exact)
         self._usual = self._running = _Program(*self._ops(capacity.step_tokens, capacity.step_outputs), spec)
@@ -82,7 +87,7 @@ class CpuBackend:
 
     def _load(self, vision: bool) -> Weights:
         tensors = {name: tensor for name, tensor in self._tensors.items() if name.startswith(VISION) == vision}
-        return load_weights(tensors, self._quantize, self._machine.compiler, self._machine.threads)
+        return load_weights(tensors, self._formats, self._machine.compiler, self._machine.threads)
 
     def _ops(self, tokens: int, outputs: int) -> tuple[RecordingDecoderOps, StepInputs]:
         inputs = StepInputs(self._spec, self._capacity, tokens, outputs)

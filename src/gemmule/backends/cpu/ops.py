@@ -100,7 +100,7 @@ class RecordingOps(Ops[Rows]):
             matrix, bias = self._weights.matrices[name], self._weights.vectors.get(f"{name}.bias", self._no_bias)
             results.append(out := x.like(matrix.rows))
             body, source = (matmul.integer_matmul, copies[record]) if record else (matmul.float_matmul, x.memory)
-            arguments = (source, matrix.packed, bias, out.memory, x.count, matrix.bands, strips)
+            arguments = (source, matrix.packed, bias, out.memory, x.count, matrix.bands, strips, matrix.scale)
             calls.append(Call(Kernel.of(body, layout=matrix.layout), arguments))
         self._together(calls)
         return results
@@ -129,7 +129,7 @@ class RecordingOps(Ops[Rows]):
     def _look_up(self, table: str, ids: NDArray[np.int32], given: Rows, scale: float) -> Rows:
         """Rows of a table; where an id is negative, the row of `given`."""
         matrix, out = self._weights.matrices[table], given.like()
-        arguments = (ids, matrix.packed, given.memory, out.memory, out.count, matrix.strips, scale)
+        arguments = (ids, matrix.packed, given.memory, out.memory, out.count, matrix.strips, scale * matrix.scale)
         self._call(rows.embed, *arguments, layout=matrix.layout)
         if (down := self._weights.matrices.get(table + LORA_DOWN)) is None:
             return out

@@ -10,6 +10,7 @@ Kernels walk a band in strips of 32 columns. A block is one strip, or eight for 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gemmule.backends.cpu.kernels import sfp
 from gemmule.backends.cpu.lang import F32, I32, U16, U32, Buffer, Index, Vec, const, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.codecs.formats import FORMATS
@@ -67,7 +68,8 @@ class Group:
 @dataclass(frozen=True, repr=False)
 class Layout:
     name: str
-    shorts: tuple[int, ...] = ()  # the offsets of two-byte fields; all others have four bytes
+    shorts: tuple[int, ...] = ()  # the offsets of two-byte fields; all others have four bytes, or one in SFP
+    unit: float = 1.0  # what an unpacked number must be multiplied by
 
     def __repr__(self) -> str:
         return self.name
@@ -233,6 +235,10 @@ def _iq4_nl(panel: Panel, _: Vec) -> list[Group]:
     return [Group(_iq4_codes(panel, 2), panel.half(0))]
 
 
+def _sfp_column(panel: Panel, column: Index) -> Vec:
+    return sfp.decode(panel.target, panel.block.load(column * BAND, BAND), panel.first_row)
+
+
 _ALL_SHORTS = tuple(range(0, 2 * STRIP, 2))
 LAYOUTS = {
     layout.name: layout
@@ -242,6 +248,7 @@ LAYOUTS = {
         FloatLayout(
             "bf16", _ALL_SHORTS, column=lambda panel, column: (panel.short(column * 2).to(I32) << 16).view(F32)
         ),
+        FloatLayout("sfp", unit=sfp.UNIT, column=_sfp_column),
         IntegerLayout("q4_0", (0,), unpack=_q4_0, largest_code=15, zero=8),
         IntegerLayout("q4_1", (0, 2), unpack=_q4_1, largest_code=15),
         IntegerLayout("q5_0", (0,), unpack=_q5_0, largest_code=31, zero=16, bit_plane=2),

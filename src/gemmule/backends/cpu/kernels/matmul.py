@@ -1,16 +1,16 @@
-"""Matrix multiplication: out[token] = x[token] · matrixᵀ + bias.
+"""Matrix multiplication: out[token] = x[token] · matrixᵀ · scale + bias.
 
 A tile is one band of the matrix against one batch of tokens. Every output adds up its strips from left to right, so it
 does not depend on the other tokens or on the threads.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, SCALE_FIELD, SUM_FIELDS, Record
 from gemmule.backends.cpu.kernels.float_tile import accumulate
-from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Floats, Int, Worker
+from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, Group, IntegerLayout, Layout, Panel
 from gemmule.backends.cpu.lang import F32, I32, Buffer, Index, Vec, const, either, loop, minimum
 from gemmule.backends.cpu.targets import Target
@@ -31,9 +31,9 @@ class _Tile:
 
 @contextmanager
 def _tiles(
-    worker: Worker, matrix: Buffer, bias: Buffer, out: Buffer, tokens: Vec, bands: Vec, band_bytes: Vec
+    worker: Worker, matrix: Buffer, bias: Buffer, out: Buffer, tokens: Vec, bands: Vec, band_bytes: Vec, scale: Vec
 ) -> Iterator[_Tile]:
-    """Start each tile's sums from the bias, and copy them out when the body has added the products."""
+    """Clear each tile's sums, and write them out, scaled and with the bias, when the body has added the products."""
     lanes = worker.target.lanes
     sums = worker.scratch(F32, BATCH_TOKENS * BAND)
     with worker.tiles((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS * bands) as tile:
@@ -41,11 +41,12 @@ def _tiles(
         count = minimum(tokens - first, BATCH_TOKENS)
         with loop(0, count) as token:
             for row in range(0, BAND, lanes):
-                sums.store(token * BAND + row, bias.load(band * BAND + row, lanes))
+                sums.store(token * BAND + row, const(0, F32, lanes))
         yield _Tile(matrix.at(band * band_bytes), first, count, sums)
         with loop(0, count) as token:
             for row in range(0, BAND, lanes):
-                out.store(((first + token) * bands + band) * BAND + row, sums.load(token * BAND + row, lanes))
+                total = sums.load(token * BAND + row, lanes) * scale + bias.load(band * BAND + row, lanes)
+                out.store(((first + token) * bands + band) * BAND + row, total)
 
 
 def integer_matmul(
@@ -57,6 +58,7 @@ def integer_matmul(
     tokens: Count,
     bands: Int,
     strips: Int,
+    scale: Float,
     *,
     layout: IntegerLayout,
 ) -> None:
@@ -65,7 +67,7 @@ def integer_matmul(
     panels = target.registers // 16  # a panel's codes take eight registers
     together = 4 if target.wide_byte_dot else 1  # tokens interleaved, to hide the latency of a chain of dot products
 
-    with _tiles(worker, matrix, bias, out, tokens, bands, strips * layout.strip_bytes) as tile:
+    with _tiles(worker, matrix, bias, out, tokens, bands, strips * layout.strip_bytes, scale) as tile:
         batch = records.at(tile.first_token * strips * record_size)
 
         def unpack(strip: Vec, row: Index) -> list[list[Group]]:
@@ -137,30 +139,46 @@ def float_matmul(
     tokens: Count,
     bands: Int,
     strips: Int,
+    scale: Float,
     *,
     layout: Layout,
 ) -> None:
-    """Float layouts are read in place. Integer ones are first expanded, a few strips at a time."""
+    """Weights that take work to unpack are first expanded, a few strips at a time, for all tokens to share."""
     target = worker.target
     expanded = worker.scratch(F32, FLOAT_STRIPS * STRIP * BAND)
-    with _tiles(worker, matrix, bias, out, tokens, bands, strips * layout.strip_bytes) as tile:
+    with _tiles(worker, matrix, bias, out, tokens, bands, strips * layout.strip_bytes, scale) as tile:
         with loop(0, strips, FLOAT_STRIPS) as first:
-            count = minimum(strips - first, FLOAT_STRIPS)
-            piece = tile.band.at(first * layout.strip_bytes)
-            if not isinstance(layout, FloatLayout):
-                with loop(0, count) as strip, loop(0, BAND, target.lanes) as row:
-                    for index, column in enumerate(layout.columns(target, piece, strip, row)):
-                        expanded.store((strip * STRIP + index) * BAND + row, column)
+            columns, piece = minimum(strips - first, FLOAT_STRIPS) * STRIP, tile.band.at(first * layout.strip_bytes)
+            inputs = x.at((tile.first_token * strips + first) * STRIP)
 
-            def weights(column: Vec, row: int) -> Vec:
-                if isinstance(layout, FloatLayout):
-                    return layout.column(Panel(target, piece, row), column)
+            def multiply(weights: Callable[[Vec, int], Vec], rows: Index) -> None:
+                def prefetch(column: Vec) -> None:
+                    column_bytes = layout.strip_bytes // STRIP
+                    for offset in range(0, column_bytes, CACHE_LINE):
+                        piece.prefetch(column * column_bytes + PREFETCH_BYTES + offset)
+
+                accumulate(target, tile.sums, BAND, inputs, strips * STRIP, const(rows), columns, weights, prefetch)
+
+            def in_place(column: Vec, row: int) -> Vec:
+                assert isinstance(layout, FloatLayout)
+                return layout.column(Panel(target, piece, row), column)
+
+            def from_expanded(column: Vec, row: int) -> Vec:
                 return expanded.load(column * BAND + row, target.lanes)
 
-            def prefetch(column: Vec) -> None:
-                column_bytes = layout.strip_bytes // STRIP
-                for offset in range(0, column_bytes, CACHE_LINE):
-                    piece.prefetch(column * column_bytes + PREFETCH_BYTES + offset)
-
-            inputs = x.at((tile.first_token * strips + first) * STRIP)
-            accumulate(target, tile.sums, BAND, inputs, strips * STRIP, tile.tokens, count * STRIP, weights, prefetch)
+            if isinstance(layout, IntegerLayout):
+                with loop(0, columns // STRIP) as strip, loop(0, BAND, target.lanes) as row:
+                    for index, values in enumerate(layout.columns(target, piece, strip, row)):
+                        expanded.store((strip * STRIP + index) * BAND + row, values)
+                multiply(from_expanded, tile.tokens)
+            elif layout.name != "sfp":
+                multiply(in_place, tile.tokens)
+            else:
+                with either(tile.tokens.equals(1)) as (one_token, many_tokens):
+                    with one_token:
+                        multiply(in_place, 1)
+                    with many_tokens:
+                        with loop(0, columns) as column:
+                            for lane in range(0, BAND, target.lanes):
+                                expanded.store(column * BAND + lane, in_place(column, lane))
+                        multiply(from_expanded, tile.tokens)

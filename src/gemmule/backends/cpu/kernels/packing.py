@@ -1,12 +1,28 @@
 """Kernels that run while a model loads: from the file's rows to bands, and from one number format to another."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import reduce
 
-from gemmule.backends.cpu.kernels.kernel import Bytes, Int, Worker
+from gemmule.backends.cpu.kernels import sfp
+from gemmule.backends.cpu.kernels.kernel import Bytes, Float, Int, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout, Layout
-from gemmule.backends.cpu.lang import F32, I32, U16, U32, Buffer, Vec, const, loop, maximum, minimum, select
+from gemmule.backends.cpu.lang import (
+    F32,
+    I32,
+    U8,
+    U16,
+    U32,
+    Buffer,
+    DType,
+    Vec,
+    const,
+    either,
+    loop,
+    maximum,
+    minimum,
+    select,
+)
 from gemmule.backends.cpu.targets import Target
 
 Fields = dict[int, Vec]  # a block's fields by their byte offsets
@@ -14,27 +30,45 @@ Fields = dict[int, Vec]  # a block's fields by their byte offsets
 
 def pack(worker: Worker, source: Bytes, packed: Bytes, rows: Int, blocks: Int, *, layout: Layout) -> None:
     """Transpose stored rows into bands. The rows that pad the last band become zero."""
-    size = layout.block_bytes
+    size, is_sfp = layout.block_bytes, layout.name == "sfp"
+    place_of = sfp.place_of if is_sfp else lambda row: row
     with worker.tiles((rows + BAND - 1) // BAND) as band:
         present = minimum(rows - band * BAND, BAND)
         with loop(0, blocks) as block:
             out = packed.at((band * blocks + block) * (size * BAND))
-            with loop(0, present) as row:
-                stored = source.at(((band * BAND + row) * blocks + block) * size)
-                stored.prefetch(256 + size)
-                _store_fields(out, row, _fields(layout, lambda offset, dtype: stored.at(offset).view(dtype).load()))
-            with loop(present, BAND) as row:
-                _store_fields(out, row, _fields(layout, lambda _, dtype: const(0, dtype)))
+            with loop(0, BAND) as row, either(row < present) as (is_stored, is_padding):
+                with is_stored:
+                    stored = source.at(((band * BAND + row) * blocks + block) * size)
+                    stored.prefetch(256 + size)
+                    fields = {offset: stored.at(offset).view(dtype).load() for offset, dtype in _field_types(layout)}
+                    if isinstance(layout, IntegerLayout) and layout.bit_plane is not None:
+                        fields[layout.bit_plane] = _deal_bits(fields[layout.bit_plane])
+                    _store_fields(out, place_of(row), fields)
+                with is_padding:
+                    _store_fields(
+                        out, place_of(row), {offset: const(0, dtype) for offset, dtype in _field_types(layout)}
+                    )
+            if is_sfp:
+                with loop(0, size * BAND, BAND) as at:
+                    out.store(at, sfp.signed(out.load(at, BAND)))
 
 
-def _fields(layout: Layout, read: Callable[..., Vec]) -> Fields:
-    fields, offset = {}, 0
+def unpack(worker: Worker, packed: Bytes, out: Bytes, rows: Int, blocks: Int, *, layout: Layout) -> None:
+    """The inverse of `pack`, for the formats that `convert` gives."""
+    size = layout.block_bytes
+    with worker.tiles((rows + BAND - 1) // BAND) as band:
+        with loop(0, blocks) as block, loop(0, minimum(rows - band * BAND, BAND)) as row:
+            source = packed.at((band * blocks + block) * (size * BAND))
+            stored = out.at(((band * BAND + row) * blocks + block) * size)
+            for offset, dtype in _field_types(layout):
+                stored.at(offset).view(dtype).store(0, source.at(offset * BAND).view(dtype).load(row))
+
+
+def _field_types(layout: Layout) -> Iterator[tuple[int, DType]]:
+    offset = 0
     while offset < layout.block_bytes:
-        fields[offset] = field = read(offset, U16 if offset in layout.shorts else U32)
-        if isinstance(layout, IntegerLayout) and offset == layout.bit_plane:
-            fields[offset] = _deal_bits(field)
-        offset += field.dtype.size
-    return fields
+        yield offset, (dtype := U8 if layout.name == "sfp" else U16 if offset in layout.shorts else U32)
+        offset += dtype.size
 
 
 def _deal_bits(word: Vec) -> Vec:
@@ -50,15 +84,20 @@ def _store_fields(block: Buffer, first_row: Vec, fields: Fields) -> None:
         block.at(offset * BAND).view(field.dtype).store(first_row, field)
 
 
-def convert(worker: Worker, source: Bytes, out: Bytes, bands: Int, strips: Int, *, old: Layout, new: Layout) -> None:
-    """Re-encode packed bands, rounding as llama.cpp's reference quantizers do."""
+def convert(
+    worker: Worker, source: Bytes, out: Bytes, bands: Int, strips: Int, scale: Float, *, old: Layout, new: Layout
+) -> None:
+    """Re-encode packed bands, rounding as llama.cpp's reference quantizers do.
+
+    Magnitudes are compared as integers, so that a NaN ends up in its block's scale and is not lost.
+    """
     target = worker.target
     with worker.tiles(bands) as band:
         with loop(0, strips) as strip:
             with loop(0, BAND, target.lanes) as row:
                 columns = old.columns(target, source.at(band * strips * old.strip_bytes), strip, row)
                 block = out.at((band * strips + strip) * new.strip_bytes)
-                _store_fields(block, row, ENCODERS[new.name](target, columns))
+                _store_fields(block, row, ENCODERS[new.name](target, [column * scale for column in columns]))
 
 
 def _words(start: int, codes: list[Vec]) -> Fields:
@@ -73,7 +112,7 @@ def _reciprocal(scale: Vec) -> Vec:
 
 
 def _encode_q4_0(target: Target, columns: list[Vec]) -> Fields:
-    scale = reduce(lambda best, x: select(abs(x) > abs(best), x, best), columns) / -8.0
+    scale = reduce(lambda best, x: select(abs(x).view(I32) > abs(best).view(I32), x, best), columns) / -8.0
     inverse = _reciprocal(scale)
     codes = [minimum((x * inverse + 8.5).to(I32), 15) for x in columns]
     half = STRIP // 2
@@ -81,7 +120,7 @@ def _encode_q4_0(target: Target, columns: list[Vec]) -> Fields:
 
 
 def _encode_q8_0(target: Target, columns: list[Vec]) -> Fields:
-    scale = reduce(maximum, map(abs, columns)) / 127.0
+    scale = reduce(maximum, (abs(x).view(I32) for x in columns)).view(F32) / 127.0
     inverse = _reciprocal(scale)
     scaled = [x * inverse for x in columns]
     # Ties round away from zero: trunc(2x) - trunc(x).

@@ -54,6 +54,6 @@ def when(condition: Vec) -> Iterator[None]:
 
 @contextmanager
 def either(condition: Vec) -> Iterator[tuple[AbstractContextManager[None], AbstractContextManager[None]]]:
-    """Yields the branch for true and the branch for false; enter both, in that order."""
+    """Yields the branch for true and the branch for false; enter both, in that order, and emit nothing outside them."""
     with builder().if_else(condition.value) as branches:
         yield branches

@@ -48,6 +48,10 @@ class Target:
             entries = [select(odd, high, low) for low, high in zip(entries[::2], entries[1::2], strict=True)]
         return entries[0].view(I32)
 
+    def times_sign(self, magnitude: int, signs: Vec) -> Vec:
+        """Per signed byte, the magnitude times -1, 0 or 1."""
+        return select(signs < 0, -magnitude, select(signs > 0, magnitude, signs))
+
     def pair_products(self, codes: Vec, x: Vec, signed: bool) -> Vec:
         """Per 16-bit lane, the sum of two products of a code byte and a signed byte of x."""
         code_pairs, x_pairs = codes.view(I16 if signed else U16), x.view(I16)

@@ -31,6 +31,11 @@ class Avx2(Target):
     def look_up(self, table: Sequence[int], codes: Vec) -> Vec:
         return self._instruction("pshuf.b", 8, const(list(table) * (self.lanes // 4), I8), codes.view(I8)).view(I32)
 
+    def times_sign(self, magnitude: int, signs: Vec) -> Vec:
+        if self.lanes > 8:  # AVX-512 has the instruction only under AVX2's name and width
+            return super().times_sign(magnitude, signs)
+        return self._with_sign_of(const(magnitude, I8, signs.lanes), signs)
+
     def pair_products(self, codes: Vec, x: Vec, signed: bool) -> Vec:
         codes, x = codes.view(I8), x.view(I8)
         if signed:  # the instruction wants unsigned codes, and would saturate on codes + 128

@@ -1,0 +1,82 @@
+"""`weights_cache=`: when the file is reused, and when it is rebuilt."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gemmule.api import notices
+from gemmule.checkpoints import weights_cache
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.files import WeightFile, identify
+from gemmule.checkpoints.hf_text import SETTINGS_FILES, TOKENIZER_FILES
+from gemmule.errors import GemmuleError, ModelFileError, OptionError
+
+
+def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Checkpoint]) -> Checkpoint:
+    """`options` are the source and whatever else shapes the weights; `build` opens and quantizes that source."""
+    recipe = {name: None if value is None else os.fspath(value) for name, value in options.items()}
+    fault = None
+    if path.exists():
+        _refuse_other_files(file := WeightFile.open(path))
+        try:
+            index = weights_cache.read_index(file)
+            if (fault := _staleness(index, recipe, path)) is None:
+                return weights_cache.read_cache(file, index, check=True)
+        except GemmuleError:
+            fault = "is damaged"
+    try:
+        checkpoint = build()
+    except GemmuleError as error:
+        if fault is None:
+            raise
+        raise ModelFileError(f"The weights cache {path} {fault}, and cannot be rebuilt. {error}") from error
+    if _is_source_file(path, checkpoint):
+        raise OptionError(f"weights_cache={path} is one of the model's own files. Name a new file.")
+    if fault:
+        notices.warning("Rebuilding the weights cache %s, which %s.", path, fault)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        weights_cache.write_cache(path, checkpoint, recipe)
+    except OSError as error:
+        notices.warning("Cannot save the weights cache %s: %s. Going on without it.", path, error.strerror)
+        return checkpoint
+    file = WeightFile.open(path)
+    return weights_cache.read_cache(file, weights_cache.read_index(file), check=False)
+
+
+def _is_source_file(path: Path, checkpoint: Checkpoint) -> bool:
+    places = {place.resolve() for place in checkpoint.places}
+    return path.resolve() in places or (
+        path.parent.resolve() in places and path.name in (*TOKENIZER_FILES, *SETTINGS_FILES)
+    )
+
+
+def _refuse_other_files(file: WeightFile) -> None:
+    """A cache may be damaged past recognition, but a model or a config is never written over."""
+    try:
+        kind = identify(file)
+    except GemmuleError:
+        return
+    if kind != "cache":
+        raise OptionError(
+            f"weights_cache={file.path} is an existing {kind} file, and would be replaced. Name a new file."
+        )
+
+
+def _staleness(index: Mapping[str, Any], recipe: Mapping[str, str | None], path: Path) -> str | None:
+    """Files that are gone make nothing stale. Files that changed or appeared do."""
+    places = index["places"]
+    for name, value in recipe.items():
+        was = index["recipe"].get(name)
+        # The same words may name another file from another folder, and other words the same file.
+        there = value is not None and name != "quantize" and Path(value).exists()
+        if (value is None) != (was is None) or (not _among(Path(value or ""), places) if there else value != was):
+            return f"was made with another {name}"
+    now = weights_cache.stamp(places, path)
+    return None if all(index["stamp"].get(name) == stamp for name, stamp in now.items()) else "is older than its source"
+
+
+def _among(path: Path, places: list[str]) -> bool:
+    known = {Path(place).resolve() for place in places}
+    return path.resolve() in known or (path.is_dir() and path.resolve() in {place.parent for place in known})

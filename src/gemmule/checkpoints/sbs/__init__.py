@@ -1,0 +1,1 @@
+"""gemma.cpp's files. docs/sbs.md describes the format."""

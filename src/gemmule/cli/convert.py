@@ -1,0 +1,64 @@
+"""`gemmule convert`."""
+
+import signal
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+import gemmule
+from gemmule.cli import options
+from gemmule.cli.options import pick
+from gemmule.cli.output import byte_size, note, write
+
+_PASSED_ON = (
+    "quantize",
+    "lora",
+    "tokenizer",
+    "mmproj",
+    "config",
+    "tuned",
+    "metadata",
+    "sbs_layout",
+    "force",
+    "threads",
+)
+
+
+def convert(
+    source: options.Source,
+    out: Annotated[str, Argument(metavar="OUT", help="A .sbs file, a .gguf file, or a folder.")],
+    kind: Annotated[str | None, Option("--format", help="sbs, gguf or hf. Default: by OUT's suffix.")] = None,
+    quantize: Annotated[
+        str | None, Option(help="sfp (.sbs), q4_0 or q8_0 (GGUF), bf16 or f32. Default: as stored.")
+    ] = None,
+    metadata: Annotated[str | None, Option(metavar="F.csv", help="Also list the tensors, before and after.")] = None,
+    sbs_layout: Annotated[str | None, Option(help="current, or no-toc for older builds of gemma.cpp.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
+    lora: options.Lora = None,
+    tokenizer: options.Tokenizer = None,
+    mmproj: options.Mmproj = None,
+    config: options.Config = None,
+    tuned: options.Tuned = None,
+    threads: options.Threads = None,
+) -> None:
+    """Write a model as .sbs, GGUF or a Hugging Face folder, with any LoRA merged. Prints the command that runs it."""
+    passed_on = pick(locals(), _PASSED_ON)
+    from rich import progress  # slow to import
+    from rich.console import Console
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial file is removed
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(
+        "Converting", *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("", total=None)
+        result = gemmule.convert(
+            source,
+            out,
+            format=kind,
+            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+            **passed_on,
+        )
+    note(f"Wrote {', '.join(result.files)} ({byte_size(result.byte_count)}). To run it:")
+    write(result.command + "\n", sys.stdout)

@@ -52,9 +52,9 @@ def main() -> None:
             seconds, peak = measure(
                 sys.executable, "-m", "gemmule", "convert", arguments.folder, Path(scratch) / name, *options
             )
-        ratio = f"{seconds / copy:.2f}" if copy else ""
+        ratio, rate = f"{seconds / copy:.2f}" if copy else "", weights / seconds / 1e6
         print(
-            f"| {name} {quantize or 'as stored'} | {seconds:.1f} | {ratio} | {weights / seconds / 1e6:.0f} | {peak / 1e6:.0f} |",
+            f"| {name} {quantize or 'as stored'} | {seconds:.1f} | {ratio} | {rate:.0f} | {peak / 1e6:.0f} |",
             flush=True,
         )
 

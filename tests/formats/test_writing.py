@@ -138,6 +138,13 @@ def test_vision_folders_load_in_transformers(vision, tmp_path, name):
     assert_close(logits(tmp_path / "out"), expected)
 
 
+def test_the_template_that_we_write_keeps_the_system_prompt_in_transformers(tmp_path):
+    gemmule.convert(FIXTURE, tmp_path / "out", tuned=True)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(messages, tokenize=False)
+    assert text == "<bos><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n"
+
+
 def test_paligemma_from_sbs_to_a_folder_and_to_gguf(tmp_path):
     source = SBS / "tiny-paligemma2" / "sfp.sbs"
     gemmule.convert(source, tmp_path / "folder")

@@ -118,6 +118,18 @@ def test_exit_in_the_middle_of_a_generation_is_clean():
     assert "Piece" in run_python(code, FIXTURE)
 
 
+def test_exit_does_not_wait_for_a_daemon_threads_request():
+    code = """
+import sys, threading, time, gemmule
+model = gemmule.load(sys.argv[1], context=2_000_000)
+threading.Thread(target=lambda: model.logits([9] * 1_900_000, positions=[-1]), daemon=True).start()
+while not model._engine.scheduler.running:
+    time.sleep(0.01)
+print("leaving")
+"""
+    assert run_python(code, FIXTURE) == "leaving\n"
+
+
 def test_target_comes_from_the_environment(monkeypatch):
     assert choose_target() is runnable_targets()[0]
     monkeypatch.setenv("GEMMULE_TARGET", " Generic")

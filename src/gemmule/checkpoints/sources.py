@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gemmule.checkpoints import hf_text, lora, presets
-from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.checkpoint import Checkpoint, tuned_by_name
 from gemmule.checkpoints.choice import choose_mmproj, choose_weights
 from gemmule.checkpoints.files import Located, identify, reading
 from gemmule.checkpoints.gguf_model import read_model
@@ -60,6 +60,7 @@ def open_checkpoint(
     checkpoint = _read(found, presets.read_config(config) if config else None, tokenizer, mmproj, processor)
     checkpoint = replace(
         checkpoint,
+        tuned=tuned_by_name(Path(source).name) if checkpoint.tuned is None else checkpoint.tuned,
         places=(*checkpoint.places, *(place for place in places if isinstance(place, Path))),
         find_sentencepiece=partial(_find_sentencepiece, found, tokenizer),
     )

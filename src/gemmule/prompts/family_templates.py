@@ -3,26 +3,45 @@
 from gemmule.errors import PromptError
 from gemmule.tokenizer.base import Tokenizer
 
-# A system message that a template leaves out is put before the first user turn.
+# They are written into converted models too, so they must be whole without gemmule's reshaping of a chat.
+_TEXT = (
+    "{% macro text(turn) %}{% if turn.content is string %}{{ turn.content | trim }}{% else %}"
+    "{% for part in turn.content %}{{ part.text | trim if part.type == 'text' else IMAGE }}{% endfor %}"
+    "{% endif %}{% endmacro %}"
+)
+
+
+def _with_system_in_first_turn(turn: str) -> str:
+    return (
+        "{% set held = namespace(system='') %}{% for turn in messages %}"
+        "{% if turn.role == 'system' %}{% set held.system = held.system + text(turn) + '\\n\\n' %}"
+        f"{{% else %}}{turn}{{% endif %}}"
+        "{% if turn.role == 'user' %}{% set held.system = '' %}{% endif %}{% endfor %}"
+    )
+
+
+_GEMMA_TEXT, _LLAMA_TEXT = (_TEXT.replace("IMAGE", marker) for marker in ("'<start_of_image>'", "'<image>'"))
 GEMMA = (
-    "{{ bos_token }}{% for turn in messages if turn.role != 'system' %}"
-    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else 'user' }}\n{{ turn.content | trim }}<end_of_turn>\n"
-    "{% endfor %}<start_of_turn>model{{ '\\n' }}"
+    _GEMMA_TEXT
+    + "{{ bos_token }}"
+    + _with_system_in_first_turn(
+        "<start_of_turn>{{ 'model\\n' if turn.role == 'assistant' else 'user\\n' + held.system }}"
+        "{{ text(turn) }}<end_of_turn>{{ '\\n' }}"
+    )
+    + "{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}{% endif %}"
 )
-LLAMA3 = (
+LLAMA3 = _LLAMA_TEXT + (
     "{{ bos_token }}{% for turn in messages %}"
-    "<|start_header_id|>{{ turn.role }}<|end_header_id|>\n\n{{ turn.content | trim }}<|eot_id|>"
-    "{% endfor %}<|start_header_id|>assistant<|end_header_id|>{{ '\\n\\n' }}"
+    "<|start_header_id|>{{ turn.role }}<|end_header_id|>\n\n{{ text(turn) }}<|eot_id|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{{ '\\n\\n' }}{% endif %}"
 )
-CHATML = (
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
-    "{% endfor %}<|im_start|>assistant{{ '\\n' }}"
+CHATML = _LLAMA_TEXT + (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ text(turn) }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
-LLAMA2 = (
-    "{% for turn in messages if turn.role != 'system' %}"
-    "{% if turn.role == 'user' %}{{ bos_token }}[INST] {{ turn.content | trim }} [/INST]"
-    "{% else %}{{ ' ' + turn.content | trim }} {{ eos_token }}{% endif %}"
-    "{% endfor %}"
+LLAMA2 = _LLAMA_TEXT + _with_system_in_first_turn(
+    "{% if turn.role == 'user' %}{{ bos_token }}[INST] {{ held.system + text(turn) }} [/INST]"
+    "{% else %}{{ ' ' + text(turn) }} {{ eos_token }}{% endif %}"
 )
 
 

@@ -54,7 +54,7 @@ class Pool:
                 held.enter_context(self._turn)
             while len(self._members) < threads and not self._closed:
                 self._add_helper()
-            self._board[Board.THREADS] = threads
+            self._board[Board.THREADS] = 0 if self._closed else threads
             for member in self._members[1:threads]:
                 if not member.wake.is_set():
                     member.wake.set()
@@ -82,6 +82,7 @@ class Pool:
         if self.process != os.getpid():
             return
         self._closed = True
+        self._board[Board.THREADS] = 0  # or they would go on helping an engine that has not stopped yet
         for member in self._members:
             member.wake.set()
         for thread in self._helpers:

@@ -88,6 +88,13 @@ def test_verify(tiny, tmp_path):
     assert (other.returncode, other.stdout.split()[-1]) == (1, "MISMATCH")
 
 
+def test_verify_says_when_transformers_needs_a_converted_copy(tiny, tmp_path):
+    assert gemmule.verify(FIXTURE, max_tokens=1).reference == "transformers"
+    for path in (FIXTURE.with_name("sfp.sbs"), write_gguf(tmp_path / "m.gguf", tiny("gemma2-wide").reference)):
+        result = gemmule.verify(path, max_tokens=2)
+        assert result.ok and "on a copy" in result.reference
+
+
 def test_verify_without_its_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(gemmule.UnsupportedError, match=r'pip install "\.\[verify\]"'):

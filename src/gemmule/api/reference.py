@@ -1,15 +1,16 @@
-"""transformers, as the reference that `verify` compares with. It reads the files by itself."""
+"""transformers, as the reference that `verify` compares with."""
 
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.hf_config import read_spec
 from gemmule.checkpoints.hf_vision import PROCESSOR_FILES
+from gemmule.checkpoints.settings import Settings
 from gemmule.errors import UnsupportedError
 
 _PROCESSORS = {"paligemma": "Siglip", "gemma3": "Gemma3", "idefics3": "Idefics3"}
@@ -30,24 +31,13 @@ def import_reference() -> tuple[Any, Any]:
 
 class Reference:
     def __init__(self, checkpoint: Checkpoint, with_images: bool) -> None:
-        self._torch, self._transformers = torch, transformers = import_reference()
+        """Raises UnsupportedError for files that transformers cannot read, or reads only in part."""
+        self._torch, self._transformers = import_reference()
         self._checkpoint = checkpoint
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+        self._transformers.logging.set_verbosity_error()
+        self._transformers.logging.disable_progress_bar()
         try:
-            if checkpoint.format == "hf":
-                kind = (
-                    transformers.AutoModelForImageTextToText if checkpoint.images else transformers.AutoModelForCausalLM
-                )
-                self._model = kind.from_pretrained(checkpoint.path, use_safetensors=True, **options)
-            elif checkpoint.format != "gguf" or with_images or checkpoint.spec.two_way == "prefix":
-                raise ValueError("it reads folders, and GGUF for text models.")
-            else:
-                # An empty folder, so that no config.json or adapter that lies beside the file is picked up.
-                with tempfile.TemporaryDirectory() as folder:
-                    options["gguf_file"] = str(checkpoint.path.absolute())
-                    self._model = transformers.AutoModelForCausalLM.from_pretrained(Path(folder), **options)
+            self._model = self._load(with_images)
             if checkpoint.adapter:
                 import peft
 
@@ -57,6 +47,23 @@ class Reference:
                 f"transformers cannot load {checkpoint.path}: {str(error).partition(chr(10))[0]} "
                 "Compare with another file instead (--against)."
             ) from error
+
+    def _load(self, with_images: bool) -> Any:
+        checkpoint, transformers = self._checkpoint, self._transformers
+        options = {"dtype": self._torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+        if checkpoint.format == "hf":
+            kind = transformers.AutoModelForImageTextToText if checkpoint.images else transformers.AutoModelForCausalLM
+            return kind.from_pretrained(checkpoint.path, use_safetensors=True, **options)
+        if checkpoint.format != "gguf" or with_images or checkpoint.spec.two_way == "prefix":
+            raise ValueError("It reads folders, and GGUF for text models.")
+        # An empty folder, so that no config.json or adapter that lies beside the file is picked up.
+        with tempfile.TemporaryDirectory() as folder:
+            file = str(checkpoint.path.absolute())
+            config = transformers.AutoConfig.from_pretrained(folder, gguf_file=file)
+            theirs = read_spec(Settings(checkpoint.path, config.to_dict()), checkpoint.family, has_head=False)
+            if (theirs.layers, theirs.logit_cap) != (checkpoint.spec.layers, checkpoint.spec.logit_cap):
+                raise ValueError("It takes its own defaults for some of the file's keys.")
+            return transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file=file, **options)
 
     def run(
         self, tokens: Sequence[int], prompt_length: int, images: Sequence[Any], pan_and_scan: bool

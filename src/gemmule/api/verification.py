@@ -1,13 +1,17 @@
 """`gemmule.verify`: does a model compute what the reference computes?"""
 
 import math
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.api.conversion import convert
 from gemmule.api.footprint import check_formats
 from gemmule.api.images import open_image
 from gemmule.api.loading import load, thread_count
@@ -18,7 +22,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import merged, quantized
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
 from gemmule.engine.sampling import number, whole_number
-from gemmule.errors import OptionError
+from gemmule.errors import OptionError, UnsupportedError
 from gemmule.prompts.messages import image_list
 
 IMAGE_PROMPT = "describe this image"
@@ -82,11 +86,12 @@ def verify(
         ours = model._score(replace(read, tokens=tokens), None)
 
     if against is None:
-        checkpoint = _open(source, options)
         crops = any(model._reader.images.grid(picture).views > 1 for picture in pictures) and model.family == "gemma3"
-        theirs, their_features = Reference(checkpoint, bool(pictures)).run(tokens, len(ids), pictures, crops)
+        with _transformers(source, options, bool(pictures)) as (name, reference):
+            theirs, their_features = reference.run(tokens, len(ids), pictures, crops)
     else:
-        shared: dict[str, Any] = {name: options.get(name) for name in ("threads", "pan_and_scan")}
+        name = str(against)
+        shared: dict[str, Any] = {key: options.get(key) for key in ("threads", "pan_and_scan")}
         with load(against, precision="float32", **shared) as other:
             their_features, _ = other._reader.images.encode_all(other._reader.images.open(pictures))
             if (
@@ -113,7 +118,7 @@ def verify(
     difference = float(np.abs(ours - theirs).max())
     return Verification(
         ok=max(difference, image_difference or 0) <= atol and not differing,
-        reference="transformers" if against is None else str(against),
+        reference=name,
         positions=len(tokens),
         atol=atol,
         max_difference=difference,
@@ -130,6 +135,22 @@ def _open(source: PathLike, options: Mapping[str, Any]) -> Checkpoint:
     return open_checkpoint(
         source, config=options.get("config"), mmproj=options.get("mmproj"), adapter=options.get("lora")
     )
+
+
+@contextmanager
+def _transformers(source: PathLike, options: Mapping[str, Any], with_images: bool) -> Iterator[tuple[str, Reference]]:
+    """On the files themselves if it can, since only that checks how we read them."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            named = "transformers", Reference(_open(source, options), with_images)
+        except UnsupportedError:
+            files: dict[str, Any] = {name: options.get(name) for name in ("config", "mmproj", "lora", "tokenizer")}
+            convert(source, folder, format="hf", quantize="f32", **files)
+            named = (
+                "transformers, on a copy that gemmule converted",
+                Reference(open_checkpoint(Path(folder)), with_images),
+            )
+        yield named
 
 
 def _tensor_errors(source: PathLike, against: PathLike, options: Mapping[str, Any]) -> list[TensorError]:

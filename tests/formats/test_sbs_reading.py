@@ -142,10 +142,11 @@ def test_the_command_line_with_a_tokenizer_beside(tmp_path):
     shutil.copy(SBS / "tiny-gemma2" / "sfp-notoc.sbs", tmp_path / "tiny-it.sbs")
     shutil.copy(TOKENIZER, tmp_path / "tokenizer.spm")
     options = ("hello", "--json", "--max-tokens", 4)
-    chat = json.loads(run_cli("run", tmp_path, *options, "--config", SBS / "tiny-gemma2" / "hf").stdout)
+    chat = run_cli("run", tmp_path, *options, "--config", SBS / "tiny-gemma2" / "hf")
     base = run_cli("run", SBS / "tiny-gemma2" / "sfp.sbs", *options)
     model = gemmule.load(SBS / "tiny-gemma2" / "sfp.sbs")
-    assert chat["tokens"] == model.chat("hello", max_tokens=4).tokens
+    assert "instruction-tuned, by its name" in chat.stderr
+    assert json.loads(chat.stdout)["tokens"] == model.chat("hello", max_tokens=4).tokens
     assert json.loads(base.stdout)["tokens"] == model.generate("hello", max_tokens=4).tokens
     assert "is a base model" in base.stderr
     assert "--config" in run_cli("run", tmp_path, "hello").stderr

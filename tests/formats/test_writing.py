@@ -48,7 +48,7 @@ def assert_close(ours, theirs, atol=1e-3):
         ("gemma2/sfp-notoc.sbs", {"quantize": "sfp", "sbs_layout": "no-toc"}),
         ("paligemma2/sfp-notoc.sbs", {"quantize": "sfp", "sbs_layout": "no-toc"}),
         ("paligemma1/sfp-notoc.sbs", {"quantize": "sfp"}),
-        ("gemma1/sfp-2024.sbs", {"quantize": "sfp"}),
+        ("gemma1/sfp-2024.sbs", {"quantize": "sfp", "sbs_layout": "no-toc"}),
     ],
 )
 def test_our_sbs_is_gemma_cpps(tmp_path, name, options):

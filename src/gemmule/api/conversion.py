@@ -23,6 +23,7 @@ from gemmule.checkpoints.writers.output import Job, OutputFile, Written
 from gemmule.codecs.recoding import check_finite
 from gemmule.errors import OptionError, OutputError
 from gemmule.prompts.family_templates import family_template
+from gemmule.tokenizer.base import MissingTokenizer
 
 _TYPES = {"sbs": ("sfp", "bf16", "f32"), "gguf": ("q4_0", "q8_0", "bf16", "f32"), "hf": ("bf16", "f32")}
 _CSV_COLUMNS = ("source_name", "source_shape", "source_type", "output_name", "output_shape", "output_type", "scale")
@@ -61,11 +62,15 @@ def convert(
     if checkpoint.vision_fault:
         notices.warning("Leaving out the image encoder. %s", checkpoint.vision_fault)
     checkpoint = replace(merged(checkpoint, coder), tuned=checkpoint.tuned if tuned is None else tuned)
-    text = checkpoint.load_text()
-    if checkpoint.tuned and not text.template and text.tokenizer.size:
+    text, chats = checkpoint.load_text(), checkpoint.spec.two_way != "prefix"
+    if chats and checkpoint.tuned and not text.template and text.tokenizer.size:
         text = replace(text, template=family_template(checkpoint.family.name, text.tokenizer, str(source)))
-    if kind == "sbs" and checkpoint.tuned is None and checkpoint.spec.two_way != "prefix":
+    if kind == "sbs" and chats and checkpoint.tuned is None:
         notices.warning("%s has no chat template, so it is written as a base model. --tuned says otherwise.", source)
+    if (kind, sbs_layout, checkpoint.name) == ("sbs", None, "gemma"):
+        notices.warning("Today's gemma.cpp refuses Gemma 1. For an older build, use --sbs-layout no-toc.")
+    if kind == "hf" and isinstance(text.tokenizer, MissingTokenizer):
+        notices.warning("%s", text.tokenizer.message)
 
     files = _plan(kind, Job(checkpoint, text, out, quantize, coder), sbs_layout)
     command = _command(kind, out, files, checkpoint, config or _config_of(checkpoint))

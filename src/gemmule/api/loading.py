@@ -95,7 +95,9 @@ def _with_choices(checkpoint: Checkpoint, tuned: bool | None, pan_and_scan: bool
         images = replace(images, pan_and_scan=pan_and_scan)
     elif pan_and_scan:
         raise OptionError(f"pan_and_scan is for Gemma 3's images, which {checkpoint.path} does not take. Leave it out.")
-    return replace(checkpoint, tuned=checkpoint.tuned if tuned is None else tuned, images=images)
+    if tuned is not None:
+        checkpoint = replace(checkpoint, tuned=tuned, tuned_is_guess=False)
+    return replace(checkpoint, images=images)
 
 
 def thread_count(threads: int | None) -> int:

@@ -48,7 +48,7 @@ class Model:
         self.vocabulary_size = spec.vocabulary_size
         self.takes_images = spec.vision is not None
         self.tuned = checkpoint.tuned  # None: neither the files nor the caller said
-        self._tuned_is_guess = checkpoint.tuned is None and spec.two_way != "prefix"
+        self._tuned_is_guess = (checkpoint.tuned_is_guess or self.tuned is None) and spec.two_way != "prefix"
         self._text, self._engine, self._exp = text, engine, exp
 
         cure = "name its mmproj file with --mmproj (mmproj= in Python)" if checkpoint.format == "gguf" else "use that"
@@ -241,9 +241,9 @@ class Model:
         if is_reply and self._tuned_is_guess:
             self._tuned_is_guess = False
             notices.warning(
-                "%s has no chat template, so it is probably a base model, which continues text (--raw) better than it "
-                "chats. Using its family's template; --tuned or --base settles the guess.",
+                "%s has no chat template, and is probably %s. Using its family's; --tuned or --base settles the guess.",
                 self.name,
+                "instruction-tuned, by its name" if self.tuned else "a base model, which does better with --raw",
             )
         tokenizer = self._text.tokenizer
         # A hidden token gives no text that a stop string could match.

@@ -29,6 +29,7 @@ class Checkpoint:
     tuned: bool | None  # None: the files do not say
     images: ImageSetup | None = None
     vision_fault: str | None = None  # why an image encoder that text can do without was left out
+    tuned_is_guess: bool = False  # `tuned` comes from a file's name, or is None
     adapter: Path | None = None
     places: tuple[Path, ...] = ()  # the files and folders that it was read from
     find_sentencepiece: Callable[[], Path | None] = lambda: None  # for writers, when its tokenizer is not that

@@ -58,7 +58,7 @@ def read_model(file: WeightFile, found: Located, tokenizer: Path | None, mmproj:
     if family is LLAMA:
         tensors |= reordered_heads(spec, tensors, interleave=False)
     names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
-    tuned = True if metadata.has("tokenizer.chat_template") else tuned_by_name(path.name, *names)
+    tuned = True if metadata.has("tokenizer.chat_template") else tuned_by_name(*names)
     text = Checkpoint(path, "gguf", family, spec, tensors, lambda: read_text_setup(metadata, family, tokenizer), tuned)
     text = replace(text, places=tuple(part.file.path for part in parts))
     if mmproj:

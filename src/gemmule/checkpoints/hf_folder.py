@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from gemmule.checkpoints import hf_config, hf_names, hf_text, hf_vision
-from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, tuned_by_name
+from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors
 from gemmule.checkpoints.families import with_images
 from gemmule.checkpoints.files import WeightFile, damaged, identify
 from gemmule.checkpoints.hf_names import stored_name
@@ -47,7 +47,7 @@ def read_folder(
         return claim_tensors(weights.path, spec.weight_shapes(), stored, lambda name: stored_name(name, spec, family))
 
     load_text = partial(hf_text.read_text_setup, folder, config, family, tokenizer)
-    tuned = True if hf_text.read_template(folder) else tuned_by_name(folder.absolute().name)
+    tuned = True if hf_text.read_template(folder) else None
     text = Checkpoint(folder, "hf", family, spec, claim(spec, stored), load_text, tuned, places=(weights.path, folder))
     if style is None:
         return text

@@ -60,11 +60,12 @@ def open_checkpoint(
     checkpoint = _read(found, presets.read_config(config) if config else None, tokenizer, mmproj, processor)
     checkpoint = replace(
         checkpoint,
-        tuned=tuned_by_name(Path(source).name) if checkpoint.tuned is None else checkpoint.tuned,
         places=(*checkpoint.places, *(place for place in places if isinstance(place, Path))),
         find_sentencepiece=partial(_find_sentencepiece, found, tokenizer),
     )
     checkpoint = ollama.with_parameters(checkpoint) if ollama else checkpoint
+    if checkpoint.tuned is None:
+        checkpoint = replace(checkpoint, tuned=tuned_by_name(Path(source).name, found.path.name), tuned_is_guess=True)
     return fine_tune.apply(checkpoint) if fine_tune else checkpoint
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gemmule.checkpoints import hf_config, hf_text, hf_vision
-from gemmule.checkpoints.checkpoint import Checkpoint, text_setup, tuned_by_name
+from gemmule.checkpoints.checkpoint import Checkpoint, text_setup
 from gemmule.checkpoints.families import GEMMA, Family, with_images
 from gemmule.checkpoints.files import WeightFile, damaged
 from gemmule.checkpoints.presets import PRESETS, preset
@@ -29,7 +29,7 @@ _RAW_ORDER = ("att_ein", "qkv_ein", "gating_ein", "linear_w", "pre_att_ns", "pre
 
 def read_sbs(file: WeightFile, config: Settings | None, tokenizer: Path | None) -> Checkpoint:
     directory = read_directory(file)
-    stored, tuned = stored_tensors(file, directory), tuned_by_name(file.path.name)
+    stored, tuned = stored_tensors(file, directory), None
     if "config" in directory:
         record = read_records(file, "config", directory["config"], ModelRecord)[0]
         config, tuned = config or sbs_config.to_settings(file.path, record), sbs_config.is_tuned(record)
@@ -61,9 +61,7 @@ def read_raw(file: WeightFile, config: Settings | None, tokenizer: Path | None) 
                 stored = {
                     name: Stored(file, name, "f32", at, sizes[name]) for name, at in zip(names, starts, strict=False)
                 }
-                return replace(
-                    _checkpoint(file, stored, candidate, tuned_by_name(file.path.name), tokenizer, None), format="raw"
-                )
+                return replace(_checkpoint(file, stored, candidate, None, tokenizer, None), format="raw")
     return None
 
 

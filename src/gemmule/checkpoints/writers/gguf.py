@@ -23,7 +23,6 @@ from gemmule.spec import VISION
 from gemmule.tokenizer.huggingface import HuggingFaceTokenizer
 from gemmule.tokenizer.sentencepiece_proto import PieceType, read_pieces
 
-TYPES = ("q4_0", "q8_0", "bf16", "f32")
 ALIGNMENT = 32
 
 

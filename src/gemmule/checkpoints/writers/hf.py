@@ -16,8 +16,6 @@ from gemmule.spec import VISION, Activation, RopeSpec
 from gemmule.tokenizer.huggingface import HuggingFaceTokenizer
 from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 
-TYPES = ("bf16", "f32")
-
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _ACTIVATIONS: dict[Activation, str] = {"gelu_tanh": "gelu_pytorch_tanh", "gelu": "gelu", "silu": "silu"}
 _CLASSES = {"paligemma": "PaliGemma", "gemma3": "Gemma3", "idefics3": "Idefics3"}

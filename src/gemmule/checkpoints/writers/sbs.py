@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmule.checkpoints import hf_vision
-from gemmule.checkpoints.families import GEMMA, IMAGE_DEFAULTS
+from gemmule.checkpoints.families import IMAGE_DEFAULTS
 from gemmule.checkpoints.sbs import config, container, records
 from gemmule.checkpoints.sbs.layout import PREFIXES, SCALED, TYPE_NUMBERS, Blob, blobs_of
 from gemmule.checkpoints.writers.output import Job, OutputFile, Written
@@ -17,7 +17,6 @@ from gemmule.codecs.tensor import Origin, Tensor
 from gemmule.tokenizer.sentencepiece_proto import read_pieces
 
 TYPES = ("sfp", "bf16", "f32")  # narrowest first
-LAYOUTS = ("current", "no-toc")
 
 
 def plan_sbs(job: Job, layout: str | None) -> list[OutputFile]:
@@ -30,7 +29,7 @@ def plan_sbs(job: Job, layout: str | None) -> list[OutputFile]:
     job.require_same(".sbs", hf_vision.describe(config.to_settings(job.out, record), checkpoint.family), ["context"])
 
     tensors = [_written(job, blob) for blob in blobs_of(checkpoint.spec)]
-    if (layout or ("no-toc" if checkpoint.family is GEMMA else "current")) == "no-toc":
+    if (layout or ("no-toc" if checkpoint.name == "paligemma" else "current")) == "no-toc":
         return [_without_toc(job, tensors), OutputFile(job.out.with_suffix(".spm"), [tokenizer], "tokenizer")]
     narrowest = min((each.tensor.format.name for each in tensors), key=TYPES.index)
     metadata = {

@@ -17,7 +17,7 @@ SIZE = 3001
 
 def sampler(prompt=(), **options):
     return Sampler(
-        Sampling.resolve(options, {"seed": 0}, SIZE), prompt, Exponentials(Compiler.from_environment(), 1, SIZE)
+        Sampling.resolve(options, {"seed": 0}, SIZE), prompt, Exponentials(Compiler.from_environment(), SIZE)
     )
 
 

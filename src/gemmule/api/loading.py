@@ -85,7 +85,7 @@ def load(
         Sampling.resolve({}, text.sampling, spec.vocabulary_size)
     except OptionError as error:
         raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
-    exp = Exponentials(compiler, threads, spec.vocabulary_size)
+    exp = Exponentials(compiler, spec.vocabulary_size)
     return Model(name, checkpoint, text, Engine(backend, capacity), exp, capacity.context)
 
 

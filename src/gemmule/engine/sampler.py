@@ -15,7 +15,7 @@ from gemmule.errors import ModelFileError, OptionError
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
-Exp = Callable[[Floats], Floats]
+Exp = Callable[[Floats, float, float], Floats]  # (logits, top, slope) -> exp((logits - top) · slope)
 
 FOLD = 64
 BLOCK = 1024
@@ -31,7 +31,7 @@ class TokenLogprob:
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], exp: Exp = np.exp) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], exp: Exp) -> None:
         """`exp` is a backend's faster way with whole vocabularies."""
         self._options, self._exp = sampling, exp
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
@@ -82,10 +82,8 @@ class Sampler:
     def _draw(self, logits: Floats, best: int) -> int:
         """Draw from all candidates, and again from the likelier ones for as long as the draw falls outside the cut."""
         options = self._options
-        weights = logits - logits[best]
-        if options.temperature != 1:
-            weights *= np.float32(1 / options.temperature)
-        weights = self._exp(weights) if len(weights) > BLOCK else np.exp(weights)
+        exp = self._exp if len(logits) > BLOCK else _numpy_exp
+        weights = exp(logits, float(logits[best]), 1 / options.temperature)
         ids: Ids | None = None
         ends = _block_ends(weights)
         nucleus = options.top_p * ends[-1]
@@ -99,6 +97,10 @@ class Sampler:
             ends = _block_ends(weights)
             if weight >= options.min_p and ends[-1] < nucleus:
                 return token
+
+
+def _numpy_exp(logits: Floats, top: float, slope: float) -> Floats:
+    return np.exp((logits - np.float32(top)) * np.float32(slope))
 
 
 def require_finite(largest_logit: float) -> None:

@@ -13,12 +13,15 @@ from gemmule.backends.cpu.plan import Call, Plan
 class Exponentials:
     """For one thread at a time. A result is valid until the next call."""
 
-    def __init__(self, compiler: Compiler, threads: int, most: int) -> None:
+    def __init__(self, compiler: Compiler, most: int) -> None:
         self._values, self._count = np.zeros(padded(most), np.float32), np.zeros(1, np.int64)
-        self._plan = Plan(compiler, threads, [Call(Kernel.of(rows.exponentiate), (self._values, self._count))])
+        self._slope = np.zeros(1, np.float32)
+        # On one thread: the sampler reads the result next, from this core's cache.
+        self._plan = Plan(compiler, 1, [Call(Kernel.of(rows.exponentiate), (self._values, self._slope, self._count))])
 
-    def __call__(self, exponents: NDArray[np.float32]) -> NDArray[np.float32]:
-        values = self._values[: len(exponents)]
-        values[:], self._count[0] = exponents, len(exponents)
+    def __call__(self, logits: NDArray[np.float32], top: float, slope: float) -> NDArray[np.float32]:
+        """exp((logits - top) · slope)."""
+        values = np.subtract(logits, np.float32(top), out=self._values[: len(logits)])
+        self._slope[0], self._count[0] = slope, len(logits)
         self._plan.run()
         return values

@@ -111,8 +111,9 @@ def soft_cap(worker: Worker, x: Floats, tokens: Count, stride: Int, cap: Float) 
         x.store(index, maths.soft_cap(worker.target, x.load(index, worker.target.lanes), cap))
 
 
-def exponentiate(worker: Worker, x: Floats, count: Count) -> None:
-    """In place. Minus infinity gives exactly zero."""
+def exponentiate(worker: Worker, x: Floats, slope: Floats, count: Count) -> None:
+    """exp(x · slope), in place. Minus infinity gives exactly zero."""
+    factor = slope.load()
     with _elements(worker, count) as index:
-        exponents = x.load(index, worker.target.lanes)
+        exponents = x.load(index, worker.target.lanes) * factor
         x.store(index, select(exponents < -maths.EXP_RANGE, 0.0, maths.exp(worker.target, exponents)))

@@ -62,9 +62,11 @@ def test_neighbours_and_preemption(load):
     scheduler, preemptions = cramped._engine.scheduler, []
     preempt = scheduler._preempt_newest
     scheduler._preempt_newest = lambda: preemptions.append(preempt())
+    # Submitted together, they always crowd each other. Threads arrive in any order, and may not.
+    assert [completion.logprobs for completion in cramped.generate_many(prompts, **SAMPLED)] == alone
+    assert preemptions
     with ThreadPoolExecutor(12) as threads:
         assert list(threads.map(lambda prompt: cramped.generate(prompt, **SAMPLED).logprobs, prompts)) == alone
-    assert preemptions
     assert live_pages(cramped) == [0, 0]
 
 

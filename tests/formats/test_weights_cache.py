@@ -67,6 +67,26 @@ def test_it_never_replaces_a_model_and_may_be_unwritable(tmp_path, caplog):
     assert "Going on without it" in caplog.text
 
 
+def test_no_other_file_is_written_over(tmp_path, monkeypatch):
+    monkeypatch.setattr("gemmule.checkpoints.weights_cache.VERSION", 2)
+    logits(FIXTURE, tmp_path / "later")
+    monkeypatch.undo()
+    (tmp_path / "notes").write_text("My only copy.")
+    (tmp_path / "zeros").write_bytes(bytes(100))
+    for name, cause in {"later": "a later gemmule", "notes": "Name a new file", "zeros": "Name a new file"}.items():
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(gemmule.GemmuleError, match=cause):
+            logits(FIXTURE, tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+def test_a_guess_about_tuning_stays_a_guess(tmp_path, caplog):
+    source = copy_of(FIXTURE, tmp_path / "gemma-it")
+    for _ in range(2):
+        gemmule.load(source, weights_cache=tmp_path / "cache").chat("hi", max_tokens=1)
+    assert caplog.text.count("by its name") == 2
+
+
 def test_a_cache_of_version_1_opens():
     model = gemmule.load(DATA / "weights-cache-v1")
     assert np.array_equal(model.logits("hello <end_of_turn>"), logits(FIXTURE, None))

@@ -8,8 +8,7 @@ from typing import Any
 from gemmule.api import notices
 from gemmule.checkpoints import weights_cache
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.checkpoints.files import WeightFile, identify
-from gemmule.checkpoints.hf_text import SETTINGS_FILES, TOKENIZER_FILES
+from gemmule.checkpoints.files import WeightFile
 from gemmule.errors import GemmuleError, ModelFileError, OptionError
 
 
@@ -18,12 +17,13 @@ def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Ch
     recipe = {name: None if value is None else os.fspath(value) for name, value in options.items()}
     fault = None
     if path.exists():
-        _refuse_other_files(file := WeightFile.open(path))
+        if not weights_cache.is_cache(file := WeightFile.open(path)):
+            raise OptionError(f"weights_cache={path} exists and is no weights cache. Name a new file.")
         try:
             index = weights_cache.read_index(file)
             if (fault := _staleness(index, recipe, path)) is None:
                 return weights_cache.read_cache(file, index, check=True)
-        except GemmuleError:
+        except ModelFileError:
             fault = "is damaged"
     try:
         checkpoint = build()
@@ -31,8 +31,6 @@ def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Ch
         if fault is None:
             raise
         raise ModelFileError(f"The weights cache {path} {fault}, and cannot be rebuilt. {error}") from error
-    if _is_source_file(path, checkpoint):
-        raise OptionError(f"weights_cache={path} is one of the model's own files. Name a new file.")
     if fault:
         notices.warning("Rebuilding the weights cache %s, which %s.", path, fault)
     try:
@@ -43,25 +41,6 @@ def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Ch
         return checkpoint
     file = WeightFile.open(path)
     return weights_cache.read_cache(file, weights_cache.read_index(file), check=False)
-
-
-def _is_source_file(path: Path, checkpoint: Checkpoint) -> bool:
-    places = {place.resolve() for place in checkpoint.places}
-    return path.resolve() in places or (
-        path.parent.resolve() in places and path.name in (*TOKENIZER_FILES, *SETTINGS_FILES)
-    )
-
-
-def _refuse_other_files(file: WeightFile) -> None:
-    """A cache may be damaged past recognition, but a model or a config is never written over."""
-    try:
-        kind = identify(file)
-    except GemmuleError:
-        return
-    if kind != "cache":
-        raise OptionError(
-            f"weights_cache={file.path} is an existing {kind} file, and would be replaced. Name a new file."
-        )
 
 
 def _staleness(index: Mapping[str, Any], recipe: Mapping[str, str | None], path: Path) -> str | None:

@@ -51,6 +51,7 @@ def write_cache(path: Path, checkpoint: Checkpoint, recipe: Mapping[str, Any]) -
         "stamp": stamp(places, path),
         "family": checkpoint.family.name,
         "tuned": checkpoint.tuned,
+        "tuned_is_guess": checkpoint.tuned_is_guess,
         "vision_fault": checkpoint.vision_fault,
         "spec": dataclasses.asdict(checkpoint.spec),
         "images": checkpoint.images and dataclasses.asdict(checkpoint.images),
@@ -83,13 +84,24 @@ def _write_tensor(file: BinaryIO, tensor: Tensor) -> dict[str, Any]:
     return described | {"start": start, "checksum": checksum}
 
 
+def is_cache(file: WeightFile) -> bool:
+    """Whole or damaged: either end may tell. An empty file has nothing to lose."""
+    return CACHE_MAGIC.startswith(file.head(len(CACHE_MAGIC))) or _encoded_index(file) is not None
+
+
+def _encoded_index(file: WeightFile) -> bytes | None:
+    if (end := file.size - _TRAILER.size) < 0:
+        return None
+    size, checksum = _TRAILER.unpack(file.read(end, _TRAILER.size).tobytes())
+    if not 0 < size <= min(MAX_TEXT_FILE_BYTES, end):
+        return None
+    encoded = file.read(end - size, size).tobytes()
+    return encoded if zlib.crc32(encoded) == checksum else None
+
+
 def read_index(file: WeightFile) -> dict[str, Any]:
-    file.require(len(CACHE_MAGIC) + _TRAILER.size, "the index")
-    size, checksum = _TRAILER.unpack(file.read(file.size - _TRAILER.size, _TRAILER.size).tobytes())
-    if file.head(len(CACHE_MAGIC)) != CACHE_MAGIC or size > min(MAX_TEXT_FILE_BYTES, file.size - _TRAILER.size):
+    if file.head(len(CACHE_MAGIC)) != CACHE_MAGIC or (encoded := _encoded_index(file)) is None:
         raise damaged(file.path, "it does not start and end as a weights cache does")
-    if zlib.crc32(encoded := file.read(file.size - _TRAILER.size - size, size).tobytes()) != checksum:
-        raise damaged(file.path, "its index fails its checksum")
     if (index := parse_json_object(file.path, encoded)).get("version") != VERSION:
         raise UnsupportedError(f"{file.path} was written by a later gemmule. Upgrade, or load the model's source.")
     return index
@@ -120,8 +132,8 @@ def read_cache(file: WeightFile, index: Mapping[str, Any], check: bool) -> Check
         tokenizer = _tokenizer(text["tokenizer"], model, file.path)
         return TextSetup(**text | {"tokenizer": tokenizer, "end_tokens": frozenset(text["end_tokens"])})
 
-    family, fault = FAMILIES[index["family"]], index["vision_fault"]
-    return Checkpoint(file.path, "cache", family, spec, tensors, load_text, index["tuned"], images, fault)
+    family, fault, guess = FAMILIES[index["family"]], index["vision_fault"], index.get("tuned_is_guess", False)
+    return Checkpoint(file.path, "cache", family, spec, tensors, load_text, index["tuned"], images, fault, guess)
 
 
 def _checksum(tensor: Tensor) -> int:

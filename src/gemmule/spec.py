@@ -11,6 +11,10 @@ VISION = "vision."  # starts the name of every weight of the image encoder
 LORA_DOWN, LORA_UP = ".lora_down", ".lora_up"
 
 
+def is_table(weight: str) -> bool:
+    return weight.endswith(("embedding", "positions"))
+
+
 @dataclass(frozen=True)
 class RopeSpec:
     """Rotary positions. Dimension i of a head turns with dimension i + head_size / 2."""
@@ -163,6 +167,11 @@ class ModelSpec:
         if self.two_way == "images" and self.vision:
             return min(context, self.vision.tokens)
         return context if self.two_way else 0
+
+    @property
+    def ropes(self) -> dict[bool, RopeSpec]:
+        """By whether the layers slide, which is as much as file formats tell apart."""
+        return {bool(layer.attention.window): layer.attention.rope for layer in self.layers}
 
     @property
     def windows(self) -> tuple[int | None, ...]:

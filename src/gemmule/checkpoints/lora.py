@@ -16,7 +16,7 @@ from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
 from gemmule.errors import ModelFileError
-from gemmule.spec import LORA_DOWN, LORA_UP
+from gemmule.spec import LORA_DOWN, LORA_UP, is_table
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -106,8 +106,7 @@ class Adapter:
         if "A" not in parts or "B" not in parts or not all(parts["A"].shape):
             raise damaged(self.file.path, f"{module} lacks one of its two factors")
         down, up, rank = parts["A"], parts["B"], parts["A"].shape[0]
-        is_table = name.endswith(("embedding", "positions"))
-        inputs, outputs = (shape[0], shape[-1]) if is_table else (shape[-1], shape[0])
+        inputs, outputs = (shape[0], shape[-1]) if is_table(name) else (shape[-1], shape[0])
         if len(shape) != 2 or down.shape != (rank, inputs) or up.shape != (outputs, rank):
             sizes = f"{list(up.shape)} and {list(down.shape)}"
             raise self._foreign(base, f"the factors of {module} have shapes {sizes}, for a weight of {list(shape)}")
@@ -116,7 +115,7 @@ class Adapter:
         def scaled(tensor: Tensor) -> Tensor:
             return Tensor.computed(tensor.shape, lambda: tensor.values() * scale, tensor.origin)
 
-        update = {name + LORA_DOWN: down.transposed() if is_table else down, name + LORA_UP: scaled(up)}
+        update = {name + LORA_DOWN: down.transposed() if is_table(name) else down, name + LORA_UP: scaled(up)}
         if bias := parts.get("B.bias"):
             if bias.shape != (outputs,):
                 raise damaged(self.file.path, f"the bias of {module} has shape {list(bias.shape)}")

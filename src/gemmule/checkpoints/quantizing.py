@@ -11,7 +11,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
-from gemmule.spec import LORA_DOWN, LORA_UP, VISION
+from gemmule.spec import LORA_DOWN, LORA_UP, VISION, is_table
 
 QUANTIZATIONS = ("q4_0", "q8_0", "sfp", "bf16", "f32")
 
@@ -64,9 +64,7 @@ def merged(checkpoint: Checkpoint, recoder: Recoder) -> Checkpoint:
     tensors = {name: tensor for name, tensor in stored.items() if LORA_DOWN not in name and LORA_UP not in name}
     for name in list(tensors):
         if down := stored.get(name + LORA_DOWN):
-            tensors[name] = _sum(
-                tensors[name], down, stored[name + LORA_UP], name.endswith(("embedding", "positions")), recoder
-            )
+            tensors[name] = _sum(tensors[name], down, stored[name + LORA_UP], is_table(name), recoder)
         if extra := stored.get(f"{name}{LORA_UP}.bias"):
             tensors[f"{name}.bias"] = _vector_sum(extra, tensors.get(f"{name}.bias"))
     if tensors.get("head") is tensors["embedding"]:
@@ -78,9 +76,9 @@ def _vector_sum(vector: Tensor, other: Tensor | None) -> Tensor:
     return Tensor.computed(vector.shape, lambda: vector.values() + other.values(), other.origin) if other else vector
 
 
-def _sum(base: Tensor, down: Tensor, up: Tensor, is_table: bool, recoder: Recoder) -> Tensor:
+def _sum(base: Tensor, down: Tensor, up: Tensor, as_table: bool, recoder: Recoder) -> Tensor:
     def rows(start: int, stop: int) -> NDArray[np.uint8]:
-        left, right = (down, up.transposed()) if is_table else (up, down)
+        left, right = (down, up.transposed()) if as_table else (up, down)
         total = left.part(start, stop).values() @ right.values()
         total += recoder.floats(base, start, stop)
         return total.view(np.uint8)

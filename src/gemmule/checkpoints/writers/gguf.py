@@ -67,8 +67,7 @@ def _in_final_types(job: Job, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
 def _model_keys(job: Job) -> dict[str, Any]:
     spec, family = job.checkpoint.spec, job.checkpoint.family
     attention, windows = spec.layers[0].attention, [layer.attention.window for layer in spec.layers]
-    ropes = {bool(layer.attention.window): layer.attention.rope for layer in spec.layers}
-    rope = ropes.get(False, attention.rope)
+    rope = spec.ropes.get(False, attention.rope)
     keys: dict[str, Any] = {
         "context_length": spec.context,
         "embedding_length": spec.hidden_size,
@@ -90,7 +89,7 @@ def _model_keys(job: Job) -> dict[str, Any]:
             "final_logit_softcapping": spec.logit_cap or 0.0,
         }
         keys |= (
-            {"rope.freq_base_swa": ropes.get(True, rope).base}
+            {"rope.freq_base_swa": spec.ropes.get(True, rope).base}
             if family is GEMMA3
             else {"attn_logit_softcapping": attention.soft_cap or 0.0}
         )

@@ -95,7 +95,6 @@ def _config(job: Job) -> dict[str, Any]:
         spec.layers[0].attention,
         [each.attention.window for each in spec.layers],
     )
-    ropes = {bool(each.attention.window): each.attention.rope for each in spec.layers}
     shared = {"tie_word_embeddings": spec.tied_head, "bos_token_id": job.text.bos, "eos_token_id": job.text.eos}
     text = shared | {
         "architectures": [f"{family.name.capitalize()}ForCausalLM"],
@@ -111,7 +110,7 @@ def _config(job: Job) -> dict[str, Any]:
         "rms_norm_eps": float(f"{spec.norm_epsilon:.7g}"),
         "attention_bias": attention.bias,
         "hidden_activation" if family in (GEMMA2, GEMMA3) else "hidden_act": _ACTIVATIONS[layer.activation],
-        **_rope(ropes.get(False, attention.rope)),
+        **_rope(spec.ropes.get(False, attention.rope)),
     }
     text |= {"mlp_bias": layer.mlp_bias} if family is LLAMA else {}
     if family in (GEMMA2, GEMMA3):
@@ -122,7 +121,7 @@ def _config(job: Job) -> dict[str, Any]:
             "attn_logit_softcapping": attention.soft_cap,
             "final_logit_softcapping": spec.logit_cap,
         }
-    text |= {"rope_local_base_freq": ropes.get(True, attention.rope).base} if family is GEMMA3 else {}
+    text |= {"rope_local_base_freq": spec.ropes.get(True, attention.rope).base} if family is GEMMA3 else {}
     if not (spec.vision and checkpoint.images):
         return text
 

@@ -53,3 +53,10 @@ def paligemma(vision):
 
     with gemmule.load(vision("paligemma2").folder) as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def decoder(tmp_path_factory):
+    from helpers.masks import write_mask_decoder
+
+    return write_mask_decoder(tmp_path_factory.mktemp("masks") / "vae-oid.npz")

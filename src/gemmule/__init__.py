@@ -9,7 +9,7 @@ from gemmule.api.images import ImageFeatures, open_image
 from gemmule.api.inspection import ModelInfo, inspect
 from gemmule.api.loading import load
 from gemmule.api.model import Model
-from gemmule.api.results import Completion, Piece
+from gemmule.api.results import Completion, Piece, Status
 from gemmule.api.stream import Stream
 from gemmule.api.verification import Verification, verify
 from gemmule.engine.sampler import TokenLogprob
@@ -50,6 +50,7 @@ __all__ = [
     "Piece",
     "PromptError",
     "StateError",
+    "Status",
     "Stream",
     "TokenLogprob",
     "UnsupportedError",

@@ -81,9 +81,7 @@ def test_what_a_text_model_cannot_do_is_refused(model):
     for call in (
         lambda: model.generate("a", images=[b"x"]),
         lambda: model.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]),
-        lambda: model.chat("a", tools=[{}]),
         lambda: model.chat("a", thinking=True),
-        lambda: model.chat("a", json_schema={}),
     ):
         with pytest.raises(gemmule.UnsupportedError):
             call()

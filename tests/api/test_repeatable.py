@@ -59,12 +59,9 @@ def test_neighbours_and_preemption(load):
     assert [completion.logprobs for completion in load().generate_many(prompts, **SAMPLED)] == alone
 
     cramped = load(context=420, step_tokens=64, step_outputs=8, pages=lambda pool: peak_pages(420, pool.window, 64))
-    scheduler, preemptions = cramped._engine.scheduler, []
-    preempt = scheduler._preempt_newest
-    scheduler._preempt_newest = lambda: preemptions.append(preempt())
     # Submitted together, they always crowd each other. Threads arrive in any order, and may not.
     assert [completion.logprobs for completion in cramped.generate_many(prompts, **SAMPLED)] == alone
-    assert preemptions
+    assert cramped.status().preemptions
     with ThreadPoolExecutor(12) as threads:
         assert list(threads.map(lambda prompt: cramped.generate(prompt, **SAMPLED).logprobs, prompts)) == alone
     assert live_pages(cramped) == [0, 0]

@@ -4,9 +4,8 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from helpers import copy_of, scripted
-from helpers.vision import picture
+from helpers.masks import CAT, CAT_BOX, IMAGE, MASK
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,41 +16,9 @@ import gemmule
 from gemmule.cli import app
 from gemmule.prompts.geometry import find_objects
 
-CAT, CAT_BOX = "<loc0341><loc0000><loc1023><loc0682>", (0, 40, 200, 120)
-CODES = list(range(5, 128, 8))
-MASK = "".join(f"<seg{code:03}>" for code in CODES)
-IMAGE = picture(300, 120)
-
 
 def saying(model, text):
     return scripted(model, [*model.tokenize(text)[1:], 1])
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        wide = [nn.Conv2d(128, 128, size, padding=size // 2) for size in (3, 3, 1)]
-        self.net = nn.Sequential(wide[0], nn.ReLU(), wide[1], nn.ReLU(), wide[2])
-
-    def forward(self, x):
-        return x + self.net(x)
-
-
-@pytest.fixture(scope="module")
-def decoder(tmp_path_factory):
-    """The path of random weights in the layout of vae-oid.npz, and PyTorch's logits for CODES."""
-    torch.manual_seed(0)
-    layers = [nn.Conv2d(512, 128, 1), nn.ReLU(), Residual(), Residual()]
-    for inputs, outputs in [(128, 128), (128, 64), (64, 32), (32, 16)]:
-        layers += [nn.ConvTranspose2d(inputs, outputs, 4, 2, 1), nn.ReLU()]
-    network, codebook = nn.Sequential(*layers, nn.Conv2d(16, 1, 1)), torch.randn(128, 512) * 30
-    with torch.no_grad():
-        grid = codebook[CODES].reshape(1, 4, 4, 512).permute(0, 3, 1, 2)
-        network[-1].bias -= network(grid).mean()
-        logits = network(grid)
-    arrays = {f"decoder.{name}": value.numpy() for name, value in network.state_dict().items()}
-    np.savez(path := tmp_path_factory.mktemp("masks") / "vae-oid.npz", **arrays, **{"_vq_vae._embedding": codebook})
-    return path, logits
 
 
 def test_boxes_on_an_image_that_is_not_square(paligemma):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from gemmule.checkpoints.mask_weights import read_mask_weights
 from gemmule.errors import OptionError
 from gemmule.prompts.geometry import Box, find_objects
 from gemmule.prompts.masks import MaskDecoder
+
+# The tokens suffice for some 40 masks or 150 boxes.
+GEOMETRY_SAMPLING: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "max_tokens": 1024}
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,21 @@ class Detections(list[Detection]):
     def __init__(self, detections: Iterable[Detection], text: str, size: tuple[int, int]) -> None:
         super().__init__(detections)
         self.text, self.size = text, size
+
+    def as_json(self) -> dict[str, Any]:
+        described = [
+            {"label": each.label, "box": [round(value, 2) for value in each.box], "mask": _run_lengths(each.mask)}
+            for each in self
+        ]
+        return {"width": self.size[0], "height": self.size[1], "detections": described, "text": self.text}
+
+
+def _run_lengths(mask: NDArray[np.bool_] | None) -> dict[str, Any] | None:
+    """COCO's uncompressed form: runs down the columns, starting with one of zeros."""
+    if mask is None:
+        return None
+    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}
 
 
 def task_prompt(task: str, labels: str | Sequence[str]) -> str:

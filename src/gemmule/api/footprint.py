@@ -1,5 +1,6 @@
 """The memory that a model needs, known before anything is loaded."""
 
+import re
 from dataclasses import dataclass
 
 from gemmule.api import notices
@@ -9,6 +10,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import QUANTIZATIONS, chosen_formats
 from gemmule.engine.capacity import CacheShape
 from gemmule.errors import OptionError, OutOfMemoryError
+from gemmule.machine import available_memory
 from gemmule.spec import VISION
 from gemmule.step import Capacity
 
@@ -23,6 +25,16 @@ def check_formats(quantize: str | None, precision: str) -> str | None:
     if quantize is not None and str(quantize).lower() not in QUANTIZATIONS:
         raise OptionError(f"quantize={quantize!r} is not supported. Use one of: {', '.join(QUANTIZATIONS)}.")
     return quantize and quantize.lower()
+
+
+def usable_memory(limit: int | str | None) -> int:
+    """The bytes that are available, within a limit such as 6_000_000_000, "6GB" or "512 MiB"."""
+    if limit is None:
+        return available_memory()
+    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(limit).strip().lower())):
+        raise OptionError(f"memory must be a number of bytes or a size such as '6GB', not {limit!r}.")
+    unit = (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " ")
+    return min(available_memory(), int(float(size[1]) * unit))
 
 
 @dataclass(frozen=True)

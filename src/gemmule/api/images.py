@@ -21,7 +21,7 @@ from gemmule.spec import ImageSetup, ModelSpec
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_IMAGES = 256
+MAX_IMAGES, MAX_TOTAL_PIXELS = 256, 512_000_000
 CACHE_BYTES = 256 << 20
 
 
@@ -59,7 +59,16 @@ class ImageEncoder:
             raise UnsupportedError(self._no_encoder)
         if len(sources) > MAX_IMAGES:
             raise ImageError(f"The prompt has {len(sources)} images, and the limit is {MAX_IMAGES}. Give fewer.")
-        return [self._checked(each) if isinstance(each, ImageFeatures) else open_image(each) for each in sources]
+        images: list[Image | ImageFeatures] = []
+        pixels = 0
+        for source in sources:
+            images.append(image := self._checked(source) if isinstance(source, ImageFeatures) else open_image(source))
+            pixels += 0 if isinstance(image, ImageFeatures) else image.width * image.height
+            if pixels > MAX_TOTAL_PIXELS:
+                raise ImageError(
+                    f"The images have over {MAX_TOTAL_PIXELS:,} pixels together, the limit. Scale them down."
+                )
+        return images
 
     def grid(self, image: Image | ImageFeatures) -> Grid:
         assert self._setup and self._spec.vision

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from gemmule.api.images import ImageEncoder
 from gemmule.engine.request import Input
 from gemmule.engine.sampling import whole_number
-from gemmule.errors import ContextError, OptionError, PromptError
+from gemmule.errors import ContextError, OptionError, PromptError, UnsupportedError
 from gemmule.prompts.encoder import PromptEncoder
 from gemmule.prompts.messages import Turn, image_list, latest_question
+from gemmule.prompts.tool_syntax import with_tools_as_text
+from gemmule.prompts.tools import Toolbox
 from gemmule.prompts.views import Grid
 from gemmule.spec import ModelSpec
 from gemmule.step import EMBEDDED, Block
@@ -50,6 +52,11 @@ class InputReader:
     model: str
     system: str | None  # for chats that bring none
 
+    @property
+    def slot_id(self) -> int:
+        # Converters cut the table just before the slot's id.
+        return self.spec.vocabulary_size if self.slot_token is None else self.slot_token
+
     def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
         pictures = self.images.open(image_list(images))
         if getattr(prompt, "ndim", 1) == 2 and (array := np.asarray(prompt)).dtype.kind == "f":
@@ -63,14 +70,16 @@ class InputReader:
             return self._input(self._in_table(self.encoder.raw(prompt, grids)), pictures, prefix_length)
         return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
 
-    def chat(self, turns: Sequence[Turn]) -> Input:
-        return self._input(*self.chat_tokens(turns))
+    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None) -> Input:
+        return self._input(*self.chat_tokens(turns, toolbox))
 
-    def chat_tokens(self, turns: Sequence[Turn]) -> tuple[list[int], list[Any]]:
+    def chat_tokens(self, turns: Sequence[Turn], toolbox: Toolbox | None = None) -> tuple[list[int], list[Any]]:
         """With the images opened, but not yet encoded."""
         if self.system and all(turn.role != "system" for turn in turns):
             turns = [Turn.of("system", self.system), *turns]
-        turns = latest_question(turns) if self.encoder.is_paligemma else turns
+        if self.encoder.is_paligemma and toolbox:
+            raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
+        turns = latest_question(turns) if self.encoder.is_paligemma else with_tools_as_text(turns, toolbox)
         self._check_characters(sum(len(turn.text) for turn in turns))
         pictures = self.images.open([image for turn in turns for image in turn.images])
         return self._in_table(self.encoder.chat(turns, [self.images.grid(each) for each in pictures])), pictures
@@ -89,8 +98,7 @@ class InputReader:
     def _with_slots(self, ids: Any, grids: Sequence[Grid]) -> list[int]:
         if not (grids and self.spec.vision):
             return token_list(ids, self.spec.vocabulary_size)
-        # Converters cut the table just before the slot's id.
-        slot = self.spec.vocabulary_size if self.slot_token is None else self.slot_token
+        slot = self.slot_id
         tokens = [
             EMBEDDED if token == slot else token for token in token_list(ids, max(slot + 1, self.spec.vocabulary_size))
         ]

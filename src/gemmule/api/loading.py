@@ -1,12 +1,13 @@
 """`gemmule.load`: from a name to a running model."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from gemmule.api import notices
 from gemmule.api.cached import through_cache
-from gemmule.api.footprint import Footprint, check_formats
+from gemmule.api.footprint import Footprint, check_formats, usable_memory
 from gemmule.api.model import Model
 from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.compiler import Compiler
@@ -20,7 +21,7 @@ from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.engine.engine import Engine
 from gemmule.engine.sampling import Sampling, whole_number
 from gemmule.errors import ModelFileError, OptionError, UnsupportedError
-from gemmule.machine import available_memory, default_threads
+from gemmule.machine import default_threads
 from gemmule.tokenizer.base import MissingTokenizer
 
 MAX_THREADS = 1024
@@ -42,17 +43,11 @@ def load(
     weights_cache: PathLike | None = None,
     tuned: bool | None = None,
     pan_and_scan: bool | None = None,
+    memory: int | str | None = None,
 ) -> Model:
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
+    check_load_options(locals())
     quantize, threads = check_formats(quantize, precision), thread_count(threads)
-    context = None if context is None else whole_number("context", context, 1, MAX_SIZE)
-    for option, flag in {"tuned": tuned, "pan_and_scan": pan_and_scan}.items():
-        if flag not in (None, True, False):
-            raise OptionError(f"{option} must be True, False or None, not {flag!r}.")
-    if device != "cpu":
-        raise UnsupportedError(f"device={device!r} is not supported. Use 'cpu'.")
-    if draft is not None:
-        raise UnsupportedError("The option draft is not supported. Leave it out.")
     compiler, name = Compiler.from_environment(), str(source)
     coder = recoder(compiler, threads)
 
@@ -69,7 +64,9 @@ def load(
         checkpoint = through_cache(cache, recipe, lambda: quantized(open_source(), quantize, coder))
     checkpoint = _with_choices(checkpoint, tuned, pan_and_scan)
     spec = checkpoint.spec
-    capacity = Footprint.of(name, checkpoint, quantize, precision).capacity(context, available_memory())
+    capacity = Footprint.of(name, checkpoint, quantize, precision).capacity(
+        context and int(context), usable_memory(memory)
+    )
     with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
         pending_text = background.submit(checkpoint.load_text)
         formats, machine = (
@@ -82,11 +79,31 @@ def load(
     if isinstance(text.tokenizer, MissingTokenizer):
         notices.warning("%s", text.tokenizer.message)
     try:
-        Sampling.resolve({}, text.sampling, spec.vocabulary_size)
+        check_sampling(text.sampling, spec.vocabulary_size)
     except OptionError as error:
         raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
     exp = Exponentials(compiler, spec.vocabulary_size)
     return Model(name, checkpoint, text, Engine(backend, capacity), exp, capacity.context)
+
+
+def check_load_options(options: Mapping[str, Any]) -> None:
+    """What can be known to be wrong without opening a file."""
+    check_formats(options.get("quantize"), options.get("precision", "fast"))
+    thread_count(options.get("threads"))
+    usable_memory(options.get("memory"))
+    if options.get("context") is not None:
+        whole_number("context", options["context"], 1, MAX_SIZE)
+    for name in ("tuned", "pan_and_scan"):
+        if options.get(name) not in (None, True, False):
+            raise OptionError(f"{name} must be True, False or None, not {options[name]!r}.")
+    if (device := options.get("device", "cpu")) != "cpu":
+        raise UnsupportedError(f"device={device!r} is not supported. Use 'cpu'.")
+    if options.get("draft") is not None:
+        raise UnsupportedError("The option draft is not supported. Leave it out.")
+
+
+def check_sampling(options: Mapping[str, Any], vocabulary_size: int) -> None:
+    Sampling.resolve(options, {}, vocabulary_size)
 
 
 def _with_choices(checkpoint: Checkpoint, tuned: bool | None, pan_and_scan: bool | None) -> Checkpoint:

@@ -2,19 +2,19 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Any, Self
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.api import notices
 from gemmule.api.conversation import Conversation
-from gemmule.api.detection import Detections, load_mask_decoder, read_detections, task_prompt
+from gemmule.api.detection import GEOMETRY_SAMPLING, Detections, load_mask_decoder, read_detections, task_prompt
 from gemmule.api.images import ImageEncoder, ImageFeatures
 from gemmule.api.inputs import InputReader, Prompt, token_list
 from gemmule.api.requests import Generation, Scoring
-from gemmule.api.results import Completion
+from gemmule.api.results import Completion, Status
 from gemmule.api.stream import Stream
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.sources import PathLike, as_path
@@ -28,11 +28,16 @@ from gemmule.prompts.decoder import TextDecoder
 from gemmule.prompts.encoder import PromptEncoder
 from gemmule.prompts.image_format import ImageFormat
 from gemmule.prompts.messages import Messages, image_list, parse_messages
+from gemmule.prompts.reply import Reply
+from gemmule.prompts.schemas import plain_schema
+from gemmule.prompts.tools import Toolbox, parse_tools
 from gemmule.step import EMBEDDED
 from gemmule.tokenizer.base import TextSetup
 
+if TYPE_CHECKING:
+    from gemmule.prompts.grammar import Grammar, Grammars
+
 LARGE_RESULT_BYTES = 1 << 28
-MAX_GEOMETRY_TOKENS = 1024  # some 40 masks or 150 boxes
 
 
 class Model:
@@ -69,6 +74,20 @@ class Model:
         if not isinstance(text, str):
             raise PromptError(f"tokenize takes a string, not {type(text).__name__}.")
         return self._reader.encoder.plain(text)
+
+    def tokenize_chat(
+        self, messages: Messages, *, images: Sequence[Any] = (), tools: Sequence[Any] | None = None
+    ) -> list[int]:
+        """The ids that `chat` would read, image slots included."""
+        turns = parse_messages(messages, image_list(images))
+        tokens, _ = self._reader.chat_tokens(turns, parse_tools(tools, None, None))
+        return [self._reader.slot_id if token == EMBEDDED else token for token in tokens]
+
+    def token_bytes(self, token: int, *, control_tokens: bool = False) -> bytes:
+        """A token's UTF-8, which may be part of a character. Control tokens have none unless asked for."""
+        tokenizer = self._text.tokenizer
+        (token,) = token_list([token], max(self.vocabulary_size, tokenizer.size))
+        return b"" if token in self._hidden_tokens and not control_tokens else tokenizer.token_bytes(token)
 
     def detokenize(self, ids: Iterable[int], *, control_tokens: bool = False) -> str:
         """Control tokens are left out unless asked for."""
@@ -114,16 +133,16 @@ class Model:
         *,
         images: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
         **sampling: Any,
     ) -> Stream:
-        if tools:
-            raise UnsupportedError("Tool calls are not supported. Describe the functions in the prompt instead.")
         if thinking:
             raise UnsupportedError(f"{self.name} has no thinking mode. Leave the option out.")
-        options = self._sampling(sampling)
-        prompt = self._reader.chat(parse_messages(messages, image_list(images)))
-        return self._start([self._generation(prompt, options, is_reply=True)])[0]
+        options, toolbox = self._sampling(sampling), parse_tools(tools, tool_choice, parallel_tool_calls)
+        prompt = self._reader.chat(parse_messages(messages, image_list(images)), toolbox)
+        return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox)])[0]
 
     def encode_image(self, image: Any) -> ImageFeatures:
         images = self._reader.images
@@ -184,6 +203,18 @@ class Model:
                 stream.cancel()
         return [results[index] for index in range(len(prompts))]
 
+    def status(self) -> Status:
+        scheduler = self._engine.scheduler
+        pools = scheduler.cache.pools
+        return Status(
+            running=len(scheduler.running),
+            waiting=self._engine.waiting,
+            preemptions=scheduler.preemptions,
+            pages=sum(pool.live + pool.available for pool in pools),
+            used_pages=sum(pool.live for pool in pools),
+            reusable_pages=sum(pool.idle for pool in pools),
+        )
+
     def close(self) -> None:
         """Free the weights and the cache. Unfinished requests fail."""
         self._engine.close()
@@ -206,8 +237,7 @@ class Model:
 
     def _locate(self, prompt: str, image: Any, sampling: Mapping[str, Any]) -> tuple[str, tuple[int, int]]:
         self._require_paligemma()
-        options: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "max_tokens": MAX_GEOMETRY_TOKENS}
-        options |= {name: value for name, value in sampling.items() if value is not None}
+        options = GEOMETRY_SAMPLING | {name: value for name, value in sampling.items() if value is not None}
         features = self.encode_image(image)
         completion = self.chat(prompt, images=[features], **options)
         if completion.finish_reason == "length":
@@ -235,9 +265,13 @@ class Model:
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
         return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)
 
-    def _generation(self, prompt: Input, sampling: Sampling, is_reply: bool) -> Generation:
-        if (room := self.context - len(prompt.tokens)) < 1:
+    def _generation(
+        self, prompt: Input, sampling: Sampling, is_reply: bool, toolbox: Toolbox | None = None
+    ) -> Generation:
+        if (room := self.context - len(prompt.tokens)) < 1 and sampling.max_tokens != 0:
             raise self._reader.too_long(f"{len(prompt.tokens)} tokens")
+        if sampling.prompt_logprobs is not None and (prompt.blocks or prompt.embeddings is not None):
+            raise UnsupportedError("A prompt can be scored only if it is text that is read from left to right.")
         if is_reply and self._tuned_is_guess:
             self._tuned_is_guess = False
             notices.warning(
@@ -250,11 +284,25 @@ class Model:
         stop_tokens = self._hidden_tokens.intersection(map(tokenizer.token_id, sampling.stop))
         end_tokens = stop_tokens if sampling.ignore_eos else stop_tokens | self._text.end_tokens
         starts_text = is_reply or self._hidden_tokens.issuperset(prompt.tokens)
-        decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text, stops=sampling.stop)
-        return Generation(prompt, sampling, self._exp, decoder, end_tokens, room)
+        decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text)
+        reply = Reply(decoder, sampling.stop, may_call=toolbox is not None)
+        return Generation(prompt, sampling, self._exp, reply, self._grammar(sampling, toolbox), end_tokens, room)
+
+    def _grammar(self, sampling: Sampling, toolbox: Toolbox | None) -> "Grammar | None":
+        schema = None if sampling.json_schema is None else plain_schema(sampling.json_schema, "json_schema")
+        return None if schema is None and toolbox is None else self._grammars.grammar(schema, toolbox)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from gemmule.prompts.grammar import Grammars  # most programs need none
+
+        self._text.tokenizer.encode("")  # a missing tokenizer is the first thing to report
+        return Grammars(self._text.tokenizer, self._hidden_tokens, self._text.end_tokens, self.vocabulary_size)
 
     def _start(self, requests: Sequence[Generation]) -> list[Stream]:
-        streams = [Stream(request.channel, partial(self._engine.cancel, request)) for request in requests]
+        streams = [
+            Stream(each.channel, partial(self._engine.cancel, each), list(each.prompt.tokens)) for each in requests
+        ]
         self._engine.submit(requests)
         return streams
 

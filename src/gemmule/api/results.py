@@ -15,6 +15,7 @@ class Completion:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # with the end token, if one came
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None  # of the prompt's tokens after its first
     finish_reason: FinishReason
     error: str | None = None
     prompt_tokens: int = 0
@@ -29,4 +30,17 @@ class Piece:
     thinking: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None  # on the first piece
     completion: Completion | None = None  # on the last piece
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """What a model is doing at one moment."""
+
+    running: int  # requests
+    waiting: int
+    preemptions: int  # since it was loaded
+    pages: int  # of the cache
+    used_pages: int
+    reusable_pages: int  # no request uses them, but a later one may

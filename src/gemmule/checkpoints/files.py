@@ -16,6 +16,7 @@ from gemmule.codecs.formats import NumberFormat
 from gemmule.codecs.tensor import Origin, Tensor
 from gemmule.errors import ModelFileError, UnsupportedError
 from gemmule.spec import Shape
+from gemmule.typed_text import decode_text
 
 MAX_TEXT_FILE_BYTES = 256 << 20
 MAP_FROM_BYTES = 1 << 18
@@ -142,12 +143,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what Windows tools save: a byte order mark, UTF-16, or Windows-1252."""
-    content = read_bytes(path)
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return decode_text(read_bytes(path))
 
 
 def parse_json_object(path: Path, text: str | bytes) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from gemmule.cli.detect import locate
 from gemmule.cli.output import NoticeHandler, fail
 from gemmule.cli.reports import bench, inspect, verify
 from gemmule.cli.run import run
+from gemmule.cli.serve import serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,7 +24,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
 app.command("segment", help="The same, with a mask for each.")(locate)
-for command in (convert, inspect, verify, bench):
+for command in (serve, convert, inspect, verify, bench):
     app.command()(command)
 
 

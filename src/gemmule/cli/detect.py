@@ -2,10 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
-from numpy.typing import NDArray
 from typer import Argument, Context, Option
 
 import gemmule
@@ -23,7 +21,7 @@ def locate(
     image: Annotated[Path, Argument(metavar="IMAGE")],
     labels: Annotated[list[str], Argument(metavar="LABEL...", help="The things to find.")],
     draw: Annotated[Path | None, Option(metavar="OUT.png", help="Also draw the result over the image.")] = None,
-    mask_decoder: Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")] = None,
+    mask_decoder: options.MaskDecoder = None,
     max_tokens: Annotated[int | None, Option(help="The longest answer. Default: 1024.")] = None,
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
@@ -45,11 +43,7 @@ def locate(
         else:
             found = model.detect(picture, labels, max_tokens=max_tokens)
 
-    described = [
-        {"label": each.label, "box": [round(value, 2) for value in each.box], "mask": _run_lengths(each.mask)}
-        for each in found
-    ]
-    print(json.dumps({"width": picture.width, "height": picture.height, "detections": described, "text": found.text}))
+    print(json.dumps(found.as_json()))
     note(f"Found {len(found)}.")
     if draw:
         with replacing(draw) as partial:
@@ -64,11 +58,3 @@ def _check_output(draw: Path, image: Path) -> None:
         raise gemmule.OptionError(f"--draw {draw}: the folder {draw.parent} does not exist. Create it first.")
     if draw.exists() and draw.samefile(image):
         raise gemmule.OptionError(f"--draw {draw} would replace the image itself. Choose another name.")
-
-
-def _run_lengths(mask: NDArray[np.bool_] | None) -> dict[str, Any] | None:
-    """COCO's uncompressed form: runs down the columns, starting with one of zeros."""
-    if mask is None:
-        return None
-    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
-    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}

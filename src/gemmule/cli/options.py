@@ -1,13 +1,18 @@
 """The options that several commands share, under the names that they have in Python."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from gemmule.prompts.schemas import MAX_CHARACTERS, Schema, plain_schema
+from gemmule.typed_text import decode_text
 
 LOAD_OPTIONS = (
     "quantize",
     "precision",
     "context",
+    "memory",
     "threads",
     "device",
     "lora",
@@ -39,12 +44,14 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quantize = Annotated[str | None, _loading("Convert while loading: q4_0, q8_0, sfp, bf16 or f32.", metavar="TYPE")]
 Precision = Annotated[str, _loading("fast, or float32 for float32 activations and cache.", metavar="MODE")]
 Context = Annotated[int | None, _loading("Tokens of prompt and answer. Default: the model's own, or what fits.")]
+Memory = Annotated[str | None, _loading("The most to use, such as 6GB. Default: what is available.", metavar="SIZE")]
 Threads = Annotated[int | None, _loading("Default: the physical cores that this process may use.")]
 Device = Annotated[str, _loading("Where to run.", metavar="NAME")]
 Lora = Annotated[str | None, _loading("A PEFT adapter: a folder or a hub name.", metavar="PATH")]
 Mmproj = Annotated[str | None, _loading("The image encoder of a GGUF.", metavar="PATH")]
 PanAndScan = Annotated[bool | None, _loading("Gemma 3: show the model crops of a wide or tall image too.")]
 Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]
+MaskDecoder = Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")]
 WeightsCache = Annotated[
     str | None, _loading("A file that keeps the result of --quantize for the next start.", metavar="PATH")
 ]
@@ -57,6 +64,20 @@ Tuned = Annotated[
     bool | None,
     _loading("Whether the model is instruction-tuned. A base model gets no chat template.", "--tuned/--base"),
 ]
+
+
+JsonSchema = Annotated[
+    str | None, sampling("Answer in JSON that fits this schema: a file, or the JSON itself.", metavar="SCHEMA")
+]
+
+
+def read_schema(argument: str | None) -> Schema | None:
+    if argument is None:
+        return None
+    if argument.lstrip().startswith("{"):
+        return plain_schema(argument, "--json-schema")
+    with Path(argument).open("rb") as file:
+        return plain_schema(decode_text(file.read(4 * MAX_CHARACTERS + 8)), argument)
 
 
 def pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import gemmule
 from gemmule.cli import options
 from gemmule.cli.options import LOAD_OPTIONS, pick, sampling
 from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
+from gemmule.typed_text import decode_text
 
 MAX_INPUT_BYTES = 64 << 20
 SAMPLING_OPTIONS = (
@@ -31,6 +32,7 @@ def run(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     context: options.Context = None,
+    memory: options.Memory = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
     lora: options.Lora = None,
@@ -54,11 +56,13 @@ def run(
     frequency_penalty: Annotated[float | None, sampling("The same, once for each time.")] = None,
     logit_bias: Annotated[list[str] | None, sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
     logprobs: Annotated[int | None, sampling("With --json: log-probabilities, and this many alternatives.")] = None,
+    json_schema: options.JsonSchema = None,
     speculate: Annotated[bool, sampling("Has no effect on the tokens.")] = True,
 ) -> None:
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
     load_options = pick(locals(), LOAD_OPTIONS)
     sampling_options = pick(locals(), SAMPLING_OPTIONS) | {"logit_bias": _biases(logit_bias or [])}
+    sampling_options["json_schema"] = options.read_schema(json_schema)
     if raw and system is not None:
         raise gemmule.OptionError("--system needs a chat template, which --raw turns off. Use one of them.")
     text = _prompt(prompt)
@@ -117,17 +121,7 @@ def _piped_text(patient: bool) -> str:
     data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise gemmule.ContextError(f"The piped input is over the limit of {MAX_INPUT_BYTES >> 20} MiB. Shorten it.")
-    return _decoded(data).replace("\r\n", "\n")
-
-
-def _decoded(data: bytes) -> str:
-    """UTF-8, or what Windows tools write: a byte order mark, UTF-16, or Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
+    if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise gemmule.PromptError("The piped input is not text: it contains zero bytes. Save it as UTF-8.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        note("The piped input is not UTF-8; reading it as Windows-1252.")
-        return data.decode("cp1252", errors="replace")
+    text = decode_text(data, lambda: note("The piped input is not UTF-8; reading it as Windows-1252."))
+    return text.replace("\r\n", "\n")

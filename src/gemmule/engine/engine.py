@@ -50,6 +50,10 @@ class Engine:
             raise StateError("This model is closed. Load it again.")
         return backend
 
+    @property
+    def waiting(self) -> int:
+        return len(self._arrivals) + len(self.scheduler.waiting)
+
     def cancel(self, request: Request) -> None:
         request.cancelled = self._has_cancelled = True
         stepping, backend = self._stepping, self._backend

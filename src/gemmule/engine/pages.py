@@ -21,6 +21,10 @@ class PagePool:
         return len(self._users)
 
     @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
     def available(self) -> int:
         return self._size.pages - len(self._users)
 

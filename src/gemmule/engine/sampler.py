@@ -38,8 +38,14 @@ class Sampler:
         self._history = [token for token in prompt if token >= 0] if sampling.repetition_penalty != 1 else []
         self._generated: Counter[int] = Counter()
 
-    def sample(self, logits: Floats) -> int:
-        token = self._choose(self._adjusted(logits))
+    def sample(self, logits: Floats, allowed: Ids | None = None) -> int:
+        logits, accept = self._adjusted(logits), self._options.accept_token
+        if allowed is None:
+            token = self._choose(logits, accept)
+        elif len(allowed):
+            token = int(allowed[self._choose(logits[allowed], accept and (lambda index: accept(int(allowed[index]))))])
+        else:
+            raise OptionError("The schema calls for text that this model's tokens cannot spell. Simplify it.")
         self._history.append(token)
         self._generated[token] += 1
         return token
@@ -62,14 +68,14 @@ class Sampler:
             logits[list(self._generated)] -= options.presence_penalty + options.frequency_penalty * times
         return logits
 
-    def _choose(self, logits: Floats) -> int:
+    def _choose(self, logits: Floats, accept: Callable[[int], bool] | None) -> int:
         options = self._options
         count = 1 if options.temperature < 1e-6 else options.top_k if options.top_k > 0 else len(logits)
         best = int(logits.argmax())  # a NaN counts as the largest
         require_finite(logits[best])
         ids: Ids | None = None
-        if options.accept_token:
-            ids = _accepted(logits, count, options.accept_token)
+        if accept:
+            ids = _accepted(logits, count, accept)
         elif count < len(logits):
             ids = np.array([best]) if count == 1 else largest(logits, count)
         if ids is not None:
@@ -160,7 +166,7 @@ def _accepted(logits: Floats, count: int, accept: Callable[[int], bool]) -> Ids:
 
 
 def logprob_of(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
-    top = float(logits.max())
+    require_finite(top := float(logits.max()))
     normaliser = top + float(np.log(np.exp(logits - np.float32(top)).sum(dtype=np.float64)))
     best = largest(logits, min(alternatives, len(logits))).tolist() if alternatives else []
     return TokenLogprob(token, float(logits[token]) - normaliser, {i: float(logits[i]) - normaliser for i in best})

@@ -5,9 +5,9 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
-from gemmule.errors import OptionError, UnsupportedError
+from gemmule.errors import OptionError
 
 MAX_LOGPROBS, MAX_STOPS, MAX_STOP_CHARACTERS = 1000, 256, 1024
 
@@ -17,6 +17,7 @@ _INTEGER_RANGES = {
     "seed": (-math.inf, math.inf),
     "repeat_last_n": (-1, math.inf),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 _NUMBER_RANGES = {
     "temperature": (0, 1e6),
@@ -44,6 +45,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    json_schema: Any = None  # checked when it becomes a grammar
     accept_token: Callable[[int], bool] | None = None
     on_prefill: Callable[[int, int], object] | None = None
     speculate: bool = True
@@ -52,15 +55,14 @@ class Sampling:
     def resolve(options: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary_size: int) -> "Sampling":
         """An option that is None is unset."""
         known = [option.name for option in fields(Sampling)]
-        for name in options.keys() - {*known, "json_schema"}:
+        for name in options.keys() - set(known):
             close = difflib.get_close_matches(name, known, n=1)
             cure = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(known)}."
             raise OptionError(f"There is no option {name!r}. {cure}")
-        if options.get("json_schema") is not None:
-            raise UnsupportedError("json_schema is not supported. accept_token can restrict the tokens instead.")
         given = {**defaults, **_set(options)}
-        if isinstance(given.get("logprobs"), bool):
-            given["logprobs"] = 0 if given["logprobs"] else None
+        for name in ("logprobs", "prompt_logprobs"):
+            if isinstance(given.get(name), bool):
+                given[name] = 0 if given[name] else None
         return Sampling(**{name: _checked(name, value, vocabulary_size) for name, value in _set(given).items()})
 
 
@@ -80,7 +82,7 @@ def _checked(name: str, value: Any, vocabulary_size: int) -> Any:
     if name in ("accept_token", "on_prefill"):
         if not callable(value):
             raise OptionError(f"{name} must be a function, not {value!r}.")
-    elif value not in (True, False):
+    elif name != "json_schema" and value not in (True, False):
         raise OptionError(f"{name} must be True or False, not {value!r}.")
     return value
 
@@ -93,7 +95,7 @@ def whole_number(name: str, value: Any, least: float, most: float = math.inf) ->
 
 
 def number(name: str, value: Any, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= cast(float, value) <= most:
         raise OptionError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
     return float(value)
 
@@ -110,7 +112,7 @@ def _biases(value: Any, vocabulary_size: int) -> dict[int, float]:
         raise OptionError(f"logit_bias must map token ids to numbers, not be {value!r}.")
     biases = {}
     for key, bias in value.items():
-        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # as in JSON
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key  # as in JSON
         token = whole_number("A token id in logit_bias", token, 0, vocabulary_size - 1)
         biases[token] = number(f"logit_bias[{token}]", bias, -math.inf, 1e30)
     return biases

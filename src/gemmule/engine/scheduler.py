@@ -8,17 +8,22 @@ from gemmule.step import PAGE_TOKENS, Capacity, Segment, pages_for
 
 Batch = list[tuple[Sequence, Segment]]
 
+SHARED_STEP_TOKENS = 128  # while an answer is being written, which has to wait for each chunk of a prompt
+
 
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.cache = PagedCache(capacity)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.preemptions = 0
         self._capacity = capacity
 
     def next_batch(self) -> Batch:
         batch: Batch = []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
+        if any(len(sequence.tokens) > len(sequence.request.prompt.tokens) for sequence in self.running):
+            tokens = min(tokens, max(outputs, SHARED_STEP_TOKENS))
         preempted = False
         while len(batch) < len(self.running) or (tokens and outputs and not preempted and self._admit(batch)):
             sequence, later = self.running[len(batch)], len(self.running) - len(batch) - 1
@@ -68,6 +73,7 @@ class Scheduler:
 
     def _preempt_newest(self) -> None:
         """It keeps its tokens, and recomputes whatever the cache has lost when its turn comes again."""
+        self.preemptions += 1
         sequence = self.running.pop()
         self.cache.detach(sequence)
         self.waiting.appendleft(sequence)

@@ -1,12 +1,13 @@
 """A chat as the text that its template makes of it."""
 
 import contextlib
+import re
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from gemmule.errors import ModelFileError
-from gemmule.prompts.messages import Turn, merge_neighbours, without_system_role
+from gemmule.prompts.messages import Turn, as_one_message, merge_neighbours, without_system_role
 from gemmule.prompts.template import ChatTemplate, TemplateRefusal
 from gemmule.tokenizer.base import TextSetup
 
@@ -22,17 +23,19 @@ class ChatRenderer:
         self._wants_parts = bool(image_marker) and self._takes_parts()
 
     def render(self, turns: Sequence[Turn]) -> str:
-        """Reshape the chat, as little as possible, until the template takes it and drops no system message."""
-        for attempt in (turns, merge_neighbours(turns)):
+        """Reshape the chat, as little as possible, until the template takes it and drops no message."""
+        for reshape in (list, merge_neighbours, without_system_role):
             with contextlib.suppress(TemplateRefusal):
-                if self._keeps_system_messages(attempt):
+                if self._keeps_every_message(attempt := reshape(turns)):
                     return self._apply([self._message(turn) for turn in attempt])
-        return self._apply([self._message(turn) for turn in without_system_role(turns)])
+        return self._apply([self._message(turn) for turn in as_one_message(turns)])
 
-    def _keeps_system_messages(self, turns: Sequence[Turn]) -> bool:
-        probes = {index: secrets.token_hex(8) for index, turn in enumerate(turns) if turn.role == "system"}
-        text = self._apply([self._message(Turn.of(turn.role, probes.get(i, "x"))) for i, turn in enumerate(turns)])
-        return all(probe in text and not turns[index].images for index, probe in probes.items())
+    def _keeps_every_message(self, turns: Sequence[Turn]) -> bool:
+        if any(turn.images for turn in turns if turn.role == "system"):
+            return False
+        nonce = secrets.token_hex(8)
+        text = self._apply([self._message(Turn.of(turn.role, f"{nonce}{i}x")) for i, turn in enumerate(turns)])
+        return len(set(re.findall(rf"{nonce}\d+x", text))) == len(turns)
 
     def _takes_parts(self) -> bool:
         """Templates of vision models write the image's marker themselves. For the others, it goes into the text."""

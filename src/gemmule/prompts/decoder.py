@@ -7,34 +7,42 @@ from gemmule.tokenizer.base import Tokenizer
 
 
 class TextDecoder:
-    def __init__(
-        self, tokenizer: Tokenizer, hidden: frozenset[int], *, starts_text: bool, stops: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], *, starts_text: bool) -> None:
         """`hidden` tokens give no text. At the start of a text, the space that the tokenizer adds is dropped."""
-        self._tokenizer, self._hidden, self._stops = tokenizer, hidden, stops
+        self._tokenizer, self._hidden = tokenizer, hidden
         self._drop_space = starts_text and tokenizer.adds_leading_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
-        self.stopped = False
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """The characters that are now whole."""
         if token in self._hidden:
             return ""
         data = self._tokenizer.token_bytes(token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
-        text = self._held + self._utf8.decode(data)
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        certain = next(
-            (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)),
-            len(text),
-        )
-        self._held = text[certain:]
-        return text[:certain]
+        return self._utf8.decode(data)
 
     def finish(self) -> str:
-        """What was held back. An unfinished character becomes U+FFFD."""
-        return "" if self.stopped else self._held + self._utf8.decode(b"", final=True)
+        """An unfinished character becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
+
+
+class Cutter:
+    """Lets a text through, piece by piece, up to the first of some marks."""
+
+    def __init__(self, marks: Sequence[str]) -> None:
+        self._marks = marks
+        self.found = False
+        self.held = ""  # what may begin a mark; once one is found, everything from it on
+
+    def add(self, piece: str) -> str:
+        text = self.held + piece
+        if self.found:
+            certain = 0
+        elif starts := [index for mark in self._marks if (index := text.find(mark)) >= 0]:
+            self.found, certain = True, min(starts)
+        else:
+            doubtful = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in self._marks))
+            certain = next(doubtful, len(text))
+        self.held = text[certain:]
+        return text[:certain]

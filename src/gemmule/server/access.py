@@ -1,0 +1,74 @@
+"""Who may ask: the checks of Host, Origin and API key."""
+
+import ipaddress
+import secrets
+import socket
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from gemmule.server.errors import Refusal
+from gemmule.server.settings import Settings
+
+OPEN_PATHS = ("/", "/health")
+
+
+def _host_name(authority: str) -> str:
+    try:
+        return (urlsplit(authority if "://" in authority else f"//{authority}").hostname or "").rstrip(".")
+    except ValueError:
+        return ""
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost" or host.endswith(".localhost")
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._key = settings.api_key
+        own = [] if is_loopback(settings.host) else [settings.host, socket.gethostname()]
+        self._hosts = [_host_name(host) for host in (*own, *settings.allowed_hosts)]
+        self._origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
+
+    def check(self, method: str, path: str, headers: Headers) -> None:
+        # A hostile page can point its own name at this machine, but cannot pass for an address.
+        host = _host_name(authority := headers.get("host", "localhost"))
+        if not (_address(host) or is_loopback(host) or any(fnmatchcase(host, each) for each in self._hosts)):
+            raise Refusal(403, f"The host {host!r} is not allowed. Name it with --allow-host when the server starts.")
+        origin = headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != authority and not self.allows_origin(origin):
+            raise Refusal(
+                403, f"The origin {origin!r} is not allowed. Name it with --allow-origin when the server starts."
+            )
+        if self._key and method != "OPTIONS" and path not in OPEN_PATHS and not path.startswith("/web/"):
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+            if not secrets.compare_digest(given.encode("latin-1"), self._key.encode()):
+                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+    def allows_origin(self, origin: str) -> bool:
+        origin = origin.lower()
+        spellings = (origin, origin.partition("://")[2])
+        return is_loopback(_host_name(origin)) or any(fnmatchcase(s, each) for s in spellings for each in self._origins)
+
+
+class Cors(CORSMiddleware):
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        super().__init__(app, allow_methods=["*"], allow_headers=["*"], allow_private_network=True)
+        self._access = access
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return self._access.allows_origin(origin)

@@ -1,0 +1,52 @@
+"""Log-probabilities as the APIs write them."""
+
+import codecs
+from collections.abc import Iterable
+from typing import Any
+
+import gemmule
+
+
+def described_logprobs(model: gemmule.Model, logprobs: Iterable[gemmule.TokenLogprob]) -> list[dict[str, Any]]:
+    """The form of chats, on both APIs. A control token is no part of the answer, and shows only as an alternative."""
+
+    def described(token: int, logprob: float) -> dict[str, Any]:
+        data = model.token_bytes(token, control_tokens=True)
+        return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}
+
+    return [
+        described(each.token, each.logprob) | {"top_logprobs": [described(*other) for other in each.top.items()]}
+        for each in logprobs
+        if model.token_bytes(each.token)
+    ]
+
+
+class LogprobColumns:
+    """The form of OpenAI's completions, for one answer, piece by piece. Every token has its entry."""
+
+    def __init__(self, model: gemmule.Model) -> None:
+        self._model, self._offset = model, 0
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def columns(self, entries: Iterable[gemmule.TokenLogprob | int]) -> dict[str, list[Any]]:
+        """A bare id is a prompt's first token, which nothing predicts."""
+        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in entries:
+            token, logprob, top = (entry, None, None) if isinstance(entry, int) else self._scored(entry)
+            for column, value in zip(columns.values(), (self._key(token), logprob, top, self._offset), strict=True):
+                column.append(value)
+            self._offset += len(self._characters.decode(self._model.token_bytes(token)))
+        return columns
+
+    def _scored(self, entry: gemmule.TokenLogprob) -> tuple[int, float, dict[str, float]]:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top.items(), (entry.token, entry.logprob)):
+            top.setdefault(self._key(token), logprob)  # two ids may spell the same text
+        return entry.token, entry.logprob, top
+
+    def _key(self, token: int) -> str:
+        data = self._model.token_bytes(token, control_tokens=True)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,214 @@
+"""/api/chat and /api/generate."""
+
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import BeforeValidator, Field, PlainValidator
+
+import gemmule
+from gemmule.server.errors import Json, Refusal, as_json
+from gemmule.server.gate import Exchange
+from gemmule.server.jobs import Chat, Job, Raw, Run, Service, message
+from gemmule.server.logprobs import described_logprobs
+from gemmule.server.ollama import timestamp
+from gemmule.server.wire import (
+    Alternatives,
+    Body,
+    Factor,
+    Image,
+    Items,
+    Route,
+    Sampled,
+    TheExchange,
+    TheService,
+    Whole,
+    streamed,
+)
+
+router = APIRouter(route_class=Route)
+Shape = Callable[[str, list[dict[str, Any]]], dict[str, Any]]  # where a line keeps its text and its calls
+
+_DURATION = re.compile(r"[-+]?(?:(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|us|µs|ms|s|m|h))+|\d+)")
+
+
+class Options(Sampled):
+    num_predict: Whole | None = None
+    repeat_penalty: Factor | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        unlimited = self.num_predict is not None and self.num_predict < 0
+        return super().sampling() | {
+            "max_tokens": 2**62 if unlimited else self.num_predict,
+            "repetition_penalty": self.repeat_penalty,
+            "seed": None if self.seed == -1 else self.seed,
+        }
+
+
+def _schema(given: Any) -> Any:
+    if given != "json" and not isinstance(given, dict):
+        raise ValueError("should be 'json' or a JSON schema")
+    return {"type": "object"} if given == "json" else given
+
+
+def _is_zero(duration: Any) -> bool:
+    if type(duration) in (int, float):
+        return bool(duration == 0)
+    if not (isinstance(duration, str) and len(duration) < 64 and _DURATION.fullmatch(duration)):
+        raise ValueError("should be seconds, or a duration such as '5m'")
+    return not re.search("[1-9]", duration)
+
+
+class Request(Body):
+    model: str | None = None
+    stream: bool = True
+    options: Options = Options()
+    format: Annotated[Any, PlainValidator(_schema, Literal["json"] | dict[str, Any])] = None
+    unloads: Annotated[bool, PlainValidator(_is_zero, float | str)] = Field(False, alias="keep_alive")
+    think: Any = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def job(self, prompt: Chat | Raw) -> Job:
+        if self.think:
+            raise Refusal(400, f"{self.model or 'The model'} does not support thinking. Leave think out.")
+        scores = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        return Job(self.model, [prompt], self.options.sampling() | {"json_schema": self.format, "logprobs": scores})
+
+
+def _lower(role: Any) -> Any:
+    return role.lower() if isinstance(role, str) else role
+
+
+class Message(Body):
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
+    content: str = ""
+    images: Items[Image] = Field(default_factory=list)
+    tool_calls: Items[dict[str, Any]] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def plain(self) -> dict[str, Any]:
+        return message(self.role, self.content, self.images, **self.fields("tool_calls", "tool_name", "tool_call_id"))
+
+
+class ChatRequest(Request):
+    messages: Items[Message] = Field(default_factory=list)
+    tools: Items[dict[str, Any]] | None = None
+
+
+class GenerateRequest(Request):
+    prompt: str = ""
+    system: str | None = None
+    images: Items[Image] = Field(default_factory=list)
+    raw: bool = False
+    context: Annotated[list[int], Field(fail_fast=True)] = Field(default_factory=list)
+    suffix: str | None = None
+    template: str | None = None
+
+
+def _as_message(text: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    written = [
+        {"id": call["id"], "function": {"index": index, "name": function["name"], "arguments": _arguments(function)}}
+        for index, (call, function) in enumerate((call, call["function"]) for call in calls)
+    ]
+    return {"message": {"role": "assistant", "content": text, **({"tool_calls": written} if calls else {})}}
+
+
+def _arguments(function: dict[str, Any]) -> Any:
+    """A number too large for a float, or for Python to print, stays text."""
+
+    def number(text: str) -> Any:
+        return json.loads(text) if len(text) < 300 and abs(float(text)) < float("inf") else text
+
+    return json.loads(function["arguments"], parse_float=number, parse_int=number)
+
+
+def _as_response(text: str, _: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"response": text}
+
+
+@router.post("/api/chat")
+async def chat(body: ChatRequest, service: TheService, exchange: TheExchange) -> Response:
+    if not body.messages:
+        return await _load_or_unload(body, _as_message, service, exchange)
+    run = await _start(body, Chat([each.plain() for each in body.messages], body.tools), service, exchange)
+    return await _answer(body, run, _as_message, exchange, with_context=False)
+
+
+@router.post("/api/generate")
+async def generate(body: GenerateRequest, service: TheService, exchange: TheExchange) -> Response:
+    for name in ("suffix", "template"):
+        if getattr(body, name):
+            raise Refusal(400, f"gemmule does not support {name}. Write the whole prompt, and set raw.")
+    if body.raw and (body.system or body.context):
+        raise Refusal(400, "raw takes no system or context. Write them into the prompt.")
+    if not (body.prompt or body.images):
+        return await _load_or_unload(body, _as_response, service, exchange)
+    run = await _start(body, await _prompt(body, service, exchange), service, exchange)
+    return await _answer(body, run, _as_response, exchange, with_context=not body.raw)
+
+
+async def _prompt(body: GenerateRequest, service: Service, exchange: Exchange) -> Chat | Raw:
+    served = service.shelf.find(body.model)
+    is_base = served.settings.options.get("tuned", served.info.tuned) is False and not served.is_paligemma
+    messages = [*([message("system", body.system)] if body.system else []), message("user", body.prompt, body.images)]
+    plain = body.raw or (is_base and not body.system and not body.images)
+    if not body.context or served.is_paligemma:
+        return Raw(body.prompt, body.images) if plain else Chat(messages)
+    _, model = await service.use(body.model, exchange)
+    ids = await service.compute(
+        lambda: model.tokenize(body.prompt) if plain else model.tokenize_chat(messages), bool(body.images)
+    )
+    bos = await service.compute(lambda: model.tokenize(""))
+    return Raw(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), body.images)
+
+
+async def _start(body: Request, prompt: Chat | Raw, service: Service, exchange: Exchange) -> Run:
+    run = await service.start(body.job(prompt), exchange)
+    if body.unloads:
+        exchange.cleanup.callback(service.shelf.unload_when_idle, run.served)
+    return run
+
+
+async def _load_or_unload(body: Request, shape: Shape, service: Service, exchange: Exchange) -> Json:
+    served = service.shelf.find(body.model)
+    await (service.shelf.unload_when_idle(served) if body.unloads else service.use(body.model, exchange))
+    head = {"model": body.model or served.name, "created_at": timestamp(time.time())}
+    return Json(head | shape("", []) | {"done": True, "done_reason": "unload" if body.unloads else "load"})
+
+
+async def _answer(body: Request, run: Run, shape: Shape, exchange: Exchange, with_context: bool) -> Response:
+    def line(text: str, calls: list[dict[str, Any]], logprobs: list[gemmule.TokenLogprob] | None) -> dict[str, Any]:
+        head = {"model": body.model or run.served.name, "created_at": timestamp(time.time())}
+        scored = described_logprobs(run.model, logprobs or ())
+        return head | shape(text, calls) | ({"logprobs": scored} if scored else {}) | {"done": False}
+
+    def ending(completion: gemmule.Completion) -> dict[str, Any]:
+        seconds = {"total": time.perf_counter() - exchange.started, "load": run.load_seconds}
+        seconds |= {"prompt_eval": completion.prefill_seconds, "eval": completion.decode_seconds}
+        context = [token for token in run.streams[0].prompt if token >= 0] + completion.tokens
+        return {
+            "done": True,
+            "done_reason": "length" if completion.finish_reason == "length" else "stop",
+            **({"context": context} if with_context else {}),
+            "prompt_eval_count": completion.prompt_tokens,
+            "eval_count": len(completion.tokens),
+            **{f"{name}_duration": max(1, round(value * 1e9)) for name, value in seconds.items()},
+        }
+
+    async def lines() -> AsyncIterator[str]:
+        async for _, piece in run.pieces():
+            calls = piece.completion.tool_calls if piece.completion else []
+            if "logprobs" in (content := line(piece.text, calls, piece.logprobs)) or piece.text or calls:
+                yield as_json(content) + "\n"
+            if piece.completion:
+                yield as_json(line("", [], None) | ending(piece.completion)) + "\n"
+
+    if body.stream:
+        return streamed(lines(), "application/x-ndjson", lambda refusal: as_json(refusal.ollama_body()) + "\n")
+    (completion,) = await run.results()
+    return Json(line(completion.text, completion.tool_calls, completion.logprobs) | ending(completion))

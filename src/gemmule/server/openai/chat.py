@@ -1,0 +1,114 @@
+"""/v1/chat/completions."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import APIRouter, Response
+from pydantic import Field, model_validator
+
+import gemmule
+from gemmule.server.errors import Json
+from gemmule.server.jobs import Chat, Job, Run
+from gemmule.server.logprobs import described_logprobs
+from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, usage
+from gemmule.server.openai.messages import Content, plain_parts
+from gemmule.server.wire import Alternatives, Body, Items, Route, TheExchange, TheService
+
+router = APIRouter(route_class=Route)
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: Items[dict[str, Any]] | None = None
+    function_call: dict[str, Any] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise ValueError("needs the field content")
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"content": plain_parts(self.content)}
+
+
+class ChatRequest(ChoiceOptions):
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    tools: Items[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    functions: Items[dict[str, Any]] | None = None  # the older names of tools and tool_choice
+    function_call: Any = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    @property
+    def wants_function_call(self) -> bool:
+        return bool(self.functions) and not self.tools
+
+    def chat(self) -> Chat:
+        messages = [message.plain() for message in self.messages]
+        if self.wants_function_call:
+            return Chat(messages, self.functions, self.function_call, parallel_tool_calls=False)
+        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls)
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | {"logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None}
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(body: ChatRequest, service: TheService, exchange: TheExchange) -> Response:
+    run = await service.start(Job(body.model, [body.chat()], body.sampling(), body.n), exchange)
+    if body.stream:
+        return choice_stream(envelope("chatcmpl-", "chat.completion.chunk", body, run), _deltas(body, run), body, run)
+    choices = [
+        {
+            "index": index,
+            "message": {"role": "assistant", "content": _content(each), "refusal": None, **_calls(body, each)},
+            "logprobs": _logprobs(run, each.logprobs),
+            "finish_reason": _reason(body, each),
+        }
+        for index, each in enumerate(await run.results())
+    ]
+    return Json(envelope("chatcmpl-", "chat.completion", body, run) | {"choices": choices, "usage": usage(run, body.n)})
+
+
+async def _deltas(body: ChatRequest, run: Run) -> AsyncIterator[dict[str, Any]]:
+    def choice(index: int, delta: dict[str, Any], logprobs: Any = None, reason: str | None = None) -> dict[str, Any]:
+        return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+    for index in range(body.n):
+        yield choice(index, {"role": "assistant", "content": ""})
+    async for index, piece in run.pieces():
+        logprobs = _logprobs(run, piece.logprobs)
+        if piece.text or (logprobs and logprobs["content"]):
+            yield choice(index, {"content": piece.text}, logprobs)
+        if piece.completion:
+            if calls := _calls(body, piece.completion):
+                yield choice(index, calls)
+            yield choice(index, {}, reason=_reason(body, piece.completion))
+
+
+def _content(completion: gemmule.Completion) -> str | None:
+    return None if completion.tool_calls and not completion.text.strip() else completion.text
+
+
+def _calls(body: ChatRequest, completion: gemmule.Completion) -> dict[str, Any]:
+    if not completion.tool_calls:
+        return {}
+    if body.wants_function_call:
+        return {"function_call": completion.tool_calls[0]["function"]}
+    return {"tool_calls": [call | {"index": index} for index, call in enumerate(completion.tool_calls)]}
+
+
+def _reason(body: ChatRequest, completion: gemmule.Completion) -> str:
+    reason = completion.finish_reason
+    return "function_call" if reason == "tool_calls" and body.wants_function_call else reason
+
+
+def _logprobs(run: Run, logprobs: list[gemmule.TokenLogprob] | None) -> dict[str, Any] | None:
+    return None if logprobs is None else {"content": described_logprobs(run.model, logprobs), "refusal": None}

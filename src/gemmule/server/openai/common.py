@@ -1,0 +1,111 @@
+"""What OpenAI's endpoints share."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from starlette.responses import StreamingResponse
+
+import gemmule
+from gemmule.server.errors import Refusal, as_json
+from gemmule.server.jobs import MAX_ANSWERS, Run
+from gemmule.server.wire import Body, Count, Factor, Sampled, streamed
+
+ANY_OBJECT = {"type": "object"}
+
+
+class Format(Body):
+    """Chats keep the schema one level deeper than responses do."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+    inline: dict[str, Any] | None = Field(None, alias="schema")
+
+    def wanted(self, field: str) -> Any:
+        schema = (self.json_schema or {}).get("schema", self.inline)
+        if self.type == "json_schema" and not isinstance(schema, dict):
+            raise Refusal(400, f"{field} of type json_schema needs a schema, which is an object.", param=field)
+        return None if self.type == "text" else ANY_OBJECT if schema is None else schema
+
+
+class Options(Sampled):
+    model: str | None = None
+    stream: bool = False
+    logit_bias: dict[str, float] | None = None
+    repetition_penalty: Factor | None = None
+    repeat_penalty: Factor | None = None
+    ignore_eos: bool | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        penalty = self.repetition_penalty or self.repeat_penalty
+        return super().sampling() | self.fields("logit_bias", "ignore_eos") | {"repetition_penalty": penalty}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class ChoiceOptions(Options):
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    response_format: Format | None = None
+    stream_options: StreamOptions = StreamOptions()
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | {
+            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            "json_schema": self.response_format and self.response_format.wanted("response_format"),
+        }
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def envelope(prefix: str, kind: str, options: Options, run: Run) -> dict[str, Any]:
+    return {
+        "id": new_id(prefix),
+        "object": kind,
+        "created": int(time.time()),
+        "model": options.model or run.served.name,
+        "system_fingerprint": f"gemmule-{gemmule.__version__}",
+    }
+
+
+def usage(run: Run, copies: int) -> dict[str, Any]:
+    """A prompt counts once, however many answers it got."""
+    firsts = [completion for index, completion in run.completions.items() if index % copies == 0]
+    read, written = (
+        sum(each.prompt_tokens for each in firsts),
+        sum(len(each.tokens) for each in run.completions.values()),
+    )
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+    }
+
+
+def event_stream(events: AsyncIterator[str], failure: Callable[[Refusal], str]) -> StreamingResponse:
+    return streamed(events, "text/event-stream", failure)
+
+
+def choice_stream(
+    head: dict[str, Any], choices: AsyncIterator[dict[str, Any]], options: ChoiceOptions, run: Run
+) -> StreamingResponse:
+    def event(content: dict[str, Any]) -> str:
+        return f"data: {as_json(content)}\n\n"
+
+    async def events() -> AsyncIterator[str]:
+        counted = options.stream_options.include_usage
+        async for choice in choices:
+            yield event(head | {"choices": [choice]} | ({"usage": None} if counted else {}))
+        if counted:
+            yield event(head | {"choices": [], "usage": usage(run, options.n)})
+        yield "data: [DONE]\n\n"
+
+    return event_stream(events(), lambda refusal: event(refusal.openai_body()))

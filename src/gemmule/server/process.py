@@ -1,0 +1,86 @@
+"""The server as a process: its socket, its log and its end."""
+
+import asyncio
+import errno
+import logging
+import signal
+import socket
+import sys
+
+import uvicorn
+
+import gemmule
+from gemmule.server.access import is_loopback
+from gemmule.server.app import Application
+from gemmule.server.errors import log
+from gemmule.server.settings import Settings
+
+GRACE_SECONDS = 30
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed just as it is reused
+
+
+def serve(settings: Settings) -> None:
+    """Returns after SIGINT or SIGTERM, when the running requests have ended. A second SIGINT does not wait."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    with _listen(settings.host, settings.port) as listener:
+        application = Application(settings)
+        host, port = listener.getsockname()[:2]
+        log.info(
+            "Serving %s at http://%s:%d",
+            ", ".join(m.name for m in settings.models),
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
+        if not (is_loopback(host) or settings.api_key):
+            log.warning("Anyone who can reach this port can use the models. --api-key prevents that.")
+        try:
+            asyncio.run(_run(application, listener))
+        finally:
+            application.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        plain = socket.create_server(address, family=family, backlog=2048)
+        # asyncio turns Nagle's delay off only on a socket that names its protocol.
+        return socket.socket(family, kind, protocol, plain.detach())
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise gemmule.OptionError(
+                f"Port {port} is in use. Stop the program that has it, or choose another --port."
+            ) from None
+        raise gemmule.OptionError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
+
+
+async def _run(application: Application, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        application,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+    ):  # uvicorn raises them again when it is done, which would not exit with 0
+        signal.signal(number, server.handle_exit)
+
+    def stop_on_failure(starting: asyncio.Future[None]) -> None:
+        if not starting.cancelled() and starting.exception():
+            server.should_exit = True
+
+    starting = asyncio.ensure_future(application.start())
+    starting.add_done_callback(stop_on_failure)
+    await server.serve([listener])
+    if not starting.cancel():
+        starting.result()

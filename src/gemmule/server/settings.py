@@ -1,0 +1,111 @@
+"""What a server is started with."""
+
+import difflib
+import inspect
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gemmule
+from gemmule.api.loading import check_load_options
+from gemmule.typed_text import decode_text
+
+MAX_FILE_BYTES = 1 << 20
+_LOAD_OPTIONS = [name for name in inspect.signature(gemmule.load).parameters if name != "source"]
+_PATH_OPTIONS = ("source", "lora", "tokenizer", "mmproj", "config", "draft")
+_WEIGHT_SUFFIXES = (".gguf", ".sbs", ".safetensors")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    source: str
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `load`
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # for requests that leave them unset
+    stop: tuple[str, ...] = ()  # beside each request's own
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: Sequence[ModelSettings]
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    max_queue: int = 512
+    memory: int | str | None = None  # for all models together
+    mask_decoder: Path | None = None
+
+
+def name_key(name: str) -> str:
+    """As in Ollama, names ignore case, and no tag means `latest`."""
+    return name.strip().lower().removesuffix(":latest")
+
+
+def model_settings(arguments: Iterable[str], options: Mapping[str, Any]) -> list[ModelSettings]:
+    """Each argument is a model, or a TOML file of models. `options` are those of `load` that all of them share."""
+    check_load_options(options)
+    models: dict[str, ModelSettings] = {}
+    for argument in arguments:
+        is_file = argument.lower().endswith(".toml")
+        for model in _read(Path(argument), options) if is_file else [ModelSettings(argument, _name(argument), options)]:
+            if (other := models.setdefault(name_key(model.name), model)) is not model:
+                raise gemmule.OptionError(
+                    f"{other.source} and {model.source} would both be named {model.name!r}. "
+                    "Give each its own name in a TOML file."
+                )
+    return list(models.values())
+
+
+def _name(source: str) -> str:
+    path = Path(source)
+    if source.startswith(("ollama:", "kaggle:")) or not (path.is_absolute() or source.startswith("~") or path.exists()):
+        return source.removeprefix("ollama:").removeprefix("kaggle:").rstrip("/")
+    path = path.resolve() if path.name in ("", "..") else path
+    return path.stem if path.suffix.lower() in _WEIGHT_SUFFIXES else path.name
+
+
+def _read(path: Path, shared: Mapping[str, Any]) -> list[ModelSettings]:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise gemmule.OptionError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Check the path.")
+    try:
+        document = tomllib.loads(decode_text(content))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = " Write a Windows path in 'single quotes'." if b"\\" in content else ""
+        raise gemmule.OptionError(f"{path} is not valid TOML: {error}.{hint}") from None
+    tables = document.pop("models", None)
+    if document or not isinstance(tables, list) or not tables or not all(isinstance(each, dict) for each in tables):
+        raise gemmule.OptionError(f"{path} must hold a [[models]] table for each model, and nothing else.")
+    models = []
+    for number, table in enumerate(tables, 1):
+        try:
+            models.append(_model({key.replace("-", "_"): value for key, value in table.items()}, path.parent, shared))
+        except gemmule.GemmuleError as error:
+            raise gemmule.OptionError(f"{path}, model {number}: {error}") from None
+    return models
+
+
+def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> ModelSettings:
+    known = ["source", "name", "stop", "sampling", *_LOAD_OPTIONS]
+    for key in table.keys() - set(known):
+        close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
+        cure = f"Did you mean {close[0]}?" if close else "Sampling defaults go into its `sampling` table."
+        raise gemmule.OptionError(f"There is no key {key!r}. {cure}")
+    for key in (*_PATH_OPTIONS, "weights_cache", "name"):
+        if (key in table or key == "source") and not (isinstance(table.get(key), str) and table[key].strip()):
+            raise gemmule.OptionError(f"{key} must be a string that is not empty.")
+    table |= {key: str(folder / table[key]) for key in _PATH_OPTIONS if key in table and (folder / table[key]).exists()}
+    if "weights_cache" in table:
+        table["weights_cache"] = str(folder / Path(table["weights_cache"]).expanduser())
+    source, stop, sampling = table.pop("source"), table.pop("stop", []), table.pop("sampling", {})
+    if not isinstance(sampling, dict):
+        raise gemmule.OptionError("sampling must be a table, such as { temperature = 0.7 }.")
+    name, options = table.pop("name", None) or _name(source), {**shared, **table}
+    check_load_options(options)
+    sampling = {key.replace("-", "_"): value for key, value in sampling.items()}
+    return ModelSettings(source, name, options, sampling, tuple(stop) if isinstance(stop, list) else (stop,))

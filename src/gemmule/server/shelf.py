@@ -1,0 +1,168 @@
+"""The models that were named at start, and which of them are in memory."""
+
+import asyncio
+import gc
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+import gemmule
+from gemmule.api.footprint import usable_memory
+from gemmule.api.loading import check_sampling
+from gemmule.server.errors import Refusal, log
+from gemmule.server.settings import ModelSettings, Settings, name_key
+
+Result = TypeVar("Result")
+
+_INSPECTED = ("quantize", "precision", "context", "config", "mmproj", "lora")
+
+
+class Served:
+    """One model, in memory or not."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings, self.name, self.info = settings, settings.name, _inspect(settings)
+        try:
+            check_sampling(settings.sampling, self.info.vocabulary_size)
+            check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
+        except gemmule.OptionError as error:
+            raise gemmule.OptionError(f"The settings of {self.name}: {error}") from None
+        self.is_paligemma = self.info.family.startswith("pali")
+        path = Path(self.info.path)
+        self.modified = path.stat().st_mtime if path.exists() else time.time()
+        self.model: gemmule.Model | None = None
+        self.share = 0  # of the memory, while it is loaded
+        self.last_used = 0.0
+        self.users = 0
+        self.leaving = False
+        self.idle = asyncio.Event()
+        self.idle.set()
+
+    @property
+    def context(self) -> int:
+        return self.model.context if self.model else self.info.context
+
+    @property
+    def capabilities(self) -> list[str]:
+        return ["completion", *["vision"] * bool(self.info.image_size), *["tools"] * (not self.is_paligemma)]
+
+    def hold(self, until: ExitStack) -> gemmule.Model:
+        assert self.model
+        self.users += 1
+        self.idle.clear()
+        until.callback(self._release)
+        return self.model
+
+    def _release(self) -> None:
+        self.users, self.last_used = self.users - 1, time.monotonic()
+        if not self.users:
+            self.idle.set()
+
+
+def _inspect(settings: ModelSettings) -> gemmule.ModelInfo:
+    options = {name: value for name, value in settings.options.items() if name in _INSPECTED}
+    try:
+        return gemmule.inspect(settings.source, **options)
+    except gemmule.GemmuleError:
+        if not Path(cache := settings.options.get("weights_cache") or "").expanduser().is_file():
+            raise
+        return gemmule.inspect(cache, **{name: options[name] for name in ("precision", "context") if name in options})
+
+
+class Shelf:
+    """One model is loaded or unloaded at a time. A model that must make room finishes its requests first."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._budget = usable_memory(settings.memory)
+        self.models = [Served(model) for model in settings.models]
+        self._names = {name_key(each.settings.source.rstrip("/")): each for each in reversed(self.models)}
+        self._names |= {name_key(each.name): each for each in self.models}
+        self._changing = asyncio.Lock()
+        self._tasks: set[asyncio.Future[None]] = set()
+
+    def find(self, name: str | None) -> Served:
+        """No name means the first model."""
+        if served := self._names.get(name_key(name.rstrip("/"))) if name else self.models[0]:
+            return served
+        message = f"The model {name!r:.200} was not found. This server has: {', '.join(m.name for m in self.models)}."
+        raise Refusal(404, message, param="model", code="model_not_found")
+
+    def statuses(self) -> dict[str, gemmule.Status | None]:
+        return {each.name: each.model.status() if each.model else None for each in self.models}
+
+    async def use(self, served: Served, until: ExitStack) -> gemmule.Model:
+        if served.model and not served.leaving:
+            return served.hold(until)
+        await self._changing.acquire()
+        # A load cannot be cut short, so it goes on, and keeps the lock, even if its client leaves.
+        loading = self._detach(asyncio.ensure_future(self._load(served)))
+        try:
+            await asyncio.shield(loading)
+            return served.hold(until)
+        finally:
+            loading.add_done_callback(lambda _: self._changing.release())
+
+    def unload_when_idle(self, served: Served) -> asyncio.Future[None]:
+        async def unload() -> None:
+            async with self._changing:
+                await self._unload(served)
+
+        return asyncio.shield(self._detach(asyncio.ensure_future(unload())))
+
+    def close(self) -> None:
+        for served in self.models:
+            if served.model:
+                served.model.close()
+
+    def _detach(self, task: asyncio.Future[None]) -> asyncio.Future[None]:
+        self._tasks.add(task)  # the loop keeps only a weak reference
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _load(self, served: Served) -> None:
+        if served.model:
+            return
+        info, options = served.info, served.settings.options
+        needed = min(self._budget, info.memory_bytes + info.cache_bytes // 2)
+        if "memory" in options:
+            needed = min(self._budget, usable_memory(options["memory"]))
+        while loaded := [each for each in self.models if each.model]:
+            if needed <= min(self._budget - sum(each.share for each in loaded), usable_memory(None)):
+                break
+            await self._unload(min(loaded, key=lambda each: (each.users > 0, each.last_used)))
+        # What all the models together leave over lets each of them batch more requests.
+        spare = max(0, self._budget - sum(each.info.memory_bytes + each.info.cache_bytes // 2 for each in self.models))
+        share = needed if "memory" in options else needed + spare // len(self.models)
+        start = time.perf_counter()
+        served.model = await in_background(lambda: gemmule.load(served.settings.source, **{**options, "memory": share}))
+        served.share, served.last_used = share, time.monotonic()
+        log.info("Loaded %s in %.1f s, with a context of %d.", served.name, time.perf_counter() - start, served.context)
+
+    async def _unload(self, served: Served) -> None:
+        if served.model is None:
+            return
+        served.leaving = True
+        await served.idle.wait()
+        await in_background(served.model.close)
+        served.model, served.leaving = None, False
+        gc.collect()
+        log.info("Unloaded %s.", served.name)
+
+
+async def in_background(work: Callable[[], Result]) -> Result:
+    """On a daemon thread: Ctrl-C must not wait for a download to end."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcome.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="gemmule-loader", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,69 @@
+"""The web page, /health and /metrics, and the endpoints of other servers that gemmule lacks."""
+
+from importlib.resources import files
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import PlainTextResponse
+
+from gemmule.server.errors import Json, Refusal
+from gemmule.server.wire import TheService
+
+router = APIRouter()
+
+# Should model output ever become markup, it still could neither run nor load anything.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_FILES = {file.name: file for file in files(__package__).joinpath("web").iterdir() if file.is_file()}
+_LACKING = {
+    "computes no embeddings": ("/api/embed", "/api/embeddings", "/v1/embeddings", "/v1/rerank"),
+    "serves only the models that were named when it started": (
+        *(f"/api/{verb}" for verb in ("pull", "push", "create", "copy", "delete", "blobs")),
+    ),
+    "stores no responses": ("/v1/responses/", "/v1/conversations"),
+    "has this as /v1/completions": ("/completion",),
+    "has this as /v1/models and /api/show": ("/props",),
+    "takes text and images, and writes text": ("/v1/audio", "/v1/images", "/v1/moderations", "/v1/realtime"),
+    "has no such service": (
+        *(f"/v1/{name}" for name in ("messages", "files", "batches", "fine_tuning", "assistants", "vector_stores")),
+        *(f"/api/{name}" for name in ("me", "signout", "status", "web_search", "web_fetch")),
+    ),
+}
+
+
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+async def front(request: Request) -> Response:
+    """Browsers get the page. Ollama's clients look for their server here."""
+    is_browser = "text/html" in request.headers.get("accept", "")
+    response = await web_file("index.html") if is_browser else PlainTextResponse("Ollama is running")
+    response.headers["Vary"] = "Accept"
+    return response
+
+
+@router.get("/web/{name}", include_in_schema=False)
+async def web_file(name: str) -> Response:
+    if name not in _FILES:
+        raise unknown_path(f"/web/{name}")
+    headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache", "Referrer-Policy": "no-referrer"}
+    return Response(_FILES[name].read_bytes(), media_type=_TYPES.get(name.rpartition(".")[2]), headers=headers)
+
+
+@router.get("/health")
+async def health(request: Request) -> Json:
+    return Json({"status": "ok"}) if request.app.state.ready else Json({"status": "loading"}, 503)
+
+
+@router.get("/metrics")
+async def metrics(service: TheService) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def unknown_path(path: str) -> Refusal:
+    for reason, paths in _LACKING.items():
+        if any(path == each or path.startswith(each.rstrip("/") + "/") for each in paths):
+            return Refusal(501, f"{path[:200]} is not implemented: gemmule {reason}.")
+    hint = f" OpenAI's base URL ends in /v1: try /v1{path}." if path in ("/chat/completions", "/models") else ""
+    return Refusal(404, f"There is no {path[:200]} here.{hint} /openapi.json lists the endpoints.")

@@ -1,0 +1,155 @@
+"""How both APIs read a request's body and write a stream."""
+
+import base64
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Annotated, Any, TypeVar
+from urllib.parse import unquote
+
+import pydantic_core
+from fastapi import Depends, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from starlette.responses import StreamingResponse
+
+from gemmule.server.errors import Refusal
+from gemmule.server.gate import Exchange
+from gemmule.server.jobs import Service
+from gemmule.typed_text import decode_text
+
+Item = TypeVar("Item")
+
+MAX_ITEMS = 10_000  # of messages, of one message's parts, and of calls
+MAX_COMMAS = 4_000_000  # bounds the values in a body, without parsing it
+_MAY_BE_EMPTY = frozenset({"content", "text", "prompt", "input", "output", "arguments", "refusal"})
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null and "" mean unset. A wrong type is never converted."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value for key, value in given.items() if value is not None and (value != "" or key in _MAY_BE_EMPTY)
+        }
+
+    def fields(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _image_bytes(text: Any) -> bytes:
+    """The only way from a request to an image, so that no text is ever taken for a path or a URL."""
+    if not isinstance(text, str):
+        raise ValueError("should be a string")
+    header, comma, payload = text.partition(",")
+    if text[:5].lower() == "data:" and comma and header.lower().endswith(";base64"):
+        text = unquote(payload)
+    elif ":" in text:
+        raise ValueError("must be base64, or a base64 data URL. The server fetches no URL and reads no file")
+    digits = "".join(text.split()).rstrip("=")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise ValueError("is not an image in valid base64") from None
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(_whole)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
+Items = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
+Stops = Annotated[Items[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+Image = Annotated[bytes, PlainValidator(_image_bytes, str)]
+
+
+class Sampled(Body):
+    """The options that every API, and gemmule itself, call by the same name."""
+
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Whole | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_last_n: Whole | None = None
+    seed: Whole | None = None
+    stop: Stops | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        return self.fields(*Sampled.model_fields) | {"stop": self.stop or None}
+
+
+class _LenientRequest(Request):
+    async def json(self) -> Any:
+        if (body := await self.body()).count(b",") > MAX_COMMAS:
+            raise Refusal(413, f"The request has over {MAX_COMMAS:,} values, the limit.")
+        try:
+            return pydantic_core.from_json(decode_text(body), allow_inf_nan=False)
+        except (ValueError, TypeError) as error:
+            raise Refusal(400, f"The request's body is not valid JSON: {error}.") from None
+
+
+class Route(APIRoute):
+    """Reads JSON in any encoding that people's tools write, nested at most 200 deep."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def leniently(request: Request) -> Response:
+            return await handle(_LenientRequest(request.scope, request.receive))
+
+        return leniently
+
+
+def refusal_of(errors: Sequence[Any]) -> Refusal:
+    """The first of pydantic's findings, with the field as a client would write it."""
+    error = errors[0]
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"][1:]).lstrip(".")
+    if not name and error["type"] != "value_error":
+        return Refusal(400, "The request's body must be a JSON object.")
+    cause = error["msg"].removeprefix("Value error, ")
+    if error["type"] in ("model_type", "model_attributes_type", "missing"):
+        cause = "is required" if error["type"] == "missing" else "should be an object"
+    elif error["type"] != "value_error":
+        cause = cause.split(" ", 1)[1] if " should " in cause else f"is not valid: {cause}"
+    return Refusal(400, f"{name or 'The request'} {cause}.", param=name or None)
+
+
+def streamed(lines: AsyncIterator[str], media_type: str, failure: Callable[[Refusal], str]) -> StreamingResponse:
+    """The status has gone out by the time that a stream fails, so its last line tells."""
+
+    async def guarded() -> AsyncIterator[str]:
+        try:
+            async for line in lines:
+                yield line
+        except Exception as error:
+            yield failure(Refusal.of(error))
+
+    return StreamingResponse(
+        guarded(), media_type=media_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    )
+
+
+async def _service(request: Request) -> Any:
+    return request.app.state.service
+
+
+async def _exchange(request: Request) -> Any:
+    return request.scope["exchange"]
+
+
+TheService = Annotated[Service, Depends(_service)]
+TheExchange = Annotated[Exchange, Depends(_exchange)]

@@ -1,6 +1,6 @@
 """Run Gemma on your own machine. The names listed here are the public interface; every submodule is private."""
 
-from gemmule.api.bench import Benchmark, bench
+from gemmule.api.bench import Benchmark, OpProfile, bench
 from gemmule.api.conversation import Conversation
 from gemmule.api.conversion import Conversion, convert
 from gemmule.api.detection import Detection, Detections
@@ -44,6 +44,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "ModelInfo",
+    "OpProfile",
     "OptionError",
     "OutOfMemoryError",
     "OutputError",

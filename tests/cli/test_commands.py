@@ -104,4 +104,15 @@ def test_verify_without_its_extra_gives_the_install_command(monkeypatch):
 def test_bench():
     result = json.loads(run_cli("bench", FIXTURE, "--json", "--runs", 1, "--threads", 1).stdout)
     assert (result["prefill_tokens"], result["decode_tokens"], result["threads"]) == (255, 64, 1)
+    assert (result.pop("depth"), result.pop("profile")) == (0, None)
     assert all(value > 0 for value in result.values() if not isinstance(value, str))
+
+
+def test_the_profile_accounts_for_all_of_the_time():
+    sizes = ("--prefill", 40, "--decode", 8, "--depth", 64, "--runs", 1)
+    result = json.loads(run_cli("bench", FIXTURE, *sizes, "--profile", "--json").stdout)
+    assert result["depth"] == 64
+    for ops in (result["profile"]["prefill"], result["profile"]["decode"]):
+        assert sum(op["share"] + op["wait_share"] for op in ops) == pytest.approx(1, abs=0.01)
+        limited = {op["op"].partition(" (")[0] for op in ops if op["bound_by"] and op["share_of_limit"] > 0}
+        assert {"matmul gate and up", "matmul embedding", "attend"} <= limited

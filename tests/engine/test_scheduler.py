@@ -81,9 +81,10 @@ class HistoryBackend:
 
 
 class Job(Request):
-    def __init__(self, prompt, new_tokens=0, wanted=None, cancel_at=None, blocks=()):
+    def __init__(self, prompt, new_tokens=0, wanted=None, cancel_at=None, blocks=(), speculate=False):
         super().__init__(Input(prompt, blocks=blocks), wanted or [len(prompt) - 1])
         self.new_tokens, self.cancel_at = new_tokens, cancel_at
+        self.guess_until = len(prompt) + new_tokens if speculate else 0
         self.seen, self.generated, self.endings, self.ended = [], [], [], threading.Event()
 
     def start(self, cached_tokens):
@@ -95,7 +96,7 @@ class Job(Request):
             self.engine.cancel(self)
         if len(self.generated) == self.new_tokens:
             return None
-        self.generated.append(self.seen[-1] % 3)
+        self.generated.append(int(self.seen[-1] % 5 == 0))  # mostly zeros, so that guesses both hit and miss
         return self.generated[-1]
 
     def finish(self, error):
@@ -129,7 +130,8 @@ def jobs(draw, block):
         blocks.append((start, stop))
         start = stop + draw(st.sampled_from([0, 50]))
     if draw(st.booleans()):
-        return Job(prompt, draw(st.integers(0, 70)), blocks=blocks, cancel_at=draw(st.none() | st.integers(1, 40)))
+        cancel_at = draw(st.none() | st.integers(1, 40))
+        return Job(prompt, draw(st.integers(0, 70)), blocks=blocks, cancel_at=cancel_at, speculate=draw(st.booleans()))
     return Job(
         prompt, blocks=blocks, wanted=sorted(draw(st.sets(st.integers(0, len(prompt) - 1), min_size=1, max_size=30)))
     )
@@ -167,6 +169,14 @@ def test_decoding_goes_on_between_the_chunks_of_a_long_prompt():
     run(engine, [Job([1], new_tokens=20), Job([2] * 280)])
     assert [step[0] for step in backend.steps] == [(position, 1) for position in range(21)]
     assert sum(len(step) == 2 for step in backend.steps) >= 280 / 64
+
+
+def test_guesses_save_steps_and_wrong_ones_leave_no_trace():
+    engine, backend = engine_of(windows=(2, None))
+    run(engine, [job := Job([1], new_tokens=250, speculate=True)])
+    assert job.seen == states([1, *job.generated])
+    assert 0 < engine.speculator.confirmed < engine.speculator.guessed
+    assert len(backend.steps) == 251 - engine.speculator.confirmed
 
 
 def test_a_prefix_that_a_batch_shares_is_computed_once():

@@ -1,11 +1,14 @@
 """Every target, on any CPU.
 
 Where the CPU lacks a target's instructions, the target's own code still runs, with each x86 intrinsic replaced by plain
-arithmetic that follows Intel's definition of it, saturation included.
+arithmetic that follows Intel's definition of it, saturation included. NEON's real instructions run under qemu.
 """
 
+from llvmlite import ir
+
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.lang import I8, I16, I32, U8, const, maximum, minimum, select
+from gemmule.backends.cpu.lang import F32, I8, I16, I32, U8, Vec, const, maximum, minimum, select
+from gemmule.backends.cpu.lang.function import Emission, _emission, builder
 from gemmule.backends.cpu.targets import TARGETS, Target, runnable_targets
 
 
@@ -14,10 +17,33 @@ def _sum_of_neighbours(products, count):
     return sum(parts[1:], parts[0])
 
 
+def _outlined(method):
+    """Emitted once, as a function of its own. Written out at every use, it takes LLVM seconds for each kernel."""
+
+    def call(self, *arguments):
+        fixed, vectors = ([a for a in arguments if isinstance(a, Vec) == kind] for kind in (False, True))
+        module, name = builder().module, repr((method.__name__, fixed, [vector.suffix for vector in vectors]))
+        dtype = {8: I8, 16: I16, 32: I32}[fixed[1]] if fixed else vectors[-1].dtype
+        lanes = self.lanes * 32 // dtype.bits
+        if name not in module.globals:
+            function = ir.Function(module, ir.FunctionType(dtype.llvm(lanes), [v.value.type for v in vectors]), name)
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            outer = _emission.set(Emission(ir.IRBuilder(function.append_basic_block()), None))
+            own = [Vec(value, v.dtype, v.lanes) for value, v in zip(function.args, vectors, strict=True)]
+            builder().ret(method(self, *fixed, *own).value)
+            _emission.reset(outer)
+        return Vec(builder().call(module.globals[name], [vector.value for vector in vectors]), dtype, lanes)
+
+    return call
+
+
 class _Emulation:
     features = runnable_targets()[0].features
-    fma, pause, pin, from_half, to_half = Target.fma, Target.pause, Target.pin, Target.from_half, Target.to_half
+    pause, pin = Target.pause, Target.pin
+    fma, from_half, to_half = (getattr(type(runnable_targets()[0]), name) for name in ("fma", "from_half", "to_half"))
 
+    @_outlined
     def _instruction(self, name, result_bits, a, b):
         if name in ("pmadd.ub.sw", "pmaddubs.w"):
             sums = _sum_of_neighbours(a.view(U8).to(I32) * b.to(I32), 2)
@@ -33,8 +59,15 @@ class _Emulation:
             result = select((b & -113).equals(index), entry, result)
         return result
 
+    @_outlined
     def byte_dot(self, codes, x, total):
         return total + _sum_of_neighbours(codes.view(U8).to(I32) * x.view(I8).to(I32), 4)
+
+    @_outlined
+    def bf16_dot(self, a, b, total):
+        for half in (lambda pair: pair & -65536, lambda pair: pair << 16):
+            total += half(a.view(I32)).view(F32) * half(b.view(I32)).view(F32)
+        return total
 
 
 def _runnable(target):
@@ -43,4 +76,5 @@ def _runnable(target):
     return type("Emulated", (_Emulation, type(target)), {"name": f"{target.name}-emulated"})()
 
 
-COMPILERS = {target.name: Compiler(target, checked=True) for target in map(_runnable, TARGETS.values())}
+_TESTED = [target for target in TARGETS.values() if target.name != "neon" or target in runnable_targets()]
+COMPILERS = {target.name: Compiler(target, checked=True) for target in map(_runnable, _TESTED)}

@@ -14,7 +14,8 @@ from gemmule.backends.cpu.weights import load_weights, loaded_bytes
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Tensor
 
-every_target = pytest.mark.parametrize("compiler", COMPILERS.values(), ids=COMPILERS)
+_BUT_BF16 = {name: compiler for name, compiler in COMPILERS.items() if "bf16" not in name}  # which is VNNI otherwise
+every_target = pytest.mark.parametrize("compiler", _BUT_BF16.values(), ids=_BUT_BF16)
 
 
 def load_matrix(compiler, name, stored, shape, quantize=None):
@@ -22,21 +23,19 @@ def load_matrix(compiler, name, stored, shape, quantize=None):
     return load_weights({"w": tensor}, {"w": quantize} if quantize else {}, compiler, threads=2).matrices["w"]
 
 
-def multiply(compiler, matrix, x, integer, bias=None):
+def multiply(compiler, matrix, x, rounded, bias=None, up=None):
+    """With `up`, the gated product of the two matrices."""
     tokens = np.array([len(x)])
     x = np.pad(x, ((0, 0), (0, matrix.strips * 32 - x.shape[1])))
     out = np.full((len(x), padded(matrix.rows)), np.nan, np.float32)
     bias = np.pad(np.zeros(matrix.rows, np.float32) if bias is None else bias, (0, out.shape[1] - matrix.rows))
-    rest = (matrix.packed, bias, out, tokens, matrix.bands, matrix.strips, matrix.scale)
-    if integer:
-        record = activations.Record.of(compiler.target, matrix.layout)
-        records = np.zeros(len(x) * matrix.strips * record.size, np.uint8)
-        calls = [
-            Call(Kernel.of(activations.quantize, record=record), (x, records, tokens, matrix.strips)),
-            Call(Kernel.of(matmul.integer_matmul, layout=matrix.layout), (records, *rest)),
-        ]
-    else:
-        calls = [Call(Kernel.of(matmul.float_matmul, layout=matrix.layout), (x, *rest))]
+    rounding, calls = activations.rounding_for(compiler.target, matrix.layout) if rounded else None, []
+    if rounding:
+        floats, x = x, np.zeros(len(x) * matrix.strips * rounding.size, np.uint8)
+        calls.append(Call(Kernel.of(activations.quantize, rounding=rounding), (floats, x, tokens, matrix.strips)))
+    kernel = Kernel.of(matmul.matmul, layout=matrix.layout, rounding=rounding, gate=up and matmul.Gate("silu", None))
+    sides = [part for side in (matrix, up or matrix) for part in (side.packed, bias, side.scale)]
+    calls.append(Call(kernel, (x, out, tokens, matrix.bands, matrix.strips, *sides)))
     Plan(compiler, 2, calls).run()
     assert not out[:, matrix.rows :].any()
     return out[:, : matrix.rows]
@@ -48,6 +47,10 @@ def rounded_to_int8(x):
     return (np.rint(groups * (np.float32(127) / largest)) * largest / 127).reshape(x.shape)
 
 
+def rounded_to_bf16(x):
+    return gguf.quants.dequantize(gguf.quants.quantize(x, Type.BF16), Type.BF16)
+
+
 def assert_product(actual, x, weights, bias=0):
     expected = x.astype(np.float64) @ weights.T.astype(np.float64) + bias
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * (np.abs(x) @ np.abs(weights).T).max())
@@ -55,8 +58,11 @@ def assert_product(actual, x, weights, bias=0):
 
 def every_target_with(names):
     """An emulated target is slow to compile, so it gets one format of each kind."""
-    kinds = ("f16", "sfp", "q4_0", "q5_1", "q8_0", "q6_k", "iq4_nl")
-    cases = [(target, name) for target in COMPILERS for name in names if "emulated" not in target or name in kinds]
+    kinds = {
+        target: ("f16", "sfp", "q4_0", "q5_1", "q8_0", "q6_k", "iq4_nl") for target in COMPILERS if "emulated" in target
+    }
+    kinds |= {target: ("bf16",) for target in COMPILERS if "bf16" in target}  # all else is VNNI's
+    cases = [(target, name) for target in COMPILERS for name in names if name in kinds.get(target, names)]
     return pytest.mark.parametrize(
         ("compiler", "name"), [pytest.param(COMPILERS[t], n, id=f"{t}-{n}") for t, n in cases]
     )
@@ -71,11 +77,22 @@ def test_matches_dequantize_and_numpy(compiler, name):
     matrix, bias = load_matrix(compiler, name, stored, shape), rng.normal(size=shape[0]).astype(np.float32)
     x = rng.standard_t(3, (activations.BATCH_TOKENS + 15, shape[1])).astype(np.float32)
 
-    for integer in (False, True) if name in HALF_FIELDS else (False,):
-        out = multiply(compiler, matrix, x, integer, bias)
-        assert_product(out, rounded_to_int8(x) if integer else x, weights, bias)
-        for count in (1, 2, 7, activations.BATCH_TOKENS + 1):
-            assert np.array_equal(multiply(compiler, matrix, x[-count:], integer, bias), out[-count:])
+    for rounded in (False, True) if activations.rounding_for(compiler.target, matrix.layout) else (False,):
+        out = multiply(compiler, matrix, x, rounded, bias)
+        assert_product(
+            out, (rounded_to_bf16 if name == "bf16" else rounded_to_int8)(x) if rounded else x, weights, bias
+        )
+        for count in (1, 2, 7, 15, activations.BATCH_TOKENS + 1):
+            assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded, bias), out[-count:])
+
+
+@every_target
+def test_a_gate_multiplies_two_results(compiler):
+    rng = np.random.default_rng(4)
+    gate, up = (load_matrix(compiler, "q4_0", random_rows("q4_0", 77, 96, rng)[0], (77, 96)) for _ in range(2))
+    x = rng.normal(size=(5, 96)).astype(np.float32)
+    gates, ups = (multiply(compiler, matrix, x, True).astype(np.float64) for matrix in (gate, up))
+    np.testing.assert_allclose(multiply(compiler, gate, x, True, up=up), gates / (1 + np.exp(-gates)) * ups, 1e-5, 1e-9)
 
 
 @every_target_with(HALF_FIELDS)

@@ -10,20 +10,25 @@ from elftools.elf.elffile import ELFFile
 from gemmule.backends.cpu import compiler as compiling
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.kernels import activations, attention, matmul, packing, patches, rope, rows
+from gemmule.backends.cpu.kernels.activations import Bfloats, Record, rounding_for
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.kv_page import Heads
-from gemmule.backends.cpu.kernels.layouts import LAYOUTS, IntegerLayout
+from gemmule.backends.cpu.kernels.layouts import LAYOUTS
+from gemmule.backends.cpu.kernels.matmul import Gate
 from gemmule.backends.cpu.kernels.walk import Entry
 from gemmule.backends.cpu.targets import TARGETS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 HEADS = (Heads(8, 4, 256, half_cache=True), Heads(3, 1, 14, half_cache=True), Heads(2, 2, 72, half_cache=False))
+# Every integer format is unpacked in `rounded_matmul`, so the other kernels take one of them.
+KINDS = [LAYOUTS[name] for name in ("f32", "f16", "bf16", "sfp", "q5_1")]
 KERNELS = [
     *map(Kernel.of, (rows.gather, rows.rms_norm, rows.add, rows.soft_cap, rows.exponentiate, patches.layer_norm)),
-    *(Kernel.of(activations.quantize, record=activations.Record(*kind)) for kind in ((1, 0), (2, 32))),
+    *(Kernel.of(activations.quantize, rounding=kind) for kind in (Record(1, 0), Record(2, 32), Bfloats())),
+    *(Kernel.of(rows.add_norm, normalise_update=True, rounding=kind) for kind in (None, Record(1, 8))),
     *(Kernel.of(rows.activate, activation=name, gated=True) for name in ("silu", "gelu", "gelu_tanh")),
-    *(Kernel.of(body, layout=x) for body in (packing.pack, rows.embed, matmul.float_matmul) for x in LAYOUTS.values()),
-    *(Kernel.of(matmul.integer_matmul, layout=x) for x in LAYOUTS.values() if isinstance(x, IntegerLayout)),
+    *(Kernel.of(body, layout=x) for body in (packing.pack, rows.embed) for x in KINDS),
+    *(Kernel.of(matmul.matmul, layout=x, rounding=None, gate=None) for x in KINDS),
     *(Kernel.of(packing.convert, old=LAYOUTS["f16"], new=LAYOUTS[new]) for new in packing.ENCODERS),
     *(Kernel.of(patches.merge_patches, average=average) for average in (True, False)),
     *(Kernel.of(packing.unpack, layout=LAYOUTS[name]) for name in packing.ENCODERS),
@@ -50,10 +55,27 @@ def stack_frame(elf):
     return max((int.from_bytes(size, "little") for size in re.findall(b"\x48\x81\xec(....)", code, re.S)), default=0)
 
 
-@pytest.mark.parametrize(("name", "triple"), [*((name, X86) for name in TARGETS), ("generic", ARM)])
+def kernels_for(target):
+    """A target that only adds a dot product to another gets the kernels that use it."""
+    rounded = [rounded_matmul(target, layout) for layout in LAYOUTS.values() if rounding_for(target, layout)]
+    if target.has_bf16_dot:
+        return [rounded_matmul(target, LAYOUTS["bf16"], Gate("gelu_tanh", Bfloats()))]
+    gated = rounded_matmul(target, LAYOUTS["q4_0"], Gate("gelu_tanh", Record(2, 32)))
+    return [*rounded, gated, *(() if "vnni" in target.name else (*KERNELS, Entry(leads=True), Entry(leads=False)))]
+
+
+def rounded_matmul(target, layout, gate=None):
+    return Kernel.of(matmul.matmul, layout=layout, rounding=rounding_for(target, layout), gate=gate)
+
+
+def triple_of(name):
+    return ARM if name == "neon" else X86
+
+
+@pytest.mark.parametrize(("name", "triple"), [*((name, triple_of(name)) for name in TARGETS), ("generic", ARM)])
 def test_kernels_import_no_symbol_and_keep_small_frames(name, triple):
     compiler = Compiler(TARGETS[name], checked=False)
-    for kernel in (*KERNELS, Entry(leads=True), Entry(leads=False)):
+    for kernel in kernels_for(compiler.target):
         elf = ELFFile(io.BytesIO(compiler.object_code(kernel, "kernel", triple)))
         symbols = elf.get_section_by_name(".symtab").iter_symbols()
         imports = {symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"}
@@ -62,15 +84,21 @@ def test_kernels_import_no_symbol_and_keep_small_frames(name, triple):
 
 
 @pytest.mark.parametrize(
-    ("name", "instruction"),
+    ("name", "layout", "instruction"),
     [
-        ("avx2", r"vpmaddubsw\s.*ymm"),
-        ("avx2vnni", r"\{vex\}\s+vpdpbusd\s.*ymm"),
-        ("avx512", r"vpmaddubsw\s.*zmm"),
-        ("avx512vnni", r"vpdpbusd\s.*zmm"),
+        ("avx2", "q4_0", r"vpmaddubsw\s.*ymm"),
+        ("avx2", "q8_0", r"vpmaddubsw\s.*ymm"),
+        ("avx2vnni", "q4_0", r"\{vex\}\s+vpdpbusd\s.*ymm"),
+        ("avx512", "q4_0", r"vpmaddubsw\s.*zmm"),
+        ("avx512vnni", "q8_0", r"vpdpbusd\s.*zmm"),
+        ("avx512bf16", "bf16", r"vdpbf16ps\s.*zmm"),
+        ("neon", "q4_0", r"sdot\s"),
     ],
 )
-def test_integer_matmul_uses_the_targets_dot_product(name, instruction):
-    machine = compiling._machine(X86, TARGETS[name].features)
-    kernel = Kernel.of(matmul.integer_matmul, layout=LAYOUTS["q4_0"])
-    assert re.search(instruction, machine.emit_assembly(Compiler(TARGETS[name], False).optimised(kernel, "k", machine)))
+def test_the_largest_tile_uses_the_targets_dot_product_and_spills_nothing(name, layout, instruction):
+    target = TARGETS[name]
+    machine, kernel = compiling._machine(triple_of(name), target.features), rounded_matmul(target, LAYOUTS[layout])
+    blocks = re.split(r"\n\.LBB", machine.emit_assembly(Compiler(target, False).optimised(kernel, "k", machine)))
+    tile = max(blocks, key=lambda block: len(re.findall(instruction, block)))
+    assert len(re.findall(instruction, tile)) >= 16
+    assert not re.search(r"[yz]mm\d+, -?\d*\(%r[sb]p\)|\sst[rp]\s+q.*\[sp", tile)

@@ -1,7 +1,9 @@
 """A real Gemma 3 270M in Q4_K_M, named by GEMMULE_TEST_GEMMA. Its licence keeps it out of the repository."""
 
+import functools
 import os
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -24,6 +26,14 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def _as_users_run_it(monkeypatch):
     monkeypatch.setenv("GEMMULE_CHECKED", "0")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _read_the_file_once():
+    """The gguf package takes twenty seconds over this vocabulary, and transformers asks it several times."""
+    reader = functools.cache(gguf.GGUFReader)
+    with mock.patch("gguf.GGUFReader", lambda path: reader(os.path.realpath(path))):
+        yield
 
 
 @pytest.fixture(scope="module")

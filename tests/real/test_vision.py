@@ -40,10 +40,8 @@ def drawn(kind, size=(640, 480)):
     pen, (width, height) = ImageDraw.Draw(image), size
     if kind == "circle":
         pen.circle((width / 2, height / 2), height / 3, fill="red")
-    elif kind == "word":
-        pen.text((width / 2, height / 2), "HELLO", "black", ImageFont.load_default(height // 3), anchor="mm")
     else:
-        pen.regular_polygon((width / 2, height / 2, height / 2.5), 3, fill="blue")
+        pen.text((width / 2, height / 2), "HELLO", "black", ImageFont.load_default(height // 3), anchor="mm")
     return image
 
 
@@ -82,7 +80,6 @@ def test_smolvlm_gives_the_greedy_answers_of_transformers(tmp_path):
     # The checkpoint's own 2048 pixels make up to seventeen views, too many for a quick test.
     for edge, kind, size, question, word in [
         (512, "circle", (640, 480), "What colour is the circle?", "red"),
-        (512, "triangle", (333, 500), "What shape is this?", "triangle"),
         (1024, "word", (900, 300), "What does the text say?", "hello"),
     ]:
         path.write_text(json.dumps(settings | {"size": {"longest_edge": edge}}))

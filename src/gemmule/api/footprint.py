@@ -93,5 +93,12 @@ class Footprint:
         return self.cache.capacity(context, budget)
 
 
+def draft_capacity(draft: Footprint, context: int) -> tuple[Capacity, int]:
+    """With the bytes that it takes in all. Few requests at once are guessed for, so its cache is small."""
+    context = min(context, draft.own_context)
+    budget = 2 * draft.cache_bytes(context)
+    return draft.cache.capacity(context, 2 * budget), draft.weight_bytes - draft.image_encoder_bytes + budget
+
+
 def _gb(byte_count: int) -> str:
     return f"{byte_count / 1e9:.2f} GB"

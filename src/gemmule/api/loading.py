@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmule.api import notices
 from gemmule.api.cached import through_cache
-from gemmule.api.footprint import Footprint, check_formats, usable_memory
+from gemmule.api.footprint import Footprint, check_formats, draft_capacity, usable_memory
 from gemmule.api.model import Model
 from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.compiler import Compiler
@@ -18,11 +18,14 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import chosen_formats, quantized, with_sfp
 from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
+from gemmule.engine.cache import PagedCache
+from gemmule.engine.drafts import DraftModel
 from gemmule.engine.engine import Engine
 from gemmule.engine.sampling import Sampling, whole_number
-from gemmule.errors import ModelFileError, OptionError, UnsupportedError
+from gemmule.errors import GemmuleError, ModelFileError, OptionError, UnsupportedError
 from gemmule.machine import default_threads
-from gemmule.tokenizer.base import MissingTokenizer
+from gemmule.step import Backend, Capacity
+from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
 MAX_THREADS = 1024
 
@@ -38,7 +41,7 @@ def load(
     lora: PathLike | None = None,
     tokenizer: PathLike | None = None,
     mmproj: PathLike | None = None,
-    draft: Any = None,
+    draft: PathLike | None = None,
     config: PathLike | None = None,
     weights_cache: PathLike | None = None,
     tuned: bool | None = None,
@@ -63,18 +66,19 @@ def load(
         cache = as_path(weights_cache, "weights_cache")
         checkpoint = through_cache(cache, recipe, lambda: quantized(open_source(), quantize, coder))
     checkpoint = _with_choices(checkpoint, tuned, pan_and_scan)
-    spec = checkpoint.spec
-    capacity = Footprint.of(name, checkpoint, quantize, precision).capacity(
-        context and int(context), usable_memory(memory)
-    )
-    with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
-        pending_text = background.submit(checkpoint.load_text)
-        formats, machine = (
-            chosen_formats(checkpoint.tensors, quantize),
-            Machine(compiler, threads, precision == "float32"),
+    spec, machine, room = checkpoint.spec, Machine(compiler, threads, precision == "float32"), usable_memory(memory)
+    footprint = Footprint.of(name, checkpoint, quantize, precision)
+    if draft is not None:
+        try:
+            small = open_checkpoint(draft).without_duplicate_head()
+        except GemmuleError as error:
+            raise type(error)(f"The draft cannot be opened. {error}") from error
+        small_capacity, taken = draft_capacity(
+            Footprint.of(str(draft), small, quantize, precision), context or spec.context
         )
-        backend = CpuBackend(spec, with_sfp(checkpoint.tensors, formats, coder), capacity, machine, formats)
-        text = pending_text.result()
+        room -= taken
+    capacity = footprint.capacity(context and int(context), room)
+    backend, text = _start(checkpoint, quantize, capacity, machine)
 
     if isinstance(text.tokenizer, MissingTokenizer):
         notices.warning("%s", text.tokenizer.message)
@@ -82,8 +86,30 @@ def load(
         check_sampling(text.sampling, spec.vocabulary_size)
     except OptionError as error:
         raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
+    drafting = None
+    if draft is not None:
+        small_backend, small_text = _start(small, quantize, small_capacity, machine)
+        shared = min(spec.vocabulary_size, small.spec.vocabulary_size)
+        if not _same_vocabulary(text.tokenizer, small_text.tokenizer, shared):
+            raise OptionError(f"The draft {draft} has another vocabulary than {name}. Use a model of the same family.")
+        drafting = DraftModel(small_backend, small_capacity, shared, PagedCache(small_capacity))
     exp = Exponentials(compiler, spec.vocabulary_size)
-    return Model(name, checkpoint, text, Engine(backend, capacity), exp, capacity.context)
+    return Model(name, checkpoint, text, Engine(backend, capacity, drafting), exp, capacity.context)
+
+
+def _start(
+    checkpoint: Checkpoint, quantize: str | None, capacity: Capacity, machine: Machine
+) -> tuple[Backend, TextSetup]:
+    with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
+        text, formats = background.submit(checkpoint.load_text), chosen_formats(checkpoint.tensors, quantize)
+        tensors = with_sfp(checkpoint.tensors, formats, recoder(machine.compiler, machine.threads))
+        return CpuBackend(checkpoint.spec, tensors, capacity, machine, formats), text.result()
+
+
+def _same_vocabulary(one: Tokenizer, other: Tokenizer, size: int) -> bool:
+    """By a sample. Sizes of one family differ in a few spare tokens, and a wrong guess only costs time."""
+    sample = range(0, min(size, one.size, other.size), size // 256 + 1)
+    return sum(one.token_bytes(token) != other.token_bytes(token) for token in sample) <= len(sample) // 10
 
 
 def check_load_options(options: Mapping[str, Any]) -> None:
@@ -99,7 +125,7 @@ def check_load_options(options: Mapping[str, Any]) -> None:
     if (device := options.get("device", "cpu")) != "cpu":
         raise UnsupportedError(f"device={device!r} is not supported. Use 'cpu'.")
     if options.get("draft") is not None:
-        raise UnsupportedError("The option draft is not supported. Leave it out.")
+        as_path(options["draft"], "draft")
 
 
 def check_sampling(options: Mapping[str, Any], vocabulary_size: int) -> None:

@@ -210,6 +210,8 @@ class Model:
             running=len(scheduler.running),
             waiting=self._engine.waiting,
             preemptions=scheduler.preemptions,
+            guessed_tokens=self._engine.speculator.guessed,
+            confirmed_tokens=self._engine.speculator.confirmed,
             pages=sum(pool.live + pool.available for pool in pools),
             used_pages=sum(pool.live for pool in pools),
             reusable_pages=sum(pool.idle for pool in pools),

@@ -39,6 +39,7 @@ class Generation(Request):
         self._sampling, self._reply, self._grammar, self._end_tokens = sampling, reply, grammar, end_tokens
         self._sampler = Sampler(sampling, prompt.tokens, exp)
         self._limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        self.guess_until = len(prompt.tokens) + self._limit - 1 if sampling.speculate else 0
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []

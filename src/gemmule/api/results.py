@@ -41,6 +41,8 @@ class Status:
     running: int  # requests
     waiting: int
     preemptions: int  # since it was loaded
+    guessed_tokens: int  # by speculation, since it was loaded
+    confirmed_tokens: int
     pages: int  # of the cache
     used_pages: int
     reusable_pages: int  # no request uses them, but a later one may

@@ -15,6 +15,7 @@ LOAD_OPTIONS = (
     "memory",
     "threads",
     "device",
+    "draft",
     "lora",
     "tokenizer",
     "mmproj",
@@ -48,6 +49,7 @@ Memory = Annotated[str | None, _loading("The most to use, such as 6GB. Default: 
 Threads = Annotated[int | None, _loading("Default: the physical cores that this process may use.")]
 Device = Annotated[str, _loading("Where to run.", metavar="NAME")]
 Lora = Annotated[str | None, _loading("A PEFT adapter: a folder or a hub name.", metavar="PATH")]
+Draft = Annotated[str | None, _loading("A small model of the same vocabulary, to guess ahead.", metavar="MODEL")]
 Mmproj = Annotated[str | None, _loading("The image encoder of a GGUF.", metavar="PATH")]
 PanAndScan = Annotated[bool | None, _loading("Gemma 3: show the model crops of a wide or tall image too.")]
 Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]

@@ -98,6 +98,8 @@ def bench(
     source: options.Source,
     prefill: Annotated[int, Option(help="Prompt tokens.")] = 512,
     decode: Annotated[int, Option(help="Generated tokens.")] = 64,
+    depth: Annotated[int, Option(help="Tokens that are already in the context.")] = 0,
+    profile: Annotated[bool, Option("--profile", help="Show each op's share of the time, beside its limit.")] = False,
     runs: Annotated[int, Option(help="The median of this many is reported.")] = 3,
     as_json: options.Json = False,
     quantize: options.Quantize = None,
@@ -113,7 +115,9 @@ def bench(
     """Measure prefill, decode and memory, beside this machine's read bandwidth."""
     load_options = pick(locals(), LOAD_OPTIONS)
     note(f"Measuring {source}...")
-    result = gemmule.bench(source, prefill=prefill, decode=decode, runs=runs, **load_options)
+    result = gemmule.bench(
+        source, prefill=prefill, decode=decode, runs=runs, depth=depth, profile=profile, **load_options
+    )
     if as_json:
         print_json(result)
         return
@@ -128,3 +132,15 @@ def bench(
             "Peak memory": f"{byte_size(result.peak_memory_bytes)}, with {byte_size(result.weight_bytes)} of weights",
         }
     )
+    for phase, ops in (result.profile or {}).items():
+        print()
+        heading = f"{'Time':>6}  {'Waits':>6}  {'GB/s':>6}  {'G mul/s':>7}  Of its limit"
+        print_table({phase.capitalize(): heading} | {op.op: _profile_row(op) for op in ops})
+
+
+def _profile_row(op: gemmule.OpProfile) -> str:
+    shares = f"{op.share:6.1%}  {op.wait_share:6.1%}"
+    if op.bytes_per_second is None or op.multiplications_per_second is None:
+        return shares
+    rates = f"{op.bytes_per_second / 1e9:6.1f}  {op.multiplications_per_second / 1e9:7.1f}"
+    return f"{shares}  {rates}  {op.share_of_limit:4.0%} of {op.bound_by}"

@@ -35,6 +35,7 @@ def run(
     memory: options.Memory = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
+    draft: options.Draft = None,
     lora: options.Lora = None,
     tokenizer: options.Tokenizer = None,
     mmproj: options.Mmproj = None,
@@ -57,7 +58,7 @@ def run(
     logit_bias: Annotated[list[str] | None, sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
     logprobs: Annotated[int | None, sampling("With --json: log-probabilities, and this many alternatives.")] = None,
     json_schema: options.JsonSchema = None,
-    speculate: Annotated[bool, sampling("Has no effect on the tokens.")] = True,
+    speculate: Annotated[bool, sampling("Guess ahead where the text repeats. It changes no token.")] = True,
 ) -> None:
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
     load_options = pick(locals(), LOAD_OPTIONS)

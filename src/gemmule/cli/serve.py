@@ -31,6 +31,7 @@ def serve(
     context: options.Context = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
+    draft: options.Draft = None,
     lora: options.Lora = None,
     tokenizer: options.Tokenizer = None,
     mmproj: options.Mmproj = None,
@@ -49,7 +50,7 @@ def serve(
     from gemmule.server import process, settings  # slow to import
 
     models = settings.model_settings(sources, shared)
-    if len(models) > 1 and (own := [name for name in ("lora", "mmproj", "weights_cache") if name in shared]):
+    if len(models) > 1 and (own := [name for name in ("lora", "mmproj", "draft", "weights_cache") if name in shared]):
         raise gemmule.OptionError(
             f"--{own[0].replace('_', '-')} belongs to one model. With several, set it in a TOML file."
         )

@@ -9,11 +9,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.engine.drafts import DraftModel
 from gemmule.engine.request import Request
 from gemmule.engine.scheduler import Batch, Scheduler
 from gemmule.engine.sequence import Sequence
+from gemmule.engine.speculation import Speculator
 from gemmule.errors import StateError
-from gemmule.step import Backend, Capacity
+from gemmule.step import Backend, Capacity, Segment
 
 THREAD_NAME = "gemmule-engine"
 
@@ -21,8 +23,9 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, backend: Backend, capacity: Capacity) -> None:
+    def __init__(self, backend: Backend, capacity: Capacity, draft: DraftModel | None = None) -> None:
         self.scheduler = Scheduler(capacity)  # only the engine's thread changes it
+        self.speculator = Speculator(capacity, self.scheduler.cache, draft)
         self._backend: Backend | None = backend
         self._pools = len(capacity.pools)
         self._lock = threading.RLock()  # re-entrant, since the garbage collector may cancel a stream at any point
@@ -70,6 +73,7 @@ class Engine:
             backend.abort()
         if thread and thread is not threading.current_thread():
             thread.join()
+        self.speculator.draft = None
 
     def _serve(self) -> None:
         scheduler = self.scheduler
@@ -103,6 +107,7 @@ class Engine:
             if not sequence.started:
                 sequence.started = True
                 sequence.request.start(cached_tokens=segment.start)
+        batch = self.speculator.extended(batch)
         self._stepping = [sequence.request for sequence, _ in batch]
         logits = backend.step([segment for _, segment in batch])
         self._stepping = []
@@ -110,14 +115,26 @@ class Engine:
             return
         for sequence, segment in batch:
             rows, logits = logits[: len(segment.outputs)], logits[len(segment.outputs) :]
-            self.scheduler.cache.commit(sequence, segment.start + len(segment.tokens))
             try:
-                self._deliver(sequence, rows)
+                self._advance(sequence, segment, rows)
             except BaseException as error:  # a user's callback fails its own request alone
                 self._finish(sequence, error)
             else:
                 if not sequence.wanted:
                     self._finish(sequence, None)
+
+    def _advance(self, sequence: Sequence, segment: Segment, logits: NDArray[np.float32]) -> None:
+        """A wrong guess stays in its page until the right token is written over it."""
+        guesses = segment.tokens[len(sequence.tokens) - segment.start :]
+        certain = len(logits) - len(guesses)
+        self.scheduler.cache.commit(sequence, segment.start + len(segment.tokens) - len(guesses))
+        self._deliver(sequence, logits[:certain])
+        for row, guess in enumerate(guesses, certain):
+            if not sequence.wanted or sequence.tokens[-1] != guess:
+                break
+            self.speculator.confirmed += 1
+            self.scheduler.cache.commit(sequence, len(sequence.tokens))
+            self._deliver(sequence, logits[row : row + 1])
 
     @staticmethod
     def _deliver(sequence: Sequence, logits: NDArray[np.float32]) -> None:
@@ -131,6 +148,7 @@ class Engine:
 
     def _finish(self, sequence: Sequence, error: BaseException | None) -> None:
         self.scheduler.remove(sequence)
+        self.speculator.forget(sequence)
         sequence.request.finish(error)
 
 

@@ -27,6 +27,7 @@ class Request(ABC):
         self.prompt = prompt
         self.wanted = list(wanted)  # positions, ascending
         self.cancelled = False
+        self.guess_until = 0  # the position before which the engine may guess its tokens
 
     def start(self, cached_tokens: int) -> None:  # noqa: B027
         """Work begins, and this much of the prompt was found in the cache."""

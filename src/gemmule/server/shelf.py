@@ -31,6 +31,9 @@ class Served:
             check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
         except gemmule.OptionError as error:
             raise gemmule.OptionError(f"The settings of {self.name}: {error}") from None
+        draft = settings.options.get("draft")
+        extra = gemmule.inspect(draft, quantize=settings.options.get("quantize")).memory_bytes if draft else 0
+        self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2 + extra
         self.is_paligemma = self.info.family.startswith("pali")
         path = Path(self.info.path)
         self.modified = path.stat().st_mtime if path.exists() else time.time()
@@ -126,8 +129,7 @@ class Shelf:
     async def _load(self, served: Served) -> None:
         if served.model:
             return
-        info, options = served.info, served.settings.options
-        needed = min(self._budget, info.memory_bytes + info.cache_bytes // 2)
+        options, needed = served.settings.options, min(self._budget, served.wanted_bytes)
         if "memory" in options:
             needed = min(self._budget, usable_memory(options["memory"]))
         while loaded := [each for each in self.models if each.model]:
@@ -135,7 +137,7 @@ class Shelf:
                 break
             await self._unload(min(loaded, key=lambda each: (each.users > 0, each.last_used)))
         # What all the models together leave over lets each of them batch more requests.
-        spare = max(0, self._budget - sum(each.info.memory_bytes + each.info.cache_bytes // 2 for each in self.models))
+        spare = max(0, self._budget - sum(each.wanted_bytes for each in self.models))
         share = needed if "memory" in options else needed + spare // len(self.models)
         start = time.perf_counter()
         served.model = await in_background(lambda: gemmule.load(served.settings.source, **{**options, "memory": share}))

@@ -10,6 +10,7 @@ from gemmule.backends.cpu.decoder_ops import RecordingDecoderOps
 from gemmule.backends.cpu.inputs import StepInputs
 from gemmule.backends.cpu.kv_cache import allocate_cache
 from gemmule.backends.cpu.ops import Machine
+from gemmule.backends.cpu.plan import Plan
 from gemmule.backends.cpu.pool import shared_pool
 from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import Weights, load_weights
@@ -58,6 +59,10 @@ class CpuBackend:
             return self._running.run(segments)
         finally:
             self._running = self._usual
+
+    @property
+    def plan(self) -> Plan:
+        return self._usual.plan
 
     def abort(self) -> None:
         self._running.plan.abort()

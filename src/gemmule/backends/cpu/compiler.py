@@ -58,10 +58,15 @@ class Compiler:
         module = llvm.parse_assembly(str(source))
         module.verify()
         # Kernels choose their own vectors and unrolling.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1 if self.checked else 2)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
         passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        if self.checked:  # the whole pipeline would spend seconds on the checks' branches
+            manager = llvm.create_new_module_pass_manager()
+            manager.add_sroa_pass()
+        else:
+            manager = passes.getModulePassManager()
+        manager.run(module, passes)
         return module
 
 

@@ -1,7 +1,9 @@
 """`Ops` that record kernel calls. Tracing a network through them once yields its plan."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,16 @@ from numpy.typing import NDArray
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.inputs import PoolInputs
 from gemmule.backends.cpu.kernels import activations, attention, matmul, rope, rows
-from gemmule.backends.cpu.kernels.activations import Record
+from gemmule.backends.cpu.kernels.activations import Record, Rounding, rounding_for
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.kv_page import Heads
-from gemmule.backends.cpu.kernels.layouts import STRIP, IntegerLayout, padded
+from gemmule.backends.cpu.kernels.layouts import STRIP, padded
 from gemmule.backends.cpu.memory import allocate
-from gemmule.backends.cpu.plan import Argument, Call, Plan, Temporary
-from gemmule.backends.cpu.weights import Weights
+from gemmule.backends.cpu.plan import Argument, Call, Plan, Temporary, Work
+from gemmule.backends.cpu.weights import Matrix, Weights
 from gemmule.models.ops import Ops
 from gemmule.spec import LORA_DOWN, LORA_UP, Activation
+from gemmule.step import PAGE_TOKENS
 
 UNUSED = np.zeros(0, np.float32)  # for an argument that a kernel's options leave unread
 
@@ -38,6 +41,7 @@ class Rows:
     width: int
     count: NDArray[np.int64]  # how many rows this run has
     capacity: int
+    rounded: dict[Rounding, Temporary] = field(default_factory=dict)  # its copies for matmuls
 
     @staticmethod
     def new(width: int, count: NDArray[np.int64], capacity: int) -> "Rows":
@@ -46,6 +50,13 @@ class Rows:
     @property
     def stride(self) -> int:
         return padded(self.width)
+
+    @property
+    def strips(self) -> int:
+        return self.stride // STRIP
+
+    def room_for(self, rounding: Rounding) -> Temporary:
+        return Temporary(self.capacity * self.strips * rounding.size)
 
     def like(self, width: int | None = None) -> "Rows":
         return Rows.new(width or self.width, self.count, self.capacity)
@@ -65,6 +76,7 @@ class RecordingOps(Ops[Rows]):
     def __init__(self, weights: Weights, machine: Machine, epsilon: float) -> None:
         self._weights, self._machine, self._epsilon = weights, machine, epsilon
         self._calls: list[Call] = []
+        self._can_round: dict[Rows, Callable[[Rounding, Temporary], None]] = {}
         self._no_bias = np.zeros(max(padded(matrix.rows) for matrix in weights.matrices.values()), np.float32)
 
     def plan(self, result: Rows) -> tuple[Plan, NDArray[np.float32]]:
@@ -87,29 +99,52 @@ class RecordingOps(Ops[Rows]):
         return [results[name] for name in matrices]
 
     def _multiply(self, x: Rows, matrices: Sequence[str]) -> list[Rows]:
-        """The matrices share quantized copies of x, and threads go from one to the next without waiting."""
-        strips = x.stride // STRIP
-        records = {name: self._record_for(name) for name in matrices}
-        copies = {record: Temporary(x.capacity * strips * record.size) for record in records.values() if record}
-        self._together(
-            Call(Kernel.of(activations.quantize, record=record), (x.memory, copy, x.count, strips))
-            for record, copy in copies.items()
-        )
-        results, calls = [], []
-        for name, record in records.items():
-            matrix, bias = self._weights.matrices[name], self._weights.vectors.get(f"{name}.bias", self._no_bias)
-            results.append(out := x.like(matrix.rows))
-            body, source = (matmul.integer_matmul, copies[record]) if record else (matmul.float_matmul, x.memory)
-            arguments = (source, matrix.packed, bias, out.memory, x.count, matrix.bands, strips, matrix.scale)
-            calls.append(Call(Kernel.of(body, layout=matrix.layout), arguments))
-        self._together(calls)
+        """The matrices share rounded copies of x, and threads go from one to the next without waiting."""
+        self._round(x, matrices)
+        results = [x.like(self._weights.matrices[name].rows) for name in matrices]
+        self._together(self._matmul(x, [name], out.memory) for name, out in zip(matrices, results, strict=True))
         return results
 
-    def _record_for(self, matrix: str) -> Record | None:
-        layout, machine = self._weights.matrices[matrix].layout, self._machine
-        if machine.exact or not isinstance(layout, IntegerLayout):
-            return None
-        return Record.of(machine.compiler.target, layout)
+    def _round(self, x: Rows, matrices: Sequence[str]) -> None:
+        """The op that made x rounds it too, if it can."""
+        calls = []
+        for rounding in dict.fromkeys(filter(None, map(self._rounding_for, matrices))):
+            if rounding not in x.rounded:
+                copy = x.rounded[rounding] = x.room_for(rounding)
+                if fuse := self._can_round.pop(x, None):
+                    fuse(rounding, copy)
+                else:
+                    calls.append(
+                        Call(Kernel.of(activations.quantize, rounding=rounding), (x.memory, copy, x.count, x.strips))
+                    )
+        self._together(calls)
+
+    def _matmul(self, x: Rows, names: Sequence[str], out: Argument, gate: matmul.Gate | None = None) -> Call:
+        """One matrix, or the two of a gate."""
+        matrices, rounding = [self._weights.matrices[name] for name in names], self._rounding_for(names[0])
+        sides = [
+            (matrix.packed, self._weights.vectors.get(f"{name}.bias", self._no_bias), matrix.scale)
+            for name, matrix in zip(names, matrices, strict=True)
+        ]
+        layout, short_names = matrices[0].layout, (re.sub(r"layers\.\d+\.", "", name) for name in names)
+        return Call(
+            Kernel.of(matmul.matmul, layout=layout, rounding=rounding, gate=gate),
+            (
+                x.rounded[rounding] if rounding else x.memory,
+                out,
+                x.count,
+                matrices[0].bands,
+                x.strips,
+                *sides[0],
+                *sides[-1],
+            ),
+            label=f"matmul {' and '.join(short_names)} ({layout})",
+            work=partial(_matmul_work, matrices, x, rounding),
+        )
+
+    def _rounding_for(self, matrix: str) -> Rounding | None:
+        machine = self._machine
+        return None if machine.exact else rounding_for(machine.compiler.target, self._weights.matrices[matrix].layout)
 
     def rms_norm(self, x: Rows, weight: str) -> Rows:
         out, vector = x.like(), self._weights.vectors[weight]
@@ -124,7 +159,7 @@ class RecordingOps(Ops[Rows]):
     def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
         factors = times.memory if times else UNUSED
         self._call(rows.activate, x.memory, factors, x.count, x.stride, activation=activation, gated=bool(times))
-        return x
+        return replace(x, rounded={})
 
     def _look_up(self, table: str, ids: NDArray[np.int32], given: Rows, scale: float) -> Rows:
         """Rows of a table; where an id is negative, the row of `given`."""
@@ -169,6 +204,7 @@ class RecordingOps(Ops[Rows]):
             heads=heads,
             capped=cap is not None,
         )
+        self._calls[-1] = replace(self._calls[-1], work=partial(_attention_work, pages, query))
         self._call(attention.finish_attention, partials, inputs.partial_starts, out.memory, out.count, heads=heads)
         return out
 
@@ -178,3 +214,17 @@ class RecordingOps(Ops[Rows]):
 
     def _call(self, body: Callable[..., None], *arguments: Argument, **options: Any) -> None:
         self._calls.append(Call(Kernel.of(body, **options), arguments))
+
+
+def _matmul_work(matrices: Sequence[Matrix], x: Rows, rounding: Rounding | None) -> Work:
+    count, kind = int(x.count[0]), "int8" if isinstance(rounding, Record) else "bfloat16" if rounding else "float32"
+    read, rows = sum(matrix.packed.nbytes for matrix in matrices), sum(matrix.rows for matrix in matrices)
+    return Work(read * bool(count), count * rows * x.width, kind)
+
+
+def _attention_work(pages: Pages, query: Rows) -> Work:
+    heads, visible = pages.heads, pages.inputs.visible[: query.count[0]]
+    seen = visible[:, 1] - visible[:, 0]
+    _, last_rows = np.unique(pages.inputs.table_starts[: len(seen)][::-1], return_index=True)  # one for each sequence
+    read = int(seen[::-1][last_rows].sum()) * heads.page_bytes // PAGE_TOKENS
+    return Work(read, int(seen.sum()) * 2 * heads.queries * heads.size, "float32")

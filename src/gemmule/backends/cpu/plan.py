@@ -3,9 +3,11 @@
 import bisect
 import itertools
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,16 +31,24 @@ class Temporary:
 Argument: TypeAlias = NDArray[Any] | Temporary | int | float
 
 
+class Work(NamedTuple):
+    bytes_read: int  # of weights or of the cache, once each
+    multiplications: int
+    arithmetic: str
+
+
 @dataclass(frozen=True)
 class Call:
     kernel: Kernel
     arguments: Sequence[Argument]
     wait: bool = True  # False lets the next call start at once; it must not depend on this one
+    label: str | None = None  # for the profiler, like `work`
+    work: Callable[[], Work] | None = None  # what the last run asked of it
 
 
 class Plan:
     def __init__(self, compiler: Compiler, threads: int, calls: Sequence[Call], results: Sequence[Temporary] = ()):
-        self._calls = calls  # keeps alive every array whose address is in the table
+        self.threads, self.calls = threads, calls  # keeps alive every array whose address is in the table
         self.memory = _place(calls, results)
         words = [self._encode(call) for call in calls]
         self._words = np.array([word for call in words for word in call], np.int64)
@@ -51,6 +61,7 @@ class Plan:
         self._job = allocate(Job.SIZE * 8).view(np.int64)
         self._job[Job.THREADS] = threads
         self._job[[Job.CURSORS, Job.CURSOR_STRIDE]] = self._cursors.ctypes.data, self._cursors.shape[1]
+        self._after_run: Callable[[float], None] | None = None
 
     def run(self, first: int = 0, stop: int | None = None) -> bool:
         """Returns False if the run was aborted."""
@@ -58,16 +69,28 @@ class Plan:
         self._cursors.fill(0)
         self._job[Job.STOP :] = 0
         self._job[Job.OPS], self._job[Job.OP_COUNT] = ops.ctypes.data, len(ops)
+        start = time.perf_counter()
         shared_pool().run(self._job)
+        if self._after_run:
+            self._after_run(time.perf_counter() - start)
         if fault := self._job[Job.FAULT]:
-            raise IndexError(f"{self._calls[first + fault - 1].kernel} went outside a buffer")
+            raise IndexError(f"{self.calls[first + fault - 1].kernel} went outside a buffer")
         return not self._job[Job.STOP]
 
     def run_in_pieces(self) -> None:
         """For a long plan: between its pieces, other plans get their turn and Python sees Ctrl-C."""
-        stops = [index + 1 for index, call in enumerate(self._calls) if call.wait]
-        for first, stop in itertools.pairwise([0, *stops[WAITS_PER_PIECE:-1:WAITS_PER_PIECE], len(self._calls)]):
+        stops = [index + 1 for index, call in enumerate(self.calls) if call.wait]
+        for first, stop in itertools.pairwise([0, *stops[WAITS_PER_PIECE:-1:WAITS_PER_PIECE], len(self.calls)]):
             self.run(first, stop)
+
+    @contextmanager
+    def timed(self, ticks: NDArray[np.int64], after_run: Callable[[float], None]) -> Iterator[None]:
+        """Whole runs add to ticks[thread, op] what was spent in the op, and at the barrier after it."""
+        self._job[Job.TICKS], self._after_run = ticks.ctypes.data, after_run
+        try:
+            yield
+        finally:
+            self._job[Job.TICKS], self._after_run = 0, None
 
     def abort(self) -> None:
         self._job[Job.STOP] = 1

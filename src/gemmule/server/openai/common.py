@@ -37,10 +37,13 @@ class Options(Sampled):
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
     ignore_eos: bool | None = None
+    speculate: bool | None = None
 
     def sampling(self) -> dict[str, Any]:
         penalty = self.repetition_penalty or self.repeat_penalty
-        return super().sampling() | self.fields("logit_bias", "ignore_eos") | {"repetition_penalty": penalty}
+        return (
+            super().sampling() | self.fields("logit_bias", "ignore_eos", "speculate") | {"repetition_penalty": penalty}
+        )
 
 
 class StreamOptions(Body):

@@ -1,16 +1,26 @@
-"""The inputs of an integer matmul: int8, with a scale for each strip of 32."""
+"""The rounded inputs of a matmul: int8 with a scale for each strip of 32, or bfloat16."""
 
 from dataclasses import dataclass
 from functools import reduce
 
 from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Floats, Int, Worker
-from gemmule.backends.cpu.kernels.layouts import STRIP, IntegerLayout
-from gemmule.backends.cpu.kernels.maths import nearest_int
-from gemmule.backends.cpu.lang import F32, I8, I32, Vec, loop, maximum, minimum, select
+from gemmule.backends.cpu.kernels.layouts import STRIP, IntegerLayout, Layout
+from gemmule.backends.cpu.kernels.maths import nearest_bf16, nearest_int
+from gemmule.backends.cpu.lang import F32, I8, I32, U16, Buffer, Vec, loop, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
 
 BATCH_TOKENS = 128  # their sums for one band, 16 KB, stay in the first-level cache
 SCALE_FIELD, SUM_FIELDS = 8, (9, 10)
+
+
+@dataclass(frozen=True)
+class Place:
+    """One strip of one token, among all of a step's."""
+
+    token: Vec
+    tokens: Vec
+    strip: Vec
+    strips: Vec
 
 
 @dataclass(frozen=True)
@@ -26,32 +36,57 @@ class Record:
 
     @staticmethod
     def of(target: Target, layout: IntegerLayout) -> "Record":
-        # The wide dot product takes unsigned codes only, so signed ones are moved up by 128.
-        return Record(layout.group_count, 128 if layout.signed and target.wide_byte_dot else layout.zero)
+        # x86's dot product takes unsigned codes only, so signed ones are moved up by 128.
+        moved = layout.signed and target.wide_byte_dot and not target.signed_byte_dot
+        return Record(layout.group_count, 128 if moved else layout.zero)
 
     @property
     def size(self) -> int:
         return STRIP + 4 + 4 * self.groups
 
+    def store(self, records: Buffer, place: Place, values: list[Vec]) -> None:
+        lanes, first = values[0].lanes, place.token // BATCH_TOKENS * BATCH_TOKENS
+        batch_size = minimum(place.tokens - first, BATCH_TOKENS)
+        out = records.at((first * place.strips + place.strip * batch_size + place.token - first) * self.size)
+        # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
+        largest = reduce(maximum, (abs(value).view(I32) for value in values)).reduce(maximum).view(F32)
+        inverse, scale = select(largest > 1e-30, 127.0 / largest, 0.0), largest * (1 / 127)
+        codes = [nearest_int(value * inverse) for value in values]
+        for index, code in enumerate(codes):
+            out.view(I8).store(index * lanes, code.to(I8))
+        out.view(F32).store(SCALE_FIELD, scale)
+        per_group = len(codes) // self.groups
+        for group in range(self.groups):
+            total = reduce(Vec.__add__, codes[group * per_group :][:per_group]).sum()
+            field = total * -self.zero if self.zero else total.to(F32) * scale
+            out.view(field.dtype).store(SUM_FIELDS[group], field)
 
-def quantize(worker: Worker, x: Floats, records: Bytes, tokens: Count, strips: Int, *, record: Record) -> None:
+
+@dataclass(frozen=True)
+class Bfloats:
+    """Plain rows of bfloat16."""
+
+    size: int = 2 * STRIP
+
+    def store(self, rows: Buffer, place: Place, values: list[Vec]) -> None:
+        for index, value in enumerate(values):
+            rows.view(U16).store(
+                (place.token * place.strips + place.strip) * STRIP + index * value.lanes, nearest_bf16(value)
+            )
+
+
+Rounding = Record | Bfloats
+
+
+def rounding_for(target: Target, layout: Layout) -> Rounding | None:
+    """What the fastest matmul with this layout takes; None is float32."""
+    if isinstance(layout, IntegerLayout):
+        return Record.of(target, layout)
+    return Bfloats() if layout.name == "bf16" and target.has_bf16_dot else None
+
+
+def quantize(worker: Worker, x: Floats, out: Bytes, tokens: Count, strips: Int, *, rounding: Rounding) -> None:
     lanes = worker.target.lanes
-    with worker.tiles(tokens) as token:
-        first = token // BATCH_TOKENS * BATCH_TOKENS
-        batch_size = minimum(tokens - first, BATCH_TOKENS)
-        with loop(0, strips) as strip:
-            values = [x.load((token * strips + strip) * STRIP + lane, lanes) for lane in range(0, STRIP, lanes)]
-            # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
-            largest = reduce(maximum, (abs(value).view(I32) for value in values)).reduce(maximum).view(F32)
-            inverse, scale = select(largest > 1e-30, 127.0 / largest, 0.0), largest * (1 / 127)
-            codes = [nearest_int(value * inverse) for value in values]
-
-            out = records.at((first * strips + strip * batch_size + token - first) * record.size)
-            for index, code in enumerate(codes):
-                out.view(I8).store(index * lanes, code.to(I8))
-            out.view(F32).store(SCALE_FIELD, scale)
-            per_group = len(codes) // record.groups
-            for group in range(record.groups):
-                total = reduce(Vec.__add__, codes[group * per_group :][:per_group]).sum()
-                field = total * -record.zero if record.zero else total.to(F32) * scale
-                out.view(field.dtype).store(SUM_FIELDS[group], field)
+    with worker.tiles(tokens) as token, loop(0, strips) as strip:
+        values = [x.load((token * strips + strip) * STRIP + lane, lanes) for lane in range(0, STRIP, lanes)]
+        rounding.store(out, Place(token, tokens, strip, strips), values)

@@ -100,7 +100,7 @@ def attend(
                 def prefetch(k: Vec) -> None:
                     stored.prefetch(k * STRIP + PREFETCH_BYTES // stored.dtype.size)
 
-                accumulate(target, sums, stride, x, x_stride, count, depth, weights, prefetch)
+                accumulate(target, sums, stride, x, x_stride, count, depth, weights, prefetch=prefetch)
 
             with loop(0, count) as query:
                 _zero(target, scores.at(query * score_stride), SPAN)

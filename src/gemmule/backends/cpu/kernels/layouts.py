@@ -235,6 +235,12 @@ def _iq4_nl(panel: Panel, _: Vec) -> list[Group]:
     return [Group(_iq4_codes(panel, 2), panel.half(0))]
 
 
+def _bf16_column(panel: Panel, column: Index) -> Vec:
+    """Neighbouring columns share a word, as the bfloat16 dot product wants them."""
+    pair = panel.word(column // 2 * 4)
+    return select(const(column % 2).equals(0), pair << 16, pair & -65536).view(F32)
+
+
 def _sfp_column(panel: Panel, column: Index) -> Vec:
     return sfp.decode(panel.target, panel.block.load(column * BAND, BAND), panel.first_row)
 
@@ -245,9 +251,7 @@ LAYOUTS = {
     for layout in (
         FloatLayout("f32", column=lambda panel, column: panel.word(column * 4).view(F32)),
         FloatLayout("f16", _ALL_SHORTS, column=lambda panel, column: panel.half(column * 2)),
-        FloatLayout(
-            "bf16", _ALL_SHORTS, column=lambda panel, column: (panel.short(column * 2).to(I32) << 16).view(F32)
-        ),
+        FloatLayout("bf16", column=_bf16_column),
         FloatLayout("sfp", unit=sfp.UNIT, column=_sfp_column),
         IntegerLayout("q4_0", (0,), unpack=_q4_0, largest_code=15, zero=8),
         IntegerLayout("q4_1", (0, 2), unpack=_q4_1, largest_code=15),

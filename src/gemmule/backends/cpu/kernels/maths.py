@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from gemmule.backends.cpu.lang import F32, F64, I32, Vec, const, maximum, minimum, select
+from gemmule.backends.cpu.lang import F32, F64, I32, U16, U32, Vec, const, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.spec import Activation
 
@@ -17,6 +17,12 @@ LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exa
 def nearest_int(x: Vec) -> Vec:
     """Ties to even, for magnitudes below 2^22."""
     return (x + ROUNDER).view(I32) - ROUNDER_BITS
+
+
+def nearest_bf16(x: Vec) -> Vec:
+    """Its bits, ties to even."""
+    bits = x.view(U32)
+    return (select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000) >> 16).to(U16)
 
 
 def polynomial(target: Target, x: Vec, coefficients: Sequence[float]) -> Vec:

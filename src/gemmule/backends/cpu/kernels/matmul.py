@@ -1,184 +1,196 @@
 """Matrix multiplication: out[token] = x[token] · matrixᵀ · scale + bias.
 
-A tile is one band of the matrix against one batch of tokens. Every output adds up its strips from left to right, so it
-does not depend on the other tokens or on the threads.
+A tile is two bands against one batch of tokens: two streams of reads draw more from memory than one. They come from
+the two halves of a matrix, or from the two matrices of a gated MLP. Every output adds up its strips from left to
+right, so it does not depend on the other tokens or on the threads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, SCALE_FIELD, SUM_FIELDS, Record
+from gemmule.backends.cpu.kernels import maths
+from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, Place, Record, Rounding
 from gemmule.backends.cpu.kernels.float_tile import accumulate
+from gemmule.backends.cpu.kernels.integer_tile import IntegerStrips
 from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Worker
-from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, Group, IntegerLayout, Layout, Panel
-from gemmule.backends.cpu.lang import F32, I32, Buffer, Index, Vec, const, either, loop, minimum
+from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, IntegerLayout, Layout, Panel
+from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, loop, minimum
 from gemmule.backends.cpu.targets import Target
-from gemmule.backends.cpu.targets.generic import ByteDot
+from gemmule.spec import Activation
 
-SIGN_BITS = -0x7F7F7F80  # of four bytes
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 2048  # in each of the two streams
 FLOAT_STRIPS = 8  # the piece of a band that all tokens use while it is in cache
+FEW_TOKENS = 8  # unpack their weights where they use them
+
+
+@dataclass(frozen=True)
+class Gate:
+    """out = activation(first matrix's result) · the second's, rounded for the next matmul if that wants it."""
+
+    activation: Activation
+    rounding: Rounding | None
 
 
 @dataclass(frozen=True)
 class _Tile:
-    band: Buffer
+    bands: tuple[Buffer, Buffer]
     first_token: Vec
     tokens: Vec
-    sums: Buffer  # [token, 32]
+    sums: Buffer  # [band, token, 32]
+
+    def band(self, side: Vec) -> Buffer:
+        return self.bands[0].unless(side.equals(1), self.bands[1])
+
+    def sums_of(self, side: Index) -> Buffer:
+        return self.sums.at(self.tokens * side * BAND)
+
+
+def matmul(
+    worker: Worker,
+    x: Bytes,
+    out: Bytes,
+    tokens: Count,
+    bands: Int,
+    strips: Int,
+    matrix: Bytes,
+    bias: Floats,
+    scale: Float,
+    second: Bytes,
+    second_bias: Floats,
+    second_scale: Float,
+    *,
+    layout: Layout,
+    rounding: Rounding | None,
+    gate: Gate | None,
+) -> None:
+    """x is rounded as `rounding` says. Without a gate, the second matrix must be the first."""
+    sides = ((matrix, bias, scale), (second, second_bias, second_scale))
+    with _tiles(worker, sides, out, tokens, bands, strips * layout.strip_bytes, gate) as tile:
+        if isinstance(rounding, Record):
+            assert isinstance(layout, IntegerLayout)
+            _integers(worker, layout, tile, x.at(tile.first_token * strips * rounding.size), strips)
+        else:
+            _floats(worker, layout, tile, x.view(F32), strips, bf16_pairs=rounding is not None)
 
 
 @contextmanager
 def _tiles(
-    worker: Worker, matrix: Buffer, bias: Buffer, out: Buffer, tokens: Vec, bands: Vec, band_bytes: Vec, scale: Vec
+    worker: Worker,
+    sides: tuple[tuple[Buffer, Buffer, Vec], ...],
+    out: Buffer,
+    tokens: Vec,
+    bands: Vec,
+    band_bytes: Vec,
+    gate: Gate | None,
 ) -> Iterator[_Tile]:
     """Clear each tile's sums, and write them out, scaled and with the bias, when the body has added the products."""
-    lanes = worker.target.lanes
-    sums = worker.scratch(F32, BATCH_TOKENS * BAND)
-    with worker.tiles((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS * bands) as tile:
-        band, first = tile % bands, tile // bands * BATCH_TOKENS
-        count = minimum(tokens - first, BATCH_TOKENS)
-        with loop(0, count) as token:
-            for row in range(0, BAND, lanes):
-                sums.store(token * BAND + row, const(0, F32, lanes))
-        yield _Tile(matrix.at(band * band_bytes), first, count, sums)
-        with loop(0, count) as token:
-            for row in range(0, BAND, lanes):
-                total = sums.load(token * BAND + row, lanes) * scale + bias.load(band * BAND + row, lanes)
-                out.store(((first + token) * bands + band) * BAND + row, total)
+    target, rows = worker.target, range(0, BAND, worker.target.lanes)
+    sums, pairs = worker.scratch(F32, 2 * BATCH_TOKENS * BAND), bands if gate else (bands + 1) // 2
+    with worker.tiles((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS * pairs) as number:
+        band, first = number % pairs, number // pairs * BATCH_TOKENS
+        indices = (band, band if gate else band + bands // 2)  # an odd matrix's middle band is done twice
+        one, other = (matrix.at(index * band_bytes) for (matrix, _, _), index in zip(sides, indices, strict=True))
+        tile = _Tile((one, other), first, minimum(tokens - first, BATCH_TOKENS), sums)
+        with loop(0, 2 * BAND * tile.tokens, target.lanes) as at:
+            sums.store(at, const(0, F32, target.lanes))
+        yield tile
+        with loop(0, tile.tokens) as token:
+            results = [
+                [
+                    tile.sums_of(side).load(token * BAND + row, target.lanes) * scale
+                    + bias.load(index * BAND + row, target.lanes)
+                    for row in rows
+                ]
+                for side, ((_, bias, scale), index) in enumerate(zip(sides, indices, strict=True))
+            ]
+            if gate:
+                results = [[maths.activate(target, x, gate.activation) * y for x, y in zip(*results, strict=True)]]
+            for values, index in zip(results, indices, strict=False):
+                if gate and gate.rounding:
+                    gate.rounding.store(out, Place(first + token, tokens, index, bands), values)
+                    continue
+                for row, value in zip(rows, values, strict=True):
+                    out.view(F32).store(((first + token) * bands + index) * BAND + row, value)
 
 
-def integer_matmul(
-    worker: Worker,
-    records: Bytes,
-    matrix: Bytes,
-    bias: Floats,
-    out: Floats,
-    tokens: Count,
-    bands: Int,
-    strips: Int,
-    scale: Float,
-    *,
-    layout: IntegerLayout,
-) -> None:
-    """A strip is unpacked into registers once, and every token of the batch then runs past it."""
-    target, record_size = worker.target, Record.of(worker.target, layout).size
-    panels = target.registers // 16  # a panel's codes take eight registers
-    together = 4 if target.wide_byte_dot else 1  # tokens interleaved, to hide the latency of a chain of dot products
-
-    with _tiles(worker, matrix, bias, out, tokens, bands, strips * layout.strip_bytes, scale) as tile:
-        batch = records.at(tile.first_token * strips * record_size)
-
-        def unpack(strip: Vec, row: Index) -> list[list[Group]]:
-            return [layout.groups(target, tile.band, strip, row + panel * target.lanes) for panel in range(panels)]
-
-        with either(tile.tokens.equals(1)) as (one_token, many_tokens):
-            with one_token, loop(0, strips) as strip:
-                with loop(0, BAND, panels * target.lanes) as row:
-                    _prefetch_ahead(target, layout, tile.band, strip, row, panels)
-                    record = batch.at(strip * record_size)
-                    _add_strip(target, layout, unpack(strip, row), [record], [tile.sums.at(row)])
-            with many_tokens, loop(0, strips) as strip:
-                strip_records = batch.at(strip * tile.tokens * record_size)
-                with loop(0, BAND, panels * target.lanes) as row:
-                    _prefetch_ahead(target, layout, tile.band, strip, row, panels)
-                    unpacked = unpack(strip, row)
-                    start = const(0)
-                    for count in sorted({together, 1}, reverse=True):
-                        stop = tile.tokens // count * count
-                        with loop(start, stop, count) as token:
-                            some_records = [strip_records.at((token + i) * record_size) for i in range(count)]
-                            some_sums = [tile.sums.at((token + i) * BAND + row) for i in range(count)]
-                            _add_strip(target, layout, unpacked, some_records, some_sums)
-                        start = stop
+def _integers(worker: Worker, layout: IntegerLayout, tile: _Tile, records: Buffer, strips: Vec) -> None:
+    target, product, size = worker.target, IntegerStrips(worker, layout), Record.of(worker.target, layout).size
+    with either(tile.tokens.equals(1)) as (one_token, many_tokens):
+        with one_token, loop(0, strips) as strip, loop(0, BAND, target.lanes) as row:
+            for index, band in enumerate(tile.bands):
+                _prefetch_ahead(target, layout, band, strip, row)
+                product.add_for_one(band, strip, row, records.at(strip * size), tile.sums.at(index * BAND))
+        with many_tokens, loop(0, strips) as strip, loop(0, 2) as side:
+            with loop(0, BAND, target.lanes) as row:
+                _prefetch_ahead(target, layout, tile.band(side), strip, row)
+                product.unpack(tile.band(side), strip, row)
+            product.add_unpacked(records.at(strip * tile.tokens * size), tile.tokens, tile.sums_of(side))
 
 
-def _prefetch_ahead(target: Target, layout: Layout, band: Buffer, strip: Vec, row: Vec, panels: int) -> None:
-    """Ask for as many bytes as these panels consume, further along the band."""
-    row_bytes = layout.strip_bytes / BAND
+def _prefetch_ahead(target: Target, layout: Layout, band: Buffer, strip: Vec, row: Vec) -> None:
+    """Ask for as many bytes as a panel consumes, further along the band."""
     start = band.at(strip * layout.strip_bytes + row * layout.strip_bytes // BAND)
     ahead = PREFETCH_BYTES + (layout.strips - 1) * layout.strip_bytes
-    for offset in range(0, int(row_bytes * panels * target.lanes), CACHE_LINE):
+    for offset in range(0, layout.strip_bytes * target.lanes // BAND, CACHE_LINE):
         start.prefetch(ahead + offset)
 
 
-def _add_strip(
-    target: Target, layout: IntegerLayout, panels: list[list[Group]], records: list[Buffer], sums: list[Buffer]
-) -> None:
-    """For each token's record and sums, add one strip of some neighbouring panels."""
-    lanes, zero = target.lanes, Record.of(target, layout).zero
-    pairs = [(token, panel) for token in range(len(records)) for panel in range(len(panels))]
-    totals = {(token, panel): sums[token].load(panel * lanes, lanes) for token, panel in pairs}
-    for index, groups in enumerate(zip(*panels, strict=True)):
-        words = len(groups[0].codes)
-        starts = [const(record.view(I32).load(SUM_FIELDS[index]) if zero else 0, I32, lanes) for record in records]
-        dots = {pair: ByteDot(target, starts[pair[0]], layout.largest_code, layout.signed) for pair in pairs}
-        for word in range(words):
-            for token, record in enumerate(records):
-                x = record.view(I32).load(index * words + word).splat(lanes)
-                for panel, group in enumerate(groups):
-                    codes = group.codes[word] ^ SIGN_BITS if layout.signed and zero else group.codes[word]
-                    dots[token, panel].add(codes, x)
-        for token, panel in pairs:
-            group, fields, total = groups[panel], records[token].view(F32), totals[token, panel]
-            if group.offset is not None:
-                total = target.fma(group.offset, fields.load(SUM_FIELDS[index]), total)
-            scale = group.scale * fields.load(SCALE_FIELD)
-            totals[token, panel] = target.fma(dots[token, panel].total().to(F32), scale, total)
-    for (token, panel), total in totals.items():
-        sums[token].store(panel * lanes, total)
-
-
-def float_matmul(
-    worker: Worker,
-    x: Floats,
-    matrix: Bytes,
-    bias: Floats,
-    out: Floats,
-    tokens: Count,
-    bands: Int,
-    strips: Int,
-    scale: Float,
-    *,
-    layout: Layout,
-) -> None:
+def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec, bf16_pairs: bool) -> None:
     """Weights that take work to unpack are first expanded, a few strips at a time, for all tokens to share."""
-    target = worker.target
-    expanded = worker.scratch(F32, FLOAT_STRIPS * STRIP * BAND)
-    with _tiles(worker, matrix, bias, out, tokens, bands, strips * layout.strip_bytes, scale) as tile:
-        with loop(0, strips, FLOAT_STRIPS) as first:
-            columns, piece = minimum(strips - first, FLOAT_STRIPS) * STRIP, tile.band.at(first * layout.strip_bytes)
-            inputs = x.at((tile.first_token * strips + first) * STRIP)
+    target, expanded = worker.target, worker.scratch(F32, FLOAT_STRIPS * STRIP * BAND)
+    per_strip = STRIP // 2 if bf16_pairs else STRIP
+    column_bytes = layout.strip_bytes // per_strip
 
-            def multiply(weights: Callable[[Vec, int], Vec], rows: Index) -> None:
-                def prefetch(column: Vec) -> None:
-                    column_bytes = layout.strip_bytes // STRIP
-                    for offset in range(0, column_bytes, CACHE_LINE):
-                        piece.prefetch(column * column_bytes + PREFETCH_BYTES + offset)
+    def stored(band: Buffer, column: Vec, row: int) -> Vec:
+        assert isinstance(layout, FloatLayout)
+        panel = Panel(target, band, row)
+        return panel.word(column * 4).view(F32) if bf16_pairs else layout.column(panel, column)
 
-                accumulate(target, tile.sums, BAND, inputs, strips * STRIP, const(rows), columns, weights, prefetch)
+    def prefetch(bands: list[Buffer], column: Vec) -> None:
+        for band in bands:
+            for offset in range(0, column_bytes, CACHE_LINE):
+                band.prefetch(column * column_bytes + PREFETCH_BYTES + offset)
 
-            def in_place(column: Vec, row: int) -> Vec:
-                assert isinstance(layout, FloatLayout)
-                return layout.column(Panel(target, piece, row), column)
+    def multiply(first: Vec, sums: Buffer, rows: Index, pieces: list[Buffer] | None) -> None:
+        """By the pieces of one or two bands where they lie; without any, by what was expanded."""
+        accumulate(
+            *(target, sums, BAND, x.at((tile.first_token * strips + first) * per_strip), strips * per_strip, rows),
+            minimum(strips - first, FLOAT_STRIPS) * per_strip,
+            lambda k, row: (
+                stored(pieces[row // BAND], k, row % BAND) if pieces else expanded.load(k * BAND + row, target.lanes)
+            ),
+            prefetch=lambda k: prefetch(pieces or [], k),
+            width=BAND * len(pieces or [expanded]),
+            unroll=2 if pieces and layout.name == "bf16" and not bf16_pairs else 1,
+            bf16_pairs=bf16_pairs,
+        )
 
-            def from_expanded(column: Vec, row: int) -> Vec:
-                return expanded.load(column * BAND + row, target.lanes)
+    def expand(piece: Buffer, count: Vec) -> None:
+        with loop(0, count) as strip, loop(0, BAND, target.lanes) as row:
+            _prefetch_ahead(target, layout, piece, strip, row)
+            for index, values in enumerate(layout.columns(target, piece, strip, row)):
+                expanded.store((strip * STRIP + index) * BAND + row, values)
 
-            if isinstance(layout, IntegerLayout):
-                with loop(0, columns // STRIP) as strip, loop(0, BAND, target.lanes) as row:
-                    for index, values in enumerate(layout.columns(target, piece, strip, row)):
-                        expanded.store((strip * STRIP + index) * BAND + row, values)
-                multiply(from_expanded, tile.tokens)
-            elif layout.name != "sfp":
-                multiply(in_place, tile.tokens)
+    def band_by_band(in_place: bool) -> None:
+        with loop(0, 2) as side, loop(0, strips, FLOAT_STRIPS) as first:
+            piece = tile.band(side).at(first * layout.strip_bytes)
+            if not in_place:
+                expand(piece, minimum(strips - first, FLOAT_STRIPS))
+            multiply(first, tile.sums_of(side), tile.tokens, [piece] if in_place else None)
+
+    if isinstance(layout, IntegerLayout):
+        band_by_band(in_place=False)
+        return
+    with either(tile.tokens.equals(1)) as (one_token, many_tokens):
+        with one_token, loop(0, strips, FLOAT_STRIPS) as first:
+            multiply(first, tile.sums, 1, [band.at(first * layout.strip_bytes) for band in tile.bands])
+        with many_tokens:
+            if bf16_pairs or layout.name == "f32":
+                band_by_band(in_place=True)
             else:
-                with either(tile.tokens.equals(1)) as (one_token, many_tokens):
-                    with one_token:
-                        multiply(in_place, 1)
-                    with many_tokens:
-                        with loop(0, columns) as column:
-                            for lane in range(0, BAND, target.lanes):
-                                expanded.store(column * BAND + lane, in_place(column, lane))
-                        multiply(from_expanded, tile.tokens)
+                with either(tile.tokens <= FEW_TOKENS) as (few, more):
+                    with few:
+                        band_by_band(in_place=True)
+                    with more:
+                        band_by_band(in_place=False)

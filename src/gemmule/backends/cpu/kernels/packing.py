@@ -7,6 +7,7 @@ from functools import reduce
 from gemmule.backends.cpu.kernels import sfp
 from gemmule.backends.cpu.kernels.kernel import Bytes, Float, Int, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout, Layout
+from gemmule.backends.cpu.kernels.maths import nearest_bf16
 from gemmule.backends.cpu.lang import (
     F32,
     I32,
@@ -128,11 +129,8 @@ def _encode_q8_0(target: Target, columns: list[Vec]) -> Fields:
 
 
 def _encode_bf16(_: Target, columns: list[Vec]) -> Fields:
-    def rounded(x: Vec) -> Vec:
-        bits = x.view(U32)
-        return (select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), bits | 0x400000) >> 16).to(U16)
-
-    return {2 * index: rounded(x) for index, x in enumerate(columns)}
+    halves = [nearest_bf16(x).to(U32) for x in columns]
+    return {2 * index: halves[index] | halves[index + 1] << 16 for index in range(0, STRIP, 2)}
 
 
 def _encode_f32(_: Target, columns: list[Vec]) -> Fields:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from gemmule.backends.cpu.kernels import maths
+from gemmule.backends.cpu.kernels.activations import Place, Rounding
 from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout
 from gemmule.backends.cpu.lang import F32, Buffer, Index, Var, Vec, const, either, loop, minimum, select
@@ -80,6 +82,40 @@ def rms_norm(
     with worker.tiles(tokens) as token:
         values = _normalised(worker.target, x.at(token * stride), weight, stride, width, epsilon)
         _fill(worker.target, out.at(token * stride), stride, values)
+
+
+def add_norm(
+    worker: Worker,
+    residual: Floats,
+    update: Floats,
+    update_weight: Floats,
+    weight: Floats,
+    total: Floats,
+    out: Floats,
+    rounded: Bytes,
+    tokens: Count,
+    stride: Int,
+    width: Int,
+    epsilon: Float,
+    *,
+    normalise_update: bool,
+    rounding: Rounding | None,
+) -> None:
+    """total = residual + update. Its norm goes to `out`, and to `rounded` for the next matmul."""
+    target, lanes = worker.target, range(0, STRIP, worker.target.lanes)
+    with worker.tiles(tokens) as token:
+        old, change, new, result = (rows.at(token * stride) for rows in (residual, update, total, out))
+        added: Callable[[Vec], Vec] = partial(change.load, lanes=target.lanes)
+        if normalise_update:
+            added = _normalised(target, change, update_weight, stride, width, epsilon)
+        _fill(target, new, stride, lambda index: old.load(index, target.lanes) + added(index))
+        normalised = _normalised(target, new, weight, stride, width, epsilon)
+        with loop(0, stride // STRIP) as strip:
+            values = [normalised(strip * STRIP + lane) for lane in lanes]
+            for lane, value in zip(lanes, values, strict=True):
+                result.store(strip * STRIP + lane, value)
+            if rounding:
+                rounding.store(rounded, Place(token, tokens, strip, stride // STRIP), values)
 
 
 @contextmanager

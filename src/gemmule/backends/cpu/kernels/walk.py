@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from gemmule.backends.cpu.kernels.kernel import Job, Seat
-from gemmule.backends.cpu.lang import I64, Buffer, Var, Vec, const, either, loop, repeat_while, when
+from gemmule.backends.cpu.lang import I64, Buffer, Var, Vec, const, either, intrinsic, loop, repeat_while, when
 from gemmule.backends.cpu.lang.function import function
 from gemmule.backends.cpu.lang.memory import call_address
 from gemmule.backends.cpu.targets import Target
@@ -94,13 +94,27 @@ class _Thread:
         def running() -> Vec:
             return job.atomic_load(Job.STOP.value).equals(0)
 
+        ticks = job.load(Job.TICKS.value)
+        own_ticks = Buffer.from_address(ticks + seat.load(Seat.INDEX.value) * count * 16, count * 16, I64)
+        last = Var(const(0))
+
+        def lap(slot: Vec | None) -> None:
+            with when(ticks.differs(0)):
+                now = intrinsic("llvm.readcyclecounter", I64)
+                if slot is not None:
+                    own_ticks.store(slot, own_ticks.load(slot) + now - last.value)
+                last.value = now
+
+        lap(None)
         with loop(0, count) as index, when(running()):
             op = ops.at(index * Op.SIZE.value)
             seat.store(Seat.OP.value, index)
             call_address(op.load(Op.KERNEL.value), op.load(Op.ARGUMENTS.value), seat.address)
+            lap(2 * index)
             with when(op.load(Op.WAIT.value).differs(0)):
                 due = seat.load(Seat.TILES_DUE.value)
                 self._spin_while(lambda: (job.atomic_load(Job.TILES_DONE.value) < due) & running())
+                lap(2 * index + 1)
 
     def _spin_while(self, condition: Callable[[], Vec]) -> None:
         spins = Var(const(0))

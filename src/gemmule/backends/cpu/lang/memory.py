@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from gemmule.backends.cpu.lang.function import POINTER, builder, current
-from gemmule.backends.cpu.lang.values import I32, I64, U8, DType, Index, Vec, call_intrinsic, const
+from gemmule.backends.cpu.lang.values import I32, I64, U8, DType, Index, Vec, call_intrinsic, const, select
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,12 @@ class Buffer:
     def at(self, offset: Index) -> Buffer:
         byte_offset = const(offset * self.dtype.size)
         return replace(self, pointer=builder().gep(self.pointer, [byte_offset.value], source_etype=U8.llvm()))
+
+    def unless(self, condition: Vec, other: Buffer) -> Buffer:
+        pointer = builder().select(condition.value, other.pointer, self.pointer)
+        return Buffer(
+            pointer, self.dtype, select(condition, other.start, self.start), select(condition, other.end, self.end)
+        )
 
     def view(self, dtype: DType) -> Buffer:
         return replace(self, dtype=dtype)

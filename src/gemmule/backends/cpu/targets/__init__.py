@@ -5,13 +5,15 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from gemmule.backends.cpu.targets.arm import Neon, has_dot_product
 from gemmule.backends.cpu.targets.generic import Target
-from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Vnni
+from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Vnni
 from gemmule.errors import OptionError
 
 __all__ = ["TARGETS", "Target", "choose_target", "runnable_targets"]
 
-TARGETS = {target.name: target for target in (Avx512Vnni(), Avx512(), Avx2Vnni(), Avx2(), Target())}  # best first
+_BEST_FIRST = (Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, Neon, Target)
+TARGETS = {target.name: target() for target in _BEST_FIRST}
 
 
 @cache
@@ -20,6 +22,8 @@ def runnable_targets() -> tuple[Target, ...]:
         present = {feature for feature, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:  # LLVM cannot list them on every system
         present = set()
+    if has_dot_product():
+        present.update(Neon.features)
     return tuple(target for target in TARGETS.values() if present.issuperset(target.features))
 
 

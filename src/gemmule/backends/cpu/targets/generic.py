@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gemmule.backends.cpu.lang import F32, I8, I16, I32, U8, U16, Vec, const, minimum, select
+from gemmule.backends.cpu.lang import F16, F32, I8, I16, I32, U8, U16, Vec, const, intrinsic, minimum, select
 
 INT16_MAX = 32767
 
@@ -12,7 +12,10 @@ class Target:
     features: tuple[str, ...] = ()
     lanes = 4  # 32-bit lanes in a register
     registers = 16
-    wide_byte_dot = False  # one instruction sums four unsigned-by-signed byte products into 32 bits
+    integer_tile = (4, 2)  # panels and tokens
+    wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
+    signed_byte_dot = False  # its codes are signed instead
+    has_bf16_dot = False
 
     def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
         """a · b + c. Not fused here: without the instruction, LLVM would call the C library."""
@@ -58,20 +61,37 @@ class Target:
         even = (code_pairs << 8 >> 8).view(I16) * (x_pairs << 8 >> 8)
         return even + (code_pairs >> 8).view(I16) * (x_pairs >> 8)
 
-    def widen_pairs(self, pairs: Vec) -> Vec:
-        """Per 32-bit lane, the sum of its two 16-bit halves."""
-        words = pairs.view(I32)
-        return (words << 16 >> 16) + (words >> 16)
+    def word_products(self, a: Vec, b: Vec) -> Vec:
+        """Per 32-bit lane, the sum of two products of signed 16-bit numbers. Even plain x86-64 has this instruction."""
+        products = a.to(I32) * b.to(I32)
+        return products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))
 
     def byte_dot(self, codes: Vec, x: Vec, total: Vec) -> Vec:
-        """Per 32-bit lane, total plus four products of unsigned codes and signed x. Needs `wide_byte_dot`."""
+        """Per 32-bit lane, total plus four products of codes and signed x. Needs `wide_byte_dot`."""
         raise NotImplementedError
+
+    def bf16_dot(self, a: Vec, b: Vec, total: Vec) -> Vec:
+        """Per 32-bit lane, total plus two products of bfloat16. Needs `has_bf16_dot`."""
+        raise NotImplementedError
+
+
+class NativeFloats(Target):
+    """For instruction sets that fuse multiply and add, and convert float16."""
+
+    def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
+        return intrinsic(f"llvm.fma.{c.suffix}", F32, c.lanes, a.splat(c.lanes), b.splat(c.lanes), c)
+
+    def from_half(self, bits: Vec) -> Vec:
+        return bits.view(F16).to(F32)
+
+    def to_half(self, x: Vec) -> Vec:
+        return x.to(F16).view(U16)
 
 
 class ByteDot:
     """An exact running sum of byte products, per 32-bit lane. Bytes of x lie in [-127, 127]."""
 
-    def __init__(self, target: Target, start: Vec, largest_code: int, signed: bool) -> None:
+    def __init__(self, target: Target, start: Vec | None, largest_code: int, signed: bool) -> None:
         self._target, self._signed = target, signed
         self._room = INT16_MAX // (2 * largest_code * 127)  # how many pair products a 16-bit lane can hold
         self._total = start
@@ -81,16 +101,19 @@ class ByteDot:
     def add(self, codes: Vec, x: Vec) -> None:
         target = self._target
         if target.wide_byte_dot:
-            self._total = target.byte_dot(codes, x, self._total)
+            assert self._total is not None
+            self._total = target.pin(target.byte_dot(codes, x, self._total))
             return
         pairs = target.pair_products(codes, x, self._signed)
-        self._pending = pairs if self._pending is None else target.pin(self._pending + pairs)
+        self._pending = target.pin(pairs if self._pending is None else self._pending + pairs)
         self._pending_count += 1
         if self._pending_count == self._room:
             self._total = target.pin(self.total())
 
     def total(self) -> Vec:
         if self._pending is not None:
-            self._total += self._target.widen_pairs(self._pending)
+            wide = self._target.word_products(self._pending, const(1, I16, self._pending.lanes))
+            self._total = wide if self._total is None else self._total + wide
             self._pending, self._pending_count = None, 0
+        assert self._total is not None
         return self._total

@@ -1,19 +1,16 @@
-"""AVX2 and AVX-512, each with and without VNNI."""
+"""AVX2 and AVX-512, each with and without VNNI, and AVX-512 with bfloat16."""
 
 from collections.abc import Sequence
 
-from gemmule.backends.cpu.lang import F16, F32, I8, I16, I32, U16, Vec, assembly, const, intrinsic, select
-from gemmule.backends.cpu.targets.generic import Target
+from gemmule.backends.cpu.lang import F32, I8, I16, I32, Vec, assembly, const, intrinsic, select
+from gemmule.backends.cpu.targets.generic import NativeFloats, Target
 
 
-class Avx2(Target):
+class Avx2(NativeFloats):
     name = "avx2"
     features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
     lanes = 8
     _intrinsic_name = "llvm.x86.avx2.{}"
-
-    def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
-        return intrinsic(f"llvm.fma.{c.suffix}", F32, c.lanes, a.splat(c.lanes), b.splat(c.lanes), c)
 
     def pause(self) -> None:
         intrinsic("llvm.x86.sse2.pause")
@@ -21,12 +18,6 @@ class Avx2(Target):
     def pin(self, value: Vec) -> Vec:
         # LLVM turns a chain of integer adds into a tree, which needs more registers than there are.
         return assembly("", "=v,0", value)
-
-    def from_half(self, bits: Vec) -> Vec:
-        return bits.view(F16).to(F32)
-
-    def to_half(self, x: Vec) -> Vec:
-        return x.to(F16).view(U16)
 
     def look_up(self, table: Sequence[int], codes: Vec) -> Vec:
         return self._instruction("pshuf.b", 8, const(list(table) * (self.lanes // 4), I8), codes.view(I8)).view(I32)
@@ -42,8 +33,8 @@ class Avx2(Target):
             codes, x = abs(codes), self._with_sign_of(x, codes)
         return self._instruction("pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w", 16, codes, x)
 
-    def widen_pairs(self, pairs: Vec) -> Vec:
-        return self._instruction("pmadd.wd" if self.lanes == 8 else "pmaddw.d", 32, pairs, const(1, I16, pairs.lanes))
+    def word_products(self, a: Vec, b: Vec) -> Vec:
+        return self._instruction("pmadd.wd" if self.lanes == 8 else "pmaddw.d", 32, a, b)
 
     def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
         return self._instruction("psign.b", 8, x, signs)
@@ -58,6 +49,7 @@ class Avx512(Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
     registers = 32
+    integer_tile = (2, 6)
     _intrinsic_name = "llvm.x86.avx512.{}.512"
 
     def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
@@ -75,8 +67,20 @@ class _Vnni(Target):
 class Avx2Vnni(_Vnni, Avx2):
     name = "avx2vnni"
     features = (*Avx2.features, "avxvnni")
+    integer_tile = (4, 3)
 
 
 class Avx512Vnni(_Vnni, Avx512):
     name = "avx512vnni"
     features = (*Avx512.features, "avx512vnni")
+    integer_tile = (2, 8)
+
+
+class Avx512Bf16(Avx512Vnni):
+    name = "avx512bf16"
+    features = (*Avx512Vnni.features, "avx512bf16")
+    has_bf16_dot = True
+
+    def bf16_dot(self, a: Vec, b: Vec, total: Vec) -> Vec:
+        # llvmlite has no bfloat type. LLVM upgrades this older signature, with its 32-bit integers.
+        return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", F32, self.lanes, total, a.view(I32), b.view(I32))

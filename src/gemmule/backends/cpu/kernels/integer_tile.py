@@ -1,0 +1,103 @@
+"""The register tile of the integer matmul: one strip of some panels, against a few tokens.
+
+A lone token meets each panel as it is unpacked. For more, a strip is unpacked once into scratch memory, so that every
+load of weights serves several tokens and every broadcast of activations several panels. The integer sums are exact
+either way, and the float steps after them are the same.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+
+from gemmule.backends.cpu.kernels.activations import SCALE_FIELD, SUM_FIELDS, Record
+from gemmule.backends.cpu.kernels.float_tile import register_tiles
+from gemmule.backends.cpu.kernels.kernel import Worker
+from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout
+from gemmule.backends.cpu.lang import F32, I32, Buffer, Vec, const, loop
+from gemmule.backends.cpu.targets.generic import ByteDot
+
+SIGN_BITS = -0x7F7F7F80  # of four bytes
+WORDS = STRIP // 4
+SCALES, OFFSETS, LINES = 8, 10, 12  # a line is one field of all 32 rows; the words of codes come first
+
+Token = Callable[[int], Vec]  # a field of its record, in every lane
+Panel = Callable[[int], Vec]  # its part of a line
+
+
+class IntegerStrips:
+    def __init__(self, worker: Worker, layout: IntegerLayout) -> None:
+        self._target, self._layout, self._record = worker.target, layout, Record.of(worker.target, layout)
+        self._scratch = worker.scratch(I32, LINES * BAND)
+        self._has_offsets = False
+
+    def add_for_one(self, band: Buffer, strip: Vec, row: Vec, record: Buffer, sums: Buffer) -> None:
+        self._add([partial(self._field, record)], [self._lines(band, strip, row).__getitem__], sums.at(row))
+
+    def unpack(self, band: Buffer, strip: Vec, row: Vec) -> None:
+        for line, field in self._lines(band, strip, row).items():
+            self._scratch.store(line * BAND + row, field.view(I32))
+
+    def add_unpacked(self, records: Buffer, count: Vec, sums: Buffer) -> None:
+        lanes, (width, tallest) = self._target.lanes, self._target.integer_tile
+
+        def unpacked(row: Vec, line: int) -> Vec:
+            return self._scratch.load(line * BAND + row, lanes)
+
+        def add(first: Vec, height: int) -> None:
+            with loop(0, BAND, width * lanes) as row:
+                tokens = [partial(self._field, records.at((first + t) * self._record.size)) for t in range(height)]
+                panels = [partial(unpacked, row + panel * lanes) for panel in range(width)]
+                self._add(tokens, panels, sums.at(first * BAND + row))
+
+        register_tiles(count, tallest, add)
+
+    def _field(self, record: Buffer, index: int) -> Vec:
+        return record.view(I32).load(index).splat(self._target.lanes)
+
+    def _lines(self, band: Buffer, strip: Vec, row: Vec) -> dict[int, Vec]:
+        groups, moved = self._layout.groups(self._target, band, strip, row), self._layout.signed and self._record.zero
+        lines = dict(enumerate(word ^ SIGN_BITS if moved else word for group in groups for word in group.codes))
+        for index, group in enumerate(groups):
+            lines[SCALES + index] = group.scale
+            if group.offset is not None:
+                lines[OFFSETS + index], self._has_offsets = group.offset, True
+        return lines
+
+    def _add(self, tokens: Sequence[Token], panels: Sequence[Panel], sums: Buffer) -> None:
+        target, lanes = self._target, self._target.lanes
+        for group in range(self._layout.group_count):
+            dots = self._dots(tokens, panels, group)
+            for t, token in enumerate(tokens):
+                scale, extra = token(SCALE_FIELD).view(F32), token(SUM_FIELDS[group])
+                for p, panel in enumerate(panels):
+                    dot, total = dots[t, p].total(), sums.load(t * BAND + p * lanes, lanes)
+                    if self._record.zero and not target.wide_byte_dot:
+                        dot += extra
+                    if self._has_offsets:
+                        total = target.fma(panel(OFFSETS + group).view(F32), extra.view(F32), total)
+                    total = target.fma(dot.to(F32), panel(SCALES + group).view(F32) * scale, total)
+                    sums.store(t * BAND + p * lanes, total)
+
+    def _dots(self, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> dict[tuple[int, int], ByteDot]:
+        target, layout, words = self._target, self._layout, WORDS // self._layout.group_count
+
+        def start(token: Token) -> Vec | None:
+            """Free with a wide dot product. Without one it would hold a register, so the sum joins at the end."""
+            if not target.wide_byte_dot:
+                return None
+            return token(SUM_FIELDS[group]) if self._record.zero else const(0, I32, target.lanes)
+
+        pairs = list(product(range(len(tokens)), range(len(panels))))
+        dots = {(t, p): ByteDot(target, start(tokens[t]), layout.largest_code, layout.signed) for t, p in pairs}
+        if len(panels) > len(tokens):  # the shorter side waits in registers, while the longer one passes
+            pairs.sort(key=lambda pair: pair[1])
+        for word in range(group * words, (group + 1) * words):
+            x: dict[int, Vec] = {}
+            codes: dict[int, Vec] = {}
+            for t, p in pairs:
+                if t not in x:
+                    x[t] = tokens[t](word)
+                if p not in codes:
+                    codes[p] = panels[p](word)
+                dots[t, p].add(codes[p], x[t])
+        return dots

@@ -1,0 +1,64 @@
+"""Guessed tokens, added to a step that has arithmetic to spare.
+
+A guess only saves work. Each token is still sampled from its own exact logits, and the next row is read only if the
+guess was that token. So no answer changes, greedy or not.
+"""
+
+from dataclasses import replace
+
+from gemmule.engine.cache import PagedCache
+from gemmule.engine.drafts import DraftGuesser, DraftModel
+from gemmule.engine.ngrams import NgramGuesser
+from gemmule.engine.scheduler import Batch
+from gemmule.engine.sequence import Sequence
+from gemmule.step import Capacity
+
+STEP_TOKENS = 8  # up to here, a step mostly waits for memory
+
+
+class Speculator:
+    def __init__(self, capacity: Capacity, cache: PagedCache, draft: DraftModel | None) -> None:
+        self._most, self._cache, self.draft = (
+            min(STEP_TOKENS, capacity.step_tokens, capacity.step_outputs),
+            cache,
+            draft,
+        )
+        self._ngrams: dict[Sequence, NgramGuesser] = {}
+        self._drafts: dict[Sequence, DraftGuesser] = {}
+        self.guessed = self.confirmed = 0
+
+    def extended(self, batch: Batch) -> Batch:
+        share = (self._most - sum(len(segment.tokens) for _, segment in batch)) // len(batch)
+        extended = []
+        for sequence, segment in batch:
+            stop = segment.start + len(segment.tokens)
+            is_answering = stop == len(sequence.tokens) > len(sequence.request.prompt.tokens)
+            most = min(share, sequence.request.guess_until - stop) if is_answering else 0
+            if (
+                most > 0
+                and (guesses := self._guess(sequence, most))
+                and self._cache.extend(sequence, stop + len(guesses))
+            ):
+                segment = replace(
+                    segment, tokens=[*segment.tokens, *guesses], outputs=range(stop - 1, stop + len(guesses))
+                )
+                self.guessed += len(guesses)
+            extended.append((sequence, segment))
+        return extended
+
+    def forget(self, sequence: Sequence) -> None:
+        self._ngrams.pop(sequence, None)
+        if guesser := self._drafts.pop(sequence, None):
+            guesser.close()
+
+    def _guess(self, sequence: Sequence, most: int) -> list[int]:
+        if sequence not in self._ngrams:
+            self._ngrams[sequence], prompt = NgramGuesser(sequence.tokens), sequence.request.prompt
+            if self.draft and prompt.embeddings is None and not prompt.blocks:
+                self._drafts[sequence] = DraftGuesser(self.draft, sequence)
+        guesses = self._ngrams[sequence].guess(most)
+        return (
+            (self._drafts[sequence].guess(most) or guesses)
+            if len(guesses) < 2 and sequence in self._drafts
+            else guesses
+        )

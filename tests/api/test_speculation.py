@@ -1,0 +1,71 @@
+"""Speculation saves steps, and changes nothing else."""
+
+import numpy as np
+import pytest
+from helpers import FIXTURE, random_ids
+from helpers.engines import live_pages
+from helpers.tokenizers import train_llama3
+
+import gemmule
+from gemmule.engine.ngrams import NgramGuesser
+
+PROMPT = random_ids(12) * 4
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0.4, "top_k": 3, "seed": 5},
+    {"temperature": 0, "repetition_penalty": 1.05, "repeat_last_n": 4},
+]
+
+
+def assert_same_answer(model, **sampling):
+    options = {"max_tokens": 150, "ignore_eos": True, "logprobs": 2, **sampling}
+    before = model.status()
+    plain = model.generate(PROMPT, speculate=False, **options)
+    assert model.status().guessed_tokens == before.guessed_tokens
+    assert model.generate(PROMPT, **options).logprobs == plain.logprobs
+    assert not any(live_pages(model))
+    return model.status().confirmed_tokens - before.confirmed_tokens
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS, ids=str)
+def test_looking_up_changes_no_token(model, sampling):
+    assert assert_same_answer(model, logit_bias={PROMPT[0]: 12, PROMPT[1]: 9}, **sampling) > 10
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS, ids=str)
+def test_a_draft_changes_no_token(sampling):
+    with gemmule.load(FIXTURE, draft=FIXTURE.parent / "sfp.sbs") as model:
+        assert assert_same_answer(model, **sampling) > 20
+        assert not any(pool.live for pool in model._engine.speculator.draft.cache.pools)
+
+
+def test_a_draft_that_misses_is_asked_less(tiny):
+    with gemmule.load(FIXTURE, draft=tiny("gemma3").folder) as model:
+        model.generate(PROMPT[:12], max_tokens=200, ignore_eos=True, temperature=2, top_k=0, seed=0)
+        assert 0 < model.status().guessed_tokens < 40
+
+
+def test_a_draft_of_another_vocabulary_is_refused(tiny, tmp_path):
+    train_llama3(tmp_path / "tokenizer.json")
+    with pytest.raises(gemmule.OptionError, match="another vocabulary"):
+        gemmule.load(tiny("llama").folder, tokenizer=tmp_path, draft=FIXTURE)
+
+
+def test_guesses_stay_within_max_tokens_and_the_context():
+    with gemmule.load(FIXTURE, context=70) as model:
+        for most in (3, 8, None):
+            answer = model.generate([9] * 40, max_tokens=most, logit_bias={9: 100})
+            assert answer.tokens == [9] * (most or 30)
+
+
+def test_look_up_backs_off_where_it_misses_and_comes_back():
+    def guesses_over(more):
+        count = 0
+        for token in more:
+            count += bool(guesser.guess(7))
+            tokens.append(token)
+        return count
+
+    guesser = NgramGuesser(tokens := [1, 2, 3])
+    assert guesses_over(np.random.default_rng(0).integers(0, 12, 600).tolist()) < 30
+    assert guesses_over(tokens[100:200]) > 80

@@ -35,8 +35,8 @@ def rates(model: Path, llama_bench: Path, threads: int, depth: int) -> Measures:
         output_of(*GEMMULE, "bench", model, "--threads", threads, "--depth", depth, "--runs", 1, "--json")
     )
     # Its warm-up repeats the whole prompt. A short test of its own before the real ones does the same for less.
-    sizes = ("-p", "32,512", "-n", 64, "-d", depth, "-r", 1, "--no-warmup")
-    _, prefill, decode = json.loads(output_of(llama_bench, "-m", model, "-t", threads, *sizes, "-o", "json"))
+    sizes = ("-p", 512 if depth else "32,512", "-n", 64, "-d", depth, "-r", 1, "--no-warmup")
+    *_, prefill, decode = json.loads(output_of(llama_bench, "-m", model, "-t", threads, *sizes, "-o", "json"))
     read = ours["decode_tokens_per_second"] * ours["weight_bytes"]
     return {
         "prefill, tokens/s": (ours["prefill_tokens_per_second"], prefill["avg_ts"]),

@@ -53,13 +53,13 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits.astype(np.float64))
 
 
-def compare_speed(folder: Path, rounds: int) -> None:
+def compare_speed(folder: Path, rounds: int, quantize: str, dtypes: list[str]) -> None:
     import torch
     import transformers
 
     torch.set_num_threads(default_threads())
     ids, processor = [SLOT] * 256 + QUESTION, transformers.SiglipImageProcessorPil()
-    model = gemmule.load(folder, quantize="q8_0", context=512)
+    model = gemmule.load(folder, quantize=quantize, context=512)
     model.encode_image(picture(999))  # loads the tower, as from_pretrained does
 
     def timed(function, seed):
@@ -69,7 +69,7 @@ def compare_speed(folder: Path, rounds: int) -> None:
     def ours(image):
         return model.logits(ids, images=[image], positions=[-1])[0]
 
-    for number, dtype in enumerate((torch.float32, torch.bfloat16)):
+    for number, dtype in enumerate(getattr(torch, name) for name in dtypes):
         reference = transformers.PaliGemmaForConditionalGeneration.from_pretrained(folder, dtype=dtype)
 
         def theirs(image, reference=reference, dtype=dtype):
@@ -82,7 +82,7 @@ def compare_speed(folder: Path, rounds: int) -> None:
         runs = [(*timed(ours, seed), *timed(theirs, seed)) for seed in range(number * rounds, (number + 1) * rounds)]
         pairs = [(log_softmax(run[2]), log_softmax(run[0])) for run in runs]
         figures = {
-            "gemmule q8_0, s": statistics.median(run[1] for run in runs),
+            f"gemmule {quantize}, s": statistics.median(run[1] for run in runs),
             "transformers, s": statistics.median(run[3] for run in runs),
             "median ratio": statistics.median(run[3] / run[1] for run in runs),
             "mean KL": statistics.mean(float((np.exp(p) * (p - q)).sum()) for p, q in pairs),
@@ -104,13 +104,18 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--pixels", type=int, default=224, choices=(224, 448, 896))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quantize", default="q8_0")
+    parser.add_argument("--against", nargs="+", default=["float32"], choices=("float32", "bfloat16"))
     arguments = parser.parse_args()
     folder = arguments.folder / f"paligemma2-3b-{arguments.pixels}-random"
     if not (folder / "model.safetensors").exists():  # in a process of its own, whose memory does not count
         writer = multiprocessing.get_context("spawn").Process(target=write_model, args=(folder, arguments.pixels))
         writer.start()
         writer.join()
-    compare_speed(folder, arguments.rounds) if arguments.pixels == 224 else measure_memory(folder, arguments.pixels)
+    if arguments.pixels == 224:
+        compare_speed(folder, arguments.rounds, arguments.quantize, arguments.against)
+    else:
+        measure_memory(folder, arguments.pixels)
 
 
 if __name__ == "__main__":

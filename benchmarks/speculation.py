@@ -30,7 +30,8 @@ LETTER = (
     "the tins can be returned when they are empty, since we have little room to store them."
 )
 TASKS = {
-    "rename a variable": f"Rename the variable total to net in this code, and show the whole code.\n\n```python\n{CODE}```",
+    "rename a variable": f"Rename the variable total to net in this code, and show the whole code.\n\n"
+    f"```python\n{CODE}```",
     "fix the typos": f"Correct the spelling mistakes in this text:\n\n{LETTER}",
     "story": "Write a story about a lighthouse keeper.",
     "explanation": "Explain how vaccines work.",
@@ -46,9 +47,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model = gemmule.load(arguments.model, quantize=arguments.quantize, draft=arguments.draft, threads=arguments.threads)
 
-    print(
-        "| Task | Tokens | Guessed, confirmed | Plain, tokens/s | Speculating | Median ratio |\n|---|---|---|---|---|---|"
-    )
+    print("| Task | Tokens | Guessed, confirmed | Plain, tokens/s | Speculating | Median ratio |\n" + "|---" * 6 + "|")
     for name, prompt in TASKS.items():
         rates, before = [], model.status()
         for _ in range(arguments.rounds):

@@ -1,6 +1,7 @@
 """Run Gemma on your own machine. The names listed here are the public interface; every submodule is private."""
 
 from gemmule.api.bench import Benchmark, OpProfile, bench
+from gemmule.api.comparison import Verification
 from gemmule.api.conversation import Conversation
 from gemmule.api.conversion import Conversion, convert
 from gemmule.api.detection import Detection, Detections
@@ -11,7 +12,7 @@ from gemmule.api.loading import load
 from gemmule.api.model import Model
 from gemmule.api.results import Completion, Piece, Status
 from gemmule.api.stream import Stream
-from gemmule.api.verification import Verification, verify
+from gemmule.api.verification import verify
 from gemmule.engine.sampler import TokenLogprob
 from gemmule.errors import (
     ContextError,

@@ -17,6 +17,12 @@ class UnsupportedError(GemmuleError):
     """The model or the request is valid, but gemmule cannot run it."""
 
 
+def missing_extra(what: str, extra: str, module: str | None) -> UnsupportedError:
+    return UnsupportedError(
+        f'{what} needs the {extra} extra ({module} is missing). In gemmule\'s clone, run: pip install ".[{extra}]"'
+    )
+
+
 class OptionError(GemmuleError, ValueError):
     """An option has the wrong type or lies outside its range."""
 

@@ -5,12 +5,21 @@ import io
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmule.api import notices
+from gemmule.api.comparison import Verification
+from gemmule.api.exporting import (
+    EXPORT_FORMATS,
+    LiteRtOutput,
+    checked_prefills,
+    exportable,
+    lengths_for,
+    require_litert,
+)
 from gemmule.api.loading import thread_count
 from gemmule.atomic import replacing
 from gemmule.backends.cpu.compiler import Compiler
@@ -25,7 +34,13 @@ from gemmule.errors import OptionError, OutputError
 from gemmule.prompts.family_templates import family_template
 from gemmule.tokenizer.base import MissingTokenizer
 
-_TYPES = {"sbs": ("sfp", "bf16", "f32"), "gguf": ("q4_0", "q8_0", "bf16", "f32"), "hf": ("bf16", "f32")}
+_TYPES: dict[str, tuple[str, ...]] = {
+    "sbs": ("sfp", "bf16", "f32"),
+    "gguf": ("q4_0", "q8_0", "bf16", "f32"),
+    "hf": ("bf16", "f32"),
+}
+_TYPES |= dict.fromkeys(EXPORT_FORMATS, ("int8", "int4", "f32"))
+_CHECKED_TOKENS = 16
 _CSV_COLUMNS = ("source_name", "source_shape", "source_type", "output_name", "output_shape", "output_type", "scale")
 
 
@@ -34,6 +49,7 @@ class Conversion:
     files: list[str]
     byte_count: int
     command: str  # runs the result
+    check: Verification | None = None  # of a LiteRT export
 
 
 def convert(
@@ -49,42 +65,96 @@ def convert(
     tuned: bool | None = None,
     metadata: PathLike | None = None,
     sbs_layout: str | None = None,
+    prefill: int | Sequence[int] | None = None,
+    context: int | None = None,
+    check: bool = True,
     force: bool = False,
     threads: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Conversion:
-    """Write `source` as "sbs", "gguf" or "hf"; by default the suffix of `out` decides. `on_progress` counts bytes."""
+    """Write `source` as "sbs", "gguf", "hf", "tflite" or "litertlm"; by default the suffix of `out` decides.
+
+    `prefill`, `context` and `check` are for the last two. `on_progress` counts bytes.
+    """
     out, table = as_path(out, "The output"), None if metadata is None else as_path(metadata, "metadata")
     kind, quantize = _checked_choices(out, format, quantize, sbs_layout)
+    prefills, progress = checked_prefills(prefill, context), on_progress or (lambda done, total: None)
+    if kind in EXPORT_FORMATS:
+        require_litert()
+    elif prefills or context is not None:
+        raise OptionError(f"prefill and context shape a LiteRT export, and {out} is {kind}. Leave them out.")
     _check_free([out, *filter(None, [table])], force, folder=out if kind == "hf" else None)
     coder = recoder(Compiler.from_environment(), thread_count(threads))
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
     if checkpoint.vision_fault:
         notices.warning("Leaving out the image encoder. %s", checkpoint.vision_fault)
+    if kind in EXPORT_FORMATS:
+        prefills, context = lengths_for(checkpoint := exportable(checkpoint), prefills, context)
     checkpoint = replace(merged(checkpoint, coder), tuned=checkpoint.tuned if tuned is None else tuned)
     text, chats = checkpoint.load_text(), checkpoint.spec.two_way != "prefix"
     if chats and checkpoint.tuned and not text.template and text.tokenizer.size:
         text = replace(text, template=family_template(checkpoint.family.name, text.tokenizer, str(source)))
-    if kind == "sbs" and chats and checkpoint.tuned is None:
+    if kind in ("sbs", "litertlm") and chats and checkpoint.tuned is None:
         notices.warning("%s has no chat template, so it is written as a base model. --tuned says otherwise.", source)
     if (kind, sbs_layout, checkpoint.name) == ("sbs", None, "gemma"):
         notices.warning("Today's gemma.cpp refuses Gemma 1. For an older build, use --sbs-layout no-toc.")
     if kind == "hf" and isinstance(text.tokenizer, MissingTokenizer):
         notices.warning("%s", text.tokenizer.message)
 
-    files = _plan(kind, Job(checkpoint, text, out, quantize, coder), sbs_layout)
+    job = Job(checkpoint, text, out, quantize, coder)
+    if kind in EXPORT_FORMATS:
+        assert context is not None
+        options = {"tokenizer": tokenizer, "config": config, "mmproj": mmproj, "lora": lora}
+        return _export(
+            job, LiteRtOutput(job, kind, prefills, context), source, options, table, check, threads, progress
+        )
+    files = _plan(kind, job, sbs_layout)
     command = _command(kind, out, files, checkpoint, config or _config_of(checkpoint))
     if table:
-        files.append(OutputFile(table, [_metadata_csv(files)]))
+        files.append(
+            OutputFile(
+                table, [_metadata_csv(part for file in files for part in file.parts if isinstance(part, Written))]
+            )
+        )
     targets = [out, *(file.path for file in files if file.path != out and (kind != "hf" or file.path == table))]
     _check_apart_from_source(targets, checkpoint)
     _check_free(targets, force, folder=out if kind == "hf" else None)
     total = sum(_size(part) for file in files for part in file.parts)
-    try:
-        _write(files, targets, total, on_progress or (lambda done, total: None))
-    except OSError as error:
-        raise OutputError(f"Cannot write {out}: {error.strerror or error}. Nothing was changed.") from error
+    with _partial_outputs(targets, total) as partials:
+        _write(files, partials, total, progress)
     return Conversion(files=[str(file.path) for file in files], byte_count=total, command=command)
+
+
+def _export(
+    job: Job,
+    output: LiteRtOutput,
+    source: PathLike,
+    options: Mapping[str, PathLike | None],
+    table: Path | None,
+    check: bool,
+    threads: int | None,
+    progress: Callable[[int, int], object],
+) -> Conversion:
+    from gemmule.api.export_check import check_export
+
+    out, targets, checked = job.out, [job.out, *filter(None, [table])], None
+    _check_apart_from_source(targets, job.checkpoint)
+    with _partial_outputs(targets, output.disk_bytes) as partials:
+        output.write(partials[out], progress)
+        if table:
+            partials[table].write_bytes(_metadata_csv(output.written))
+        if check:
+            loading = {**options, "threads": threads}
+            checked = check_export(partials[out], output.is_bundle, source, loading, max_tokens=_CHECKED_TOKENS)
+            if not checked.ok:
+                raise OutputError(
+                    f"The export does not match {source}, so {out} was not written: {checked.summary()}. "
+                    "Try a --quantize with more bits; --no-check writes it as it is."
+                )
+    named = [word for name, value in options.items() if value for word in (f"--{name}", str(value))]
+    words = ["litert-lm", "run", out] if output.is_bundle else ["gemmule", "verify", out, "--against", source, *named]
+    command, size = shlex.join(map(str, words)), out.stat().st_size
+    return Conversion(files=list(map(str, targets)), byte_count=size, command=command, check=checked)
 
 
 def _checked_choices(out: Path, format: str | None, quantize: str | None, layout: str | None) -> tuple[str, str | None]:
@@ -92,7 +162,9 @@ def _checked_choices(out: Path, format: str | None, quantize: str | None, layout
     # A folder's name may hold a dot, as in "gemma-1.1-it".
     kind = str(format or (suffix if suffix.isalpha() else "hf")).lower()
     if kind not in _TYPES:
-        raise OptionError(f"Cannot tell how to write {out} as {kind!r}. Use --format sbs, gguf or hf (a folder).")
+        raise OptionError(
+            f"Cannot tell how to write {out} as {kind!r}. Use --format sbs, gguf, tflite, litertlm or hf (a folder)."
+        )
     if quantize is not None and str(quantize).lower() not in _TYPES[kind]:
         raise OptionError(f"{kind} cannot hold quantize={quantize!r}. Use one of: {', '.join(_TYPES[kind])}.")
     if layout is not None and (kind != "sbs" or layout not in ("current", "no-toc")):
@@ -137,25 +209,32 @@ def _size(part: bytes | Written) -> int:
     return len(part) if isinstance(part, bytes) else part.tensor.byte_count
 
 
-def _write(
-    files: Sequence[OutputFile], targets: Sequence[Path], total: int, progress: Callable[[int, int], object]
-) -> None:
+@contextmanager
+def _partial_outputs(targets: Sequence[Path], total: int) -> Iterator[dict[Path, Path]]:
     """Everything is written under other names first. The main file or folder is the last to get its own."""
     if total > (free := shutil.disk_usage(targets[0].absolute().parent).free):
         raise OutputError(f"{targets[0]} needs {total / 1e9:.2f} GB, but its disk has {free / 1e9:.2f} GB. Make room.")
+    try:
+        with ExitStack() as stack:
+            yield {target: stack.enter_context(replacing(target)) for target in targets}
+    except OSError as error:
+        raise OutputError(f"Cannot write {targets[0]}: {error.strerror or error}. Nothing was changed.") from error
+
+
+def _write(
+    files: Sequence[OutputFile], partials: Mapping[Path, Path], total: int, progress: Callable[[int, int], object]
+) -> None:
     done = 0
-    with ExitStack() as stack:
-        partials = {target: stack.enter_context(replacing(target)) for target in targets}
-        for file in files:
-            if (path := partials.get(file.path)) is None:
-                path = partials[targets[0]] / file.path.name
-                path.parent.mkdir(exist_ok=True)
-            with path.open("wb") as output:
-                for chunk in _chunks(file):
-                    done += output.write(chunk)
-                    progress(done, total)
-                output.flush()
-                os.fsync(output.fileno())
+    for file in files:
+        if (path := partials.get(file.path)) is None:
+            path = partials[file.path.parent] / file.path.name
+            path.parent.mkdir(exist_ok=True)
+        with path.open("wb") as output:
+            for chunk in _chunks(file):
+                done += output.write(chunk)
+                progress(done, total)
+            output.flush()
+            os.fsync(output.fileno())
 
 
 def _chunks(file: OutputFile) -> Iterator[bytes | memoryview]:
@@ -168,7 +247,7 @@ def _chunks(file: OutputFile) -> Iterator[bytes | memoryview]:
             yield slab.data
 
 
-def _metadata_csv(files: Sequence[OutputFile]) -> bytes:
+def _metadata_csv(written: Iterable[Written]) -> bytes:
     def text(value: str) -> str:  # a spreadsheet would run a cell that starts like a formula
         return "'" + value if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
@@ -177,7 +256,7 @@ def _metadata_csv(files: Sequence[OutputFile]) -> bytes:
 
     writer = csv.writer(content := io.StringIO())
     writer.writerow(_CSV_COLUMNS)
-    for part in (part for file in files for part in file.parts if isinstance(part, Written)):
+    for part in written:
         output = (part.name, shape(part.tensor.shape), part.tensor.format.name, f"{part.tensor.scale:.9g}")
         writer.writerows(
             (text(each.name), shape(each.shape), each.type, *output) for each in dict.fromkeys(part.sources)

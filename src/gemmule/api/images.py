@@ -49,7 +49,7 @@ def open_image(source: Any) -> Image:
 
 class ImageEncoder:
     def __init__(self, engine: Engine, spec: ModelSpec, setup: ImageSetup | None, no_encoder: str) -> None:
-        self._engine, self._spec, self._setup, self._no_encoder = engine, spec, setup, no_encoder
+        self._engine, self._spec, self.setup, self._no_encoder = engine, spec, setup, no_encoder
         self._cache: OrderedDict[bytes, ImageFeatures] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
@@ -71,10 +71,10 @@ class ImageEncoder:
         return images
 
     def grid(self, image: Image | ImageFeatures) -> Grid:
-        assert self._setup and self._spec.vision
+        assert self.setup and self._spec.vision
         if isinstance(image, ImageFeatures):
             return image._grid
-        return grid_of(image.size, self._setup, self._spec.vision.image_size)
+        return grid_of(image.size, self.setup, self._spec.vision.image_size)
 
     def encode_all(self, images: Sequence[Image | ImageFeatures]) -> tuple[NDArray[np.float32] | None, float]:
         """The rows of all the images, and the seconds that they took."""
@@ -89,7 +89,7 @@ class ImageEncoder:
         backend = self._engine.backend()
         with self._lock:  # a second request for the same image waits for the first
             if key not in self._cache:
-                embeddings = backend.encode_views(self._views(image))
+                embeddings = backend.encode_views(self.views(image))
                 embeddings.flags.writeable = False
                 self._cache[key] = ImageFeatures(embeddings, image.size, self.grid(image))
             self._cache.move_to_end(key)
@@ -97,9 +97,9 @@ class ImageEncoder:
                 self._cache.popitem(last=False)
             return self._cache[key]
 
-    def _views(self, image: Image) -> Iterator[NDArray[np.float32]]:
-        assert self._setup and self._spec.vision
-        return views_of(image, self._setup, self._spec.vision.image_size)
+    def views(self, image: Image) -> Iterator[NDArray[np.float32]]:
+        assert self.setup and self._spec.vision
+        return views_of(image, self.setup, self._spec.vision.image_size)
 
     def _checked(self, features: ImageFeatures) -> ImageFeatures:
         assert self._spec.vision

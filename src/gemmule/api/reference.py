@@ -11,7 +11,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.hf_config import read_spec
 from gemmule.checkpoints.hf_vision import PROCESSOR_FILES
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import UnsupportedError
+from gemmule.errors import UnsupportedError, missing_extra
 
 _PROCESSORS = {"paligemma": "Siglip", "gemma3": "Gemma3", "idefics3": "Idefics3"}
 
@@ -22,10 +22,7 @@ def import_reference() -> tuple[Any, Any]:
         import torch
         import transformers
     except ImportError as error:
-        raise UnsupportedError(
-            f"Comparing with transformers needs the verify extra ({error.name} is missing). "
-            'In gemmule\'s clone, run: pip install ".[verify]"'
-        ) from error
+        raise missing_extra("Comparing with transformers", "verify", error.name) from error
     return torch, transformers
 
 

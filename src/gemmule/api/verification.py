@@ -4,14 +4,15 @@ import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from gemmule.api.comparison import DEFAULT_ATOL, DEFAULT_PROMPT, IMAGE_PROMPT, TensorError, Verification, compare
 from gemmule.api.conversion import convert
+from gemmule.api.exporting import export_format, require_litert
 from gemmule.api.footprint import check_formats
 from gemmule.api.images import open_image
 from gemmule.api.loading import load, thread_count
@@ -20,41 +21,12 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import merged, quantized
-from gemmule.checkpoints.sources import PathLike, open_checkpoint
+from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.engine.sampling import number, whole_number
 from gemmule.errors import OptionError, UnsupportedError
 from gemmule.prompts.messages import image_list
 
-IMAGE_PROMPT = "describe this image"
-DEFAULT_PROMPT = (
-    "A lighthouse keeper wrote down the weather three times a day for forty years. When the tower was automated, "
-    "his notebooks went to the town library, where"
-)
-
-
-@dataclass(frozen=True)
-class TensorError:
-    name: str
-    max_difference: float
-    relative_rms: float  # of the difference, to that of the other file's values
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification:
-    ok: bool  # the logits and any image features agree within atol, and so do the greedy answers
-    reference: str
-    positions: int
-    atol: float
-    max_difference: float
-    image_difference: float | None  # in the image encoder's output, as a share of its largest value
-    mean_kl: float
-    top1_agreement: float
-    text: str
-    reference_text: str  # up to and including the first token that differs
-    tensors: list[TensorError]  # with `against`: every weight that both files have
-
-    def __bool__(self) -> bool:
-        return self.ok
+SHORT_ANSWER, LONG_ANSWER = 16, 128
 
 
 def verify(
@@ -63,15 +35,26 @@ def verify(
     against: PathLike | None = None,
     prompt: str | list[int] | None = None,
     images: Sequence[Any] = (),
-    atol: float = 1e-3,
-    max_tokens: int = 16,
+    atol: float | None = None,
+    max_tokens: int | None = None,
     **options: Any,
 ) -> Verification:
     """Compare the logits of a raw prompt and its greedy answer with transformers, or with another model's file.
 
     `options` are those of `load`, and apply to `source`. Both sides run in float32 unless `precision` says otherwise.
+    A LiteRT export runs in LiteRT's interpreter, and the options apply to `against`, its source.
     """
-    atol, max_tokens = number("atol", atol, 0, np.inf), whole_number("max_tokens", max_tokens, 1)
+    atol = None if atol is None else number("atol", atol, 0, np.inf)
+    max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
+    if kind := export_format(source):
+        require_litert()
+        from gemmule.api.export_check import check_export
+
+        if against is None:
+            raise OptionError(f"{source} is a LiteRT export. Name the model that it came from with --against.")
+        run: dict[str, Any] = {"max_tokens": max_tokens or LONG_ANSWER, "prompt": prompt, "images": image_list(images)}
+        return check_export(as_path(source, "The model"), kind == "litertlm", against, options, atol=atol, **run)
+    atol, max_tokens = DEFAULT_ATOL if atol is None else atol, max_tokens or SHORT_ANSWER
     if against is None:
         import_reference()
     pictures = [open_image(image) for image in image_list(images)]
@@ -104,30 +87,12 @@ def verify(
     image_difference = None
     if our_features is not None and their_features is not None:
         image_difference = float(np.abs(our_features - their_features).max() / np.abs(their_features).max())
-    # Converters cut the rows that pad a table past the tokenizer's last id.
-    width = min(ours.shape[1], theirs.shape[1])
-    if max(ours.shape[1], theirs.shape[1]) > width + 128:
-        raise OptionError(
-            f"{source} has {ours.shape[1]} tokens and {against} has {theirs.shape[1]}. Compare files of one model."
-        )
-    ours, theirs = ours[:, :width], theirs[:, :width]
-
-    # While the answers agree, the reference's choice after our tokens is its own greedy answer.
-    their_answer = theirs[len(ids) - 1 :].argmax(axis=1).tolist()
-    differing = [index for index, token in enumerate(answer) if token != their_answer[index]]
-    difference = float(np.abs(ours - theirs).max())
-    return Verification(
-        ok=max(difference, image_difference or 0) <= atol and not differing,
-        reference=name,
-        positions=len(tokens),
-        atol=atol,
-        max_difference=difference,
+    result = compare(ours, theirs, answer, model.detokenize, name, atol)
+    return replace(
+        result,
+        ok=result.ok and (image_difference or 0) <= atol,
         image_difference=image_difference,
-        mean_kl=float(np.mean([_kl(p, q) for p, q in zip(theirs, ours, strict=True)])),
-        top1_agreement=float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))),
         tensors=[] if against is None else _tensor_errors(source, against, options),
-        text=model.detokenize(answer),
-        reference_text=model.detokenize(their_answer[: differing[0] + 1] if differing else their_answer),
     )
 
 
@@ -171,9 +136,3 @@ def _tensor_errors(source: PathLike, against: PathLike, options: Mapping[str, An
             wrong, total = wrong + float(np.square(a - b).sum()), total + float(np.square(b).sum())
         errors.append(TensorError(name, largest, math.sqrt(wrong / (total or 1))))
     return errors
-
-
-def _kl(reference: NDArray[np.float32], other: NDArray[np.float32]) -> float:
-    shifted = (logits.astype(np.float64) - logits.max() for logits in (reference, other))
-    p, q = (logits - np.log(np.exp(logits).sum()) for logits in shifted)
-    return float((np.exp(p) * (p - q)).sum())

@@ -100,6 +100,11 @@ def identify(file: WeightFile) -> Literal["gguf", "safetensors", "json", "sbs", 
     """The content decides, not the suffix."""
     head, path = file.head(64), file.path
     _refuse_placeholders(path, head)
+    if litert_format(head):
+        raise UnsupportedError(
+            f"{path} is for LiteRT, and gemmule does not load it. Run it with litert-lm, or compare it with its "
+            "source: gemmule verify FILE --against MODEL."
+        )
     if head.startswith(b"GGUF"):
         return "gguf"
     if head.startswith(b"SBS\n"):
@@ -121,6 +126,10 @@ def identify(file: WeightFile) -> Literal["gguf", "safetensors", "json", "sbs", 
         f"{path} is not a GGUF, safetensors or .sbs file: it starts with {head[:8]!r}. "
         "Name one, a Hugging Face folder or a hub model. gemma.cpp's raw float32 file may need --config."
     )
+
+
+def litert_format(head: bytes) -> str | None:
+    return "litertlm" if head.startswith(b"LITERTLM") else "tflite" if head[4:8] == b"TFL3" else None
 
 
 def _refuse_placeholders(path: Path, head: bytes) -> None:

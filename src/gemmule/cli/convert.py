@@ -20,6 +20,9 @@ _PASSED_ON = (
     "tuned",
     "metadata",
     "sbs_layout",
+    "prefill",
+    "context",
+    "check",
     "force",
     "threads",
 )
@@ -27,13 +30,22 @@ _PASSED_ON = (
 
 def convert(
     source: options.Source,
-    out: Annotated[str, Argument(metavar="OUT", help="A .sbs file, a .gguf file, or a folder.")],
-    kind: Annotated[str | None, Option("--format", help="sbs, gguf or hf. Default: by OUT's suffix.")] = None,
+    out: Annotated[str, Argument(metavar="OUT", help="A .sbs, .gguf, .tflite or .litertlm file, or a folder.")],
+    kind: Annotated[
+        str | None, Option("--format", help="sbs, gguf, hf, tflite or litertlm. Default: by OUT's suffix.")
+    ] = None,
     quantize: Annotated[
-        str | None, Option(help="sfp (.sbs), q4_0 or q8_0 (GGUF), bf16 or f32. Default: as stored.")
+        str | None,
+        Option(
+            help="sfp (.sbs), q4_0 or q8_0 (GGUF), bf16 or f32; by default as stored. "
+            "For LiteRT: int8 (the default), int4 or f32."
+        ),
     ] = None,
     metadata: Annotated[str | None, Option(metavar="F.csv", help="Also list the tensors, before and after.")] = None,
     sbs_layout: Annotated[str | None, Option(help="current, or no-toc for older builds of gemma.cpp.")] = None,
+    prefill: Annotated[list[int] | None, Option(help="LiteRT: the tokens of a prefill signature. Repeatable.")] = None,
+    context: Annotated[int | None, Option(help="LiteRT: the tokens that the cache holds.")] = None,
+    check: Annotated[bool, Option(help="LiteRT: run the export, and compare it with its source.")] = True,
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
     lora: options.Lora = None,
     tokenizer: options.Tokenizer = None,
@@ -42,7 +54,7 @@ def convert(
     tuned: options.Tuned = None,
     threads: options.Threads = None,
 ) -> None:
-    """Write a model as .sbs, GGUF or a Hugging Face folder, with any LoRA merged. Prints the command that runs it."""
+    """Write a model as .sbs, GGUF, a folder or for LiteRT, with any LoRA merged. Prints the command that runs it."""
     passed_on = pick(locals(), _PASSED_ON)
     from rich import progress  # slow to import
     from rich.console import Console
@@ -60,5 +72,7 @@ def convert(
             on_progress=lambda done, total: bar.update(task, completed=done, total=total),
             **passed_on,
         )
+    if result.check:
+        note(f"In LiteRT's interpreter, it agrees with its source: {result.check.summary()}.")
     note(f"Wrote {', '.join(result.files)} ({byte_size(result.byte_count)}). To run it:")
     write(result.command + "\n", sys.stdout)

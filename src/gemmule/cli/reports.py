@@ -50,8 +50,8 @@ def verify(
     prompt: Annotated[str | None, Option(help="A raw prompt.")] = None,
     images: options.Images = None,
     pan_and_scan: options.PanAndScan = None,
-    atol: Annotated[float, Option(help="The largest difference in a logit that passes.")] = 1e-3,
-    max_tokens: Annotated[int, Option(help="The length of the greedy answer.")] = 16,
+    atol: Annotated[float | None, Option(help="The largest difference in a logit that passes. Default: 0.001.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The greedy answer's length. Default: 16; for LiteRT, 128.")] = None,
     as_json: options.Json = False,
     quantize: options.Quantize = None,
     precision: options.Precision = "float32",
@@ -75,15 +75,17 @@ def verify(
             rows = {each.name: f"{each.max_difference:<18.3g}  {each.relative_rms:.3g}" for each in result.tensors}
             print_table({"Tensor": "Largest difference  Relative RMS", **rows})
             print()
+        limit = "" if result.atol is None else f" (limit {result.atol:g})"
         print_table(
             {
                 "Reference": result.reference,
-                "Largest difference": f"{result.max_difference:.2g} over {result.positions} positions (limit {atol:g})",
+                "Largest difference": f"{result.max_difference:.2g} over {result.positions} positions{limit}",
                 **(
                     {"Image encoder": f"differs by {result.image_difference:.2g} of its largest value"}
-                    if images
+                    if result.image_difference is not None
                     else {}
                 ),
+                "Relative RMS": f"{result.relative_rms:.2g}",
                 "Mean KL divergence": f"{result.mean_kl:.2g}",
                 "Same top token": f"{result.top1_agreement:.1%}",
                 "Answer": repr(result.text),

@@ -21,7 +21,10 @@ def encode(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
 
 def image_tokens(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
     """These enter the decoder as they are: only text is scaled."""
-    x = encode(ops, spec)
+    return project(ops, spec, encode(ops, spec))
+
+
+def project(ops: VisionOps[Rows], spec: VisionSpec, x: Rows) -> Rows:
     if spec.projector != "linear":
         x = ops.merge_patches(x, spec.merge, average=spec.projector == "pool")
     if spec.projector == "pool":

@@ -1,0 +1,1 @@
+"""`Ops` that write a LiteRT graph. Importing any module here needs the litert extra."""

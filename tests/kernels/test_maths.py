@@ -63,7 +63,8 @@ def test_rotations_stay_accurate_at_far_positions(apply):
 
 def test_every_half_converts_both_ways(apply):
     bits = np.arange(65536, dtype=np.uint32)
-    values = bits.astype(np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):  # signalling NaNs, on Arm
+        values = bits.astype(np.uint16).view(np.float16).astype(np.float32)
     np.testing.assert_array_equal(apply("from_half", bits.view(np.float32)), values)
 
     finite = np.sort(values[np.isfinite(values)])

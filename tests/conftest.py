@@ -60,3 +60,16 @@ def decoder(tmp_path_factory):
     from helpers.masks import write_mask_decoder
 
     return write_mask_decoder(tmp_path_factory.mktemp("masks") / "vae-oid.npz")
+
+
+@pytest.fixture(scope="session")
+def gemma4(tmp_path_factory):
+    """gemma4(name) is a random Gemma 4 that takes images."""
+    from helpers.gemma4 import TinyGemma4
+
+    return functools.cache(lambda name: TinyGemma4.build(name, tmp_path_factory.mktemp("gemma4") / name))
+
+
+@pytest.fixture(params=os.environ.get("GEMMULE_TEST_DEVICES", "cpu torch:cpu").split())
+def device(request):
+    return request.param

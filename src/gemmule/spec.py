@@ -9,6 +9,14 @@ Shape = tuple[int, ...]
 VISION = "vision."  # starts the name of every weight of the image encoder
 # A matrix W with a LoRA acts as W + up · down; a table, whose rows are looked up, as W + down · upᵀ.
 LORA_DOWN, LORA_UP = ".lora_down", ".lora_up"
+LAYER_TABLE = "layer_embedding"  # a row for each token, with a part for each layer. It stays on disk
+EXPERT_MATRICES = ("expert_gate", "expert_up", "expert_down")  # each holds all experts' rows, one after another
+MAX_EXPERTS = 4096
+CLAMPS = ("input_min", "input_max", "output_min", "output_max")
+IMAGE_BUDGETS = (70, 140, 280, 560, 1120)  # tokens, for encoders that keep the aspect ratio
+
+# How a layer treats a two-way block: as causal text, within its window, or whole.
+Blocks = Literal["ignored", "inside", "override"]
 
 
 def is_table(weight: str) -> bool:
@@ -23,6 +31,7 @@ class RopeSpec:
     linear_factor: float = 1.0
     divisors: tuple[float, ...] | None = None  # one per frequency, for scaling that depends on wavelength
     llama3: tuple[float, ...] | None = field(default=None, compare=False)  # the settings that gave the divisors
+    still: int = 0  # the slowest frequencies, which do not turn at all
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,25 @@ class AttentionSpec:
     soft_cap: float | None = None
     qk_norm: bool = False
     bias: bool = False
-    blocks_override_window: bool = False  # a two-way block sees all of itself, not just what its window holds
+    blocks: Blocks = "inside"
+    value_norm: bool = False  # without a weight
+    key_as_value: bool = False  # the key's projection, before its norm and rotation
+    reads_layer: int | None = None  # whose keys and values it uses, having none of its own
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """Gated MLPs beside the dense one, of which each token takes a few."""
+
+    count: int
+    chosen: int
+    size: int
+
+    def weight_shapes(self, hidden: int) -> dict[str, Shape]:
+        norms = ("router_norm", "experts_norm", "experts_out_norm", "dense_out_norm")
+        shapes: dict[str, Shape] = {"router": (self.count, hidden), "expert_scales": (self.count,)}
+        shapes |= dict.fromkeys(EXPERT_MATRICES[:2], (self.count * self.size, hidden))
+        return shapes | {"expert_down": (self.count * hidden, self.size), **dict.fromkeys(norms, (hidden,))}
 
 
 @dataclass(frozen=True)
@@ -46,6 +73,9 @@ class LayerSpec:
     activation: Activation
     output_norms: bool = False  # attention's and the MLP's results are normalised before they join the residual
     mlp_bias: bool = False
+    experts: ExpertsSpec | None = None
+    input_size: int = 0  # of the layer's own embedding of each token
+    gain: bool = False  # a stored number multiplies the layer's output
 
     def weight_shapes(self, hidden: int) -> dict[str, Shape]:
         attention = self.attention
@@ -56,23 +86,34 @@ class LayerSpec:
             "value": (keys, hidden),
             "attention_out": (hidden, queries),
         }
+        shares = attention.reads_layer is not None
+        for name in ("key", "value") if shares else ("value",) * attention.key_as_value:
+            del projections[name]
         mlp = {"gate": (self.mlp_size, hidden), "up": (self.mlp_size, hidden), "down": (hidden, self.mlp_size)}
         shapes: dict[str, Shape] = {"attention_norm": (hidden,), "mlp_norm": (hidden,), **projections, **mlp}
         for matrices, biased in ((projections, attention.bias), (mlp, self.mlp_bias)):
             if biased:
                 shapes |= {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
         if attention.qk_norm:
-            shapes |= {"query_norm": (attention.head_size,), "key_norm": (attention.head_size,)}
+            shapes |= dict.fromkeys(("query_norm",) if shares else ("query_norm", "key_norm"), (attention.head_size,))
         if self.output_norms:
             shapes |= {"attention_out_norm": (hidden,), "mlp_out_norm": (hidden,)}
-        return shapes
+        if self.experts:
+            shapes |= self.experts.weight_shapes(hidden)
+        if size := self.input_size:
+            shapes |= {"input_gate": (size, hidden), "input_out": (hidden, size), "input_out_norm": (hidden,)}
+        return shapes | ({"gain": (1,)} if self.gain else {})
 
 
 @dataclass(frozen=True)
 class VisionSpec:
-    """A SigLIP encoder and its projector, which may first pool or stack squares of `merge` by `merge` patches."""
+    """An image encoder and its projector, which may first pool or stack squares of `merge` by `merge` patches.
 
-    image_size: int
+    SigLIP takes squares. The rotary design is a transformer with RoPE along both axes, and the direct one projects each
+    square of patches at once. Those two take any whole number of squares.
+    """
+
+    image_size: int  # for those two, of a square image at the usual budget
     patch_size: int
     hidden_size: int
     mlp_size: int
@@ -82,6 +123,22 @@ class VisionSpec:
     activation: Activation
     projector: Literal["linear", "pool", "stack"]
     merge: int = 1
+    design: Literal["siglip", "rotary", "direct"] = "siglip"
+    positions: int = 0  # learned for each axis
+    kv_heads: int = 0
+    head_size: int = 0
+    rope_base: float = 100.0
+    clamps: bool = False  # stored bounds on the input and output of each matrix of the layers
+    standardised: bool = False
+
+    @property
+    def patch_side(self) -> int:
+        """In pixels, of what becomes one row."""
+        return self.patch_size * self.merge if self.design == "direct" else self.patch_size
+
+    @property
+    def most_tokens(self) -> int:
+        return self.tokens if self.design == "siglip" else max(IMAGE_BUDGETS)
 
     @property
     def patches_across(self) -> int:
@@ -93,7 +150,7 @@ class VisionSpec:
 
     @property
     def patch_values(self) -> int:
-        return 3 * self.patch_size**2
+        return 3 * self.patch_side**2
 
     @property
     def tokens(self) -> int:
@@ -101,6 +158,23 @@ class VisionSpec:
         return (self.patches_across // self.merge) ** 2
 
     def weight_shapes(self, output_size: int) -> dict[str, Shape]:
+        shapes = self._siglip_shapes(output_size) if self.design == "siglip" else self._free_shapes(output_size)
+        return {VISION + name: shape for name, shape in shapes.items()}
+
+    def _free_shapes(self, output_size: int) -> dict[str, Shape]:
+        width = self.hidden_size
+        shapes: dict[str, Shape] = {"patches": (width, self.patch_values)}
+        if self.design == "direct":
+            shapes |= {"pixel_norm": (self.patch_values,), "patch_norm": (width,), "final_norm": (width,)}
+            shapes |= {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+        attention = AttentionSpec(self.heads, self.kv_heads, self.head_size, 1, RopeSpec(self.rope_base), qk_norm=True)
+        layer = LayerSpec(attention, self.mlp_size, self.activation, output_norms=True).weight_shapes(width)
+        layer |= {f"{name}.{end}": (1,) for name in layer if self.clamps and "norm" not in name for end in CLAMPS}
+        shapes |= {f"layers.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
+        shapes |= dict.fromkeys(("centre", "spread") * self.standardised, (width,))
+        return shapes | {"positions": (2 * self.positions, width), "projector": (output_size, width)}
+
+    def _siglip_shapes(self, output_size: int) -> dict[str, Shape]:
         width = self.hidden_size
         layer: dict[str, Shape] = {"attention_norm": (width,), "mlp_norm": (width,)}
         layer |= dict.fromkeys(("query", "key", "value", "attention_out"), (width, width))
@@ -115,14 +189,14 @@ class VisionSpec:
             shapes["projector.bias"] = (output_size,)
         elif self.projector == "pool":
             shapes["projector_norm"] = (width,)
-        return {VISION + name: shape for name, shape in shapes.items()}
+        return shapes
 
 
 @dataclass(frozen=True)
 class ImageSetup:
     """How a model wants images prepared, and placed in its prompts."""
 
-    style: Literal["paligemma", "gemma3", "idefics3"]
+    style: Literal["paligemma", "gemma3", "idefics3", "gemma4"]
     slot_token: int | None  # the id that stands for one row of an image's features; None: ask the tokenizer
     resample: int  # Pillow's number for the filter
     rescale: float = 1 / 255
@@ -136,6 +210,8 @@ class ImageSetup:
     min_crop_ratio: float = 1.2
     longest_edge: int | None = None  # the size that an image is brought to before it is tiled
     tiles: bool = False
+    token_budget: int | None = None  # the image keeps its aspect ratio, and is scaled to fill this
+    token_pixels: int = 48  # along the side of what becomes one token there
 
 
 @dataclass(frozen=True)
@@ -151,11 +227,17 @@ class ModelSpec:
     first_position: int = 0  # as RoPE counts
     two_way: Literal["prefix", "images"] | None = None  # the blocks of a prompt whose tokens all see each other
     vision: VisionSpec | None = None
+    layer_table_rows: int = 0
+    pad_token: int = 0  # whose row of that table an image's tokens get
 
     def weight_shapes(self) -> dict[str, Shape]:
         """Every weight by its name inside gemmule. Matrices are [outputs, inputs]; norms are plain multipliers."""
         table = (self.vocabulary_size, self.hidden_size)
         shapes: dict[str, Shape] = {"embedding": table}
+        if self.layer_table_rows:
+            size = self.layers[0].input_size
+            shapes[LAYER_TABLE] = (self.layer_table_rows, width := len(self.layers) * size)
+            shapes |= {"layer_projection": (width, self.hidden_size), "layer_projection_norm": (size,)}
         for index, layer in enumerate(self.layers):
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.weight_shapes(self.hidden_size).items()}
         shapes["final_norm"] = (self.hidden_size,)
@@ -165,7 +247,7 @@ class ModelSpec:
 
     def longest_block(self, context: int) -> int:
         if self.two_way == "images" and self.vision:
-            return min(context, self.vision.tokens)
+            return min(context, self.vision.most_tokens)
         return context if self.two_way else 0
 
     @property

@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 from gemmule.backends.cpu import compiler as compiling
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.kernels import activations, attention, matmul, packing, patches, rope, rows
+from gemmule.backends.cpu.kernels import activations, attention, matmul, packing, patches, rope, routing, rows
 from gemmule.backends.cpu.kernels.activations import Bfloats, Record, rounding_for
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.kv_page import Heads
@@ -32,6 +32,11 @@ KERNELS = [
     *(Kernel.of(packing.convert, old=LAYOUTS["f16"], new=LAYOUTS[new]) for new in packing.ENCODERS),
     *(Kernel.of(patches.merge_patches, average=average) for average in (True, False)),
     *(Kernel.of(packing.unpack, layout=LAYOUTS[name]) for name in packing.ENCODERS),
+    *map(Kernel.of, (routing.choose, routing.group, routing.mix, patches.standardise)),
+    Kernel.of(routing.round_groups, rounding=Record(1, 8)),
+    Kernel.of(matmul.routed_matmul, layout=LAYOUTS["f32"], rounding=None, gate=None),
+    Kernel.of(rows.copy_columns, lanes=4),
+    Kernel.of(rope.rotate_and_cache, heads=HEADS[2], normalise=True, turn=True, axes=2, normalise_values=True),
     *(Kernel.of(rope.rotations, size=heads.size) for heads in HEADS),
     *(Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True) for heads in HEADS),
     *(Kernel.of(attention.attend, heads=heads, capped=True) for heads in HEADS),
@@ -42,7 +47,7 @@ KERNELS = [
 def test_the_list_has_every_kernel():
     defined = {
         function
-        for module in (activations, attention, matmul, packing, patches, rope, rows)
+        for module in (activations, attention, matmul, packing, patches, rope, routing, rows)
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if not name.startswith("_") and "worker" in inspect.signature(function).parameters
     }

@@ -56,9 +56,9 @@ def test_the_encoder_matches_siglip():
     tensors = {name: stored[hf_names.stored_name(name, spec, GEMMA)] for name in names}
 
     machine = Machine(Compiler.from_environment(), 2, exact=True)
-    ops = RecordingVisionOps(vision, load_weights(tensors, {}, machine.compiler, 2), machine)
+    ops = RecordingVisionOps(vision, load_weights(tensors, {}, machine.compiler, 2), machine, (224, 224, 3))
     plan, patches = ops.plan(siglip.encode(ops, vision))
-    ops.set_image(*views_of(drawn("word"), hf_vision.read_image_setup(folder, config, "paligemma", 224), 224))
+    ops.set_image(*views_of(drawn("word"), hf_vision.read_image_setup(folder, config, "paligemma", vision), 224))
     plan.run()
 
     pixels = transformers.SiglipImageProcessorPil.from_pretrained(folder)(drawn("word"), return_tensors="pt")

@@ -45,19 +45,29 @@ class Conversation:
     def send(self, text: str, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
         return self.stream(text, images=images, **sampling).result()
 
-    def stream(self, text: str, *, images: Sequence[Any] = (), **sampling: Any) -> Stream:
+    def stream(
+        self,
+        text: str,
+        *,
+        images: Sequence[Any] = (),
+        thinking: bool | None = None,
+        image_tokens: int | None = None,
+        **sampling: Any,
+    ) -> Stream:
         """A cancelled answer is kept as far as it came. A turn that fails, or gets no token, changes nothing."""
         if not isinstance(text, str):
             raise PromptError(f"A conversation takes a string, not {type(text).__name__}.")
         model, options = self._model, self._model._sampling(sampling)
         # The history keeps features, so that it depends on no file and nothing is encoded twice.
-        features = [model.encode_image(image) for image in model._reader.images.open(image_list(images))]
+        encoder = model._reader.images.within(image_tokens)
+        features = [encoder.encode(image) for image in encoder.open(image_list(images))]
         question = Turn.of("user", *map(Attachment, features), text)
         self._wait_for_turn()
         try:
             reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))
             first = self._first_kept(question, model.context - reserved)
-            request = model._generation(model._reader.chat([*self._turns(first), question]), options, is_reply=True)
+            prompt = model._reader.chat([*self._turns(first), question], thinking=thinking)
+            request = model._generation(prompt, options, is_reply=True, thinking=thinking)
             if first:
                 notices.warning(
                     "The conversation has outgrown the context of %d tokens: dropped the oldest %s.",

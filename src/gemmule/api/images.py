@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.engine.engine import Engine
-from gemmule.errors import ImageError, UnsupportedError
-from gemmule.prompts.views import Grid, grid_of, views_of
-from gemmule.spec import ImageSetup, ModelSpec
+from gemmule.errors import ImageError, OptionError, UnsupportedError
+from gemmule.prompts.views import Grid, grid_of, views_of, within_budget
+from gemmule.spec import IMAGE_BUDGETS, ImageSetup, ModelSpec
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,11 +48,31 @@ def open_image(source: Any) -> Image:
     return open_picture(source)
 
 
+def with_budget(setup: ImageSetup | None, tokens: int) -> ImageSetup:
+    check_budget(tokens)
+    if setup is None or setup.token_budget is None:
+        raise OptionError("image_tokens is for Gemma 4's images, which this model does not take. Leave it out.")
+    return replace(setup, token_budget=int(tokens))
+
+
+def check_budget(tokens: int | None) -> None:
+    if tokens not in (None, *IMAGE_BUDGETS):
+        raise OptionError(f"image_tokens must be one of {', '.join(map(str, IMAGE_BUDGETS))}, not {tokens!r}.")
+
+
 class ImageEncoder:
     def __init__(self, engine: Engine, spec: ModelSpec, setup: ImageSetup | None, no_encoder: str) -> None:
         self._engine, self._spec, self.setup, self._no_encoder = engine, spec, setup, no_encoder
         self._cache: OrderedDict[bytes, ImageFeatures] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
+
+    def within(self, tokens: int | None) -> ImageEncoder:
+        """With another budget, and the same cache."""
+        if tokens is None:
+            return self
+        other = copy.copy(self)
+        other.setup = with_budget(self.setup, tokens)
+        return other
 
     def open(self, sources: Sequence[Any]) -> list[Image | ImageFeatures]:
         """Everything but the encoder's work, so that a request can be refused quickly."""
@@ -63,12 +84,24 @@ class ImageEncoder:
         pixels = 0
         for source in sources:
             images.append(image := self._checked(source) if isinstance(source, ImageFeatures) else open_image(source))
+            if not isinstance(image, ImageFeatures):
+                self._check_places(image)
             pixels += 0 if isinstance(image, ImageFeatures) else image.width * image.height
             if pixels > MAX_TOTAL_PIXELS:
                 raise ImageError(
                     f"The images have over {MAX_TOTAL_PIXELS:,} pixels together, the limit. Scale them down."
                 )
         return images
+
+    def _check_places(self, image: Image) -> None:
+        setup, vision = self.setup, self._spec.vision
+        if setup and setup.token_budget and vision:
+            most = max(within_budget(image.size, setup.token_budget, setup.token_pixels)) * setup.token_pixels
+            if most // vision.patch_side > vision.positions:
+                raise ImageError(
+                    f"The image would be {most // vision.patch_side} patches long, and the encoder has positions for "
+                    f"{vision.positions}. Crop it, or use fewer image_tokens."
+                )
 
     def grid(self, image: Image | ImageFeatures) -> Grid:
         assert self.setup and self._spec.vision
@@ -85,7 +118,7 @@ class ImageEncoder:
     def encode(self, image: Image | ImageFeatures) -> ImageFeatures:
         if isinstance(image, ImageFeatures):
             return image
-        key = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+        key = hashlib.sha256(repr((image.size, self.setup)).encode() + image.tobytes()).digest()
         backend = self._engine.backend()
         with self._lock:  # a second request for the same image waits for the first
             if key not in self._cache:
@@ -103,7 +136,7 @@ class ImageEncoder:
 
     def _checked(self, features: ImageFeatures) -> ImageFeatures:
         assert self._spec.vision
-        expected = (features._grid.views * self._spec.vision.tokens, self._spec.hidden_size)
+        expected = (features._grid.token_count(self._spec.vision.tokens), self._spec.hidden_size)
         if features.embeddings.shape != expected or features.embeddings.dtype != np.float32:
             raise ImageError(
                 f"These image features are {list(features.embeddings.shape)}, but this model needs float32 "

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from gemmule.engine.request import Input
 from gemmule.engine.sampling import whole_number
 from gemmule.errors import ContextError, OptionError, PromptError, UnsupportedError
 from gemmule.prompts.encoder import PromptEncoder
+from gemmule.prompts.gemma4.syntax import with_tools_as_marks
 from gemmule.prompts.messages import Turn, image_list, latest_question
 from gemmule.prompts.tool_syntax import with_tools_as_text
 from gemmule.prompts.tools import Toolbox
@@ -57,11 +58,21 @@ class InputReader:
         # Converters cut the table just before the slot's id.
         return self.spec.vocabulary_size if self.slot_token is None else self.slot_token
 
+    def within(self, image_tokens: int | None) -> "InputReader":
+        return self if image_tokens is None else replace(self, images=self.images.within(image_tokens))
+
+    def require_embeddings(self) -> None:
+        if self.spec.layer_table_rows:
+            raise UnsupportedError(
+                f"Every layer of {self.model} looks up the token ids, so embeddings are no prompt. Give text or ids."
+            )
+
     def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
         pictures = self.images.open(image_list(images))
         if getattr(prompt, "ndim", 1) == 2 and (array := np.asarray(prompt)).dtype.kind == "f":
             if pictures:
                 raise PromptError("A prompt of embeddings takes no images. Put the rows of encode_image into it.")
+            self.require_embeddings()
             embeddings = self._embeddings(array)
             return Input([EMBEDDED] * len(array), embeddings, self._blocks([0] * len(array), prefix_length))
         grids = [self.images.grid(picture) for picture in pictures]
@@ -70,19 +81,30 @@ class InputReader:
             return self._input(self._in_table(self.encoder.raw(prompt, grids)), pictures, prefix_length)
         return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
 
-    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None) -> Input:
-        return self._input(*self.chat_tokens(turns, toolbox))
+    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None) -> Input:
+        return self._input(*self.chat_tokens(turns, toolbox, thinking))
 
-    def chat_tokens(self, turns: Sequence[Turn], toolbox: Toolbox | None = None) -> tuple[list[int], list[Any]]:
+    def chat_tokens(
+        self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None
+    ) -> tuple[list[int], list[Any]]:
         """With the images opened, but not yet encoded."""
         if self.system and all(turn.role != "system" for turn in turns):
             turns = [Turn.of("system", self.system), *turns]
         if self.encoder.is_paligemma and toolbox:
             raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
-        turns = latest_question(turns) if self.encoder.is_paligemma else with_tools_as_text(turns, toolbox)
+        if thinking not in (None, True, False):
+            raise OptionError(f"thinking must be True, False or None, not {thinking!r}.")
+        if thinking and not self.encoder.marks:
+            raise UnsupportedError(f"{self.model} does not support thinking. Leave the option out.")
+        goes_on = False
+        if self.encoder.marks:
+            turns, goes_on = with_tools_as_marks(turns, toolbox)
+        else:
+            turns = latest_question(turns) if self.encoder.is_paligemma else with_tools_as_text(turns, toolbox)
         self._check_characters(sum(len(turn.text) for turn in turns))
         pictures = self.images.open([image for turn in turns for image in turn.images])
-        return self._in_table(self.encoder.chat(turns, [self.images.grid(each) for each in pictures])), pictures
+        grids = [self.images.grid(each) for each in pictures]
+        return self._in_table(self.encoder.chat(turns, grids, thinking, goes_on)), pictures
 
     def _input(self, tokens: list[int], pictures: Sequence[Any], prefix_length: int | None = None) -> Input:
         self.check_length(len(tokens))
@@ -102,7 +124,7 @@ class InputReader:
         tokens = [
             EMBEDDED if token == slot else token for token in token_list(ids, max(slot + 1, self.spec.vocabulary_size))
         ]
-        if tokens.count(EMBEDDED) != (needed := sum(grid.views for grid in grids) * self.spec.vision.tokens):
+        if tokens.count(EMBEDDED) != (needed := sum(grid.token_count(self.spec.vision.tokens) for grid in grids)):
             raise PromptError(
                 f"The ids hold {tokens.count(EMBEDDED)} image slots (token {slot}), but the images fill {needed}. "
                 "Give the prompt as text, or correct the ids."
@@ -119,10 +141,19 @@ class InputReader:
             raise OptionError(f"prefix_length is for PaliGemma; {self.model} has no two-way prefix. Leave it out.")
         if self.spec.two_way is None or self.spec.vision is None:
             return []
+        if self.spec.vision.design != "siglip":
+            return self._runs_of_slots(tokens)
         slots, size = [position for position, token in enumerate(tokens) if token == EMBEDDED], self.spec.vision.tokens
         blocks = [(first, last + 1) for first, last in zip(slots[::size], slots[size - 1 :: size], strict=True)]
         if any(stop - start != size for start, stop in blocks):
             raise PromptError(f"The {size} slots of each image must follow one another. Correct the ids.")
+        return blocks
+
+    def _runs_of_slots(self, tokens: Sequence[int]) -> list[Block]:
+        edges = np.flatnonzero(np.diff(np.equal(tokens, EMBEDDED), prepend=False, append=False)).tolist()
+        blocks = list(zip(edges[::2], edges[1::2], strict=True))
+        if any(stop - start > self.spec.longest_block(self.context) for start, stop in blocks):
+            raise PromptError("The slots of several images follow one another. Put their markers between them.")
         return blocks
 
     def _embeddings(self, array: NDArray[Any]) -> NDArray[np.float32]:

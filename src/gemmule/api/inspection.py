@@ -36,7 +36,7 @@ class ModelInfo:
     sliding_window: int | None
     sliding_layers: int
     image_size: int | None  # in pixels a side; None for a model that takes no images
-    image_tokens: int | None
+    image_tokens: int | None  # for Gemma 4, the budget
     tensor_types: dict[str, int]  # how many tensors are stored in each
     weight_bytes: int  # once loaded
     image_encoder_bytes: int  # the part of those that is loaded with the first image
@@ -85,7 +85,9 @@ def inspect(
         sliding_window=max(windows, default=None),
         sliding_layers=len(windows),
         image_size=spec.vision.image_size if spec.vision else None,
-        image_tokens=spec.vision.tokens if spec.vision else None,
+        image_tokens=(checkpoint.images.token_budget or spec.vision.tokens)
+        if spec.vision and checkpoint.images
+        else None,
         tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
         weight_bytes=footprint.weight_bytes,
         image_encoder_bytes=footprint.image_encoder_bytes,

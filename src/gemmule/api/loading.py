@@ -8,6 +8,7 @@ from typing import Any
 from gemmule.api import notices
 from gemmule.api.cached import through_cache
 from gemmule.api.footprint import Footprint, check_formats, draft_capacity, usable_memory
+from gemmule.api.images import check_budget, with_budget
 from gemmule.api.model import Model
 from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.compiler import Compiler
@@ -24,6 +25,7 @@ from gemmule.engine.engine import Engine
 from gemmule.engine.sampling import Sampling, whole_number
 from gemmule.errors import GemmuleError, ModelFileError, OptionError, UnsupportedError
 from gemmule.machine import default_threads
+from gemmule.spec import LAYER_TABLE
 from gemmule.step import Backend, Capacity
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
@@ -46,6 +48,7 @@ def load(
     weights_cache: PathLike | None = None,
     tuned: bool | None = None,
     pan_and_scan: bool | None = None,
+    image_tokens: int | None = None,
     memory: int | str | None = None,
 ) -> Model:
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
@@ -66,6 +69,8 @@ def load(
         cache = as_path(weights_cache, "weights_cache")
         checkpoint = through_cache(cache, recipe, lambda: quantized(open_source(), quantize, coder))
     checkpoint = _with_choices(checkpoint, tuned, pan_and_scan)
+    if image_tokens is not None:
+        checkpoint = replace(checkpoint, images=with_budget(checkpoint.images, image_tokens))
     spec, machine, room = checkpoint.spec, Machine(compiler, threads, precision == "float32"), usable_memory(memory)
     footprint = Footprint.of(name, checkpoint, quantize, precision)
     if draft is not None:
@@ -102,6 +107,7 @@ def _start(
 ) -> tuple[Backend, TextSetup]:
     with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
         text, formats = background.submit(checkpoint.load_text), chosen_formats(checkpoint.tensors, quantize)
+        formats.pop(LAYER_TABLE, None)  # it stays on disk as it is
         tensors = with_sfp(checkpoint.tensors, formats, recoder(machine.compiler, machine.threads))
         return CpuBackend(checkpoint.spec, tensors, capacity, machine, formats), text.result()
 
@@ -117,6 +123,7 @@ def check_load_options(options: Mapping[str, Any]) -> None:
     check_formats(options.get("quantize"), options.get("precision", "fast"))
     thread_count(options.get("threads"))
     usable_memory(options.get("memory"))
+    check_budget(options.get("image_tokens"))
     if options.get("context") is not None:
         whole_number("context", options["context"], 1, MAX_SIZE)
     for name in ("tuned", "pan_and_scan"):

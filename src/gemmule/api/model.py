@@ -26,6 +26,7 @@ from gemmule.errors import OptionError, OutOfMemoryError, PromptError, StateErro
 from gemmule.machine import available_memory
 from gemmule.prompts.decoder import TextDecoder
 from gemmule.prompts.encoder import PromptEncoder
+from gemmule.prompts.gemma4.reply import MarkedReply
 from gemmule.prompts.image_format import ImageFormat
 from gemmule.prompts.messages import Messages, image_list, parse_messages
 from gemmule.prompts.reply import Reply
@@ -35,7 +36,7 @@ from gemmule.step import EMBEDDED
 from gemmule.tokenizer.base import TextSetup
 
 if TYPE_CHECKING:
-    from gemmule.prompts.grammar import Grammar, Grammars
+    from gemmule.prompts.grammar import Grammars
 
 LARGE_RESULT_BYTES = 1 << 28
 
@@ -67,6 +68,7 @@ class Model:
             encoder, images, layout.slot_token if layout else None, spec, context, name, text.system
         )
         self._hidden_tokens = frozenset(encoder.control_tokens.values()) | text.end_tokens
+        self.can_think = bool(encoder.marks)
         self._mask_decoder = lru_cache(maxsize=1)(load_mask_decoder)
 
     def tokenize(self, text: str) -> list[int]:
@@ -76,11 +78,17 @@ class Model:
         return self._reader.encoder.plain(text)
 
     def tokenize_chat(
-        self, messages: Messages, *, images: Sequence[Any] = (), tools: Sequence[Any] | None = None
+        self,
+        messages: Messages,
+        *,
+        images: Sequence[Any] = (),
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        image_tokens: int | None = None,
     ) -> list[int]:
         """The ids that `chat` would read, image slots included."""
         turns = parse_messages(messages, image_list(images))
-        tokens, _ = self._reader.chat_tokens(turns, parse_tools(tools, None, None))
+        tokens, _ = self._reader.within(image_tokens).chat_tokens(turns, parse_tools(tools, None, None), thinking)
         return [self._reader.slot_id if token == EMBEDDED else token for token in tokens]
 
     def token_bytes(self, token: int, *, control_tokens: bool = False) -> bytes:
@@ -103,17 +111,20 @@ class Model:
         images: Sequence[Any] = (),
         positions: Iterable[int] | None = None,
         prefix_length: int | None = None,
+        image_tokens: int | None = None,
     ) -> NDArray[np.float32]:
         """[positions, vocabulary]: every position, or those picked, in order. Negative ones count from the end."""
-        return self._score(self._reader.raw(prompt, images, prefix_length), positions)
+        return self._score(self._reader.within(image_tokens).raw(prompt, images, prefix_length), positions)
 
     def generate(self, prompt: Prompt, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
         """Continue a prompt, with no chat template."""
         return self.stream(prompt, images=images, **sampling).result()
 
-    def stream(self, prompt: Prompt, *, images: Sequence[Any] = (), **sampling: Any) -> Stream:
-        options = self._sampling(sampling)
-        return self._start([self._generation(self._reader.raw(prompt, images), options, is_reply=False)])[0]
+    def stream(
+        self, prompt: Prompt, *, images: Sequence[Any] = (), image_tokens: int | None = None, **sampling: Any
+    ) -> Stream:
+        options, read = self._sampling(sampling), self._reader.within(image_tokens).raw(prompt, images)
+        return self._start([self._generation(read, options, is_reply=False)])[0]
 
     def chat(
         self,
@@ -136,20 +147,20 @@ class Model:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
+        image_tokens: int | None = None,
         **sampling: Any,
     ) -> Stream:
-        if thinking:
-            raise UnsupportedError(f"{self.name} has no thinking mode. Leave the option out.")
         options, toolbox = self._sampling(sampling), parse_tools(tools, tool_choice, parallel_tool_calls)
-        prompt = self._reader.chat(parse_messages(messages, image_list(images)), toolbox)
-        return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox)])[0]
+        prompt = self._reader.within(image_tokens).chat(parse_messages(messages, image_list(images)), toolbox, thinking)
+        return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox, thinking=thinking)])[0]
 
-    def encode_image(self, image: Any) -> ImageFeatures:
-        images = self._reader.images
+    def encode_image(self, image: Any, *, image_tokens: int | None = None) -> ImageFeatures:
+        images = self._reader.images.within(image_tokens)
         return images.encode(images.open([image])[0])
 
     def embed(self, prompt: Prompt, *, images: Sequence[Any] = ()) -> NDArray[np.float32]:
         """A raw prompt as the embeddings that enter the decoder, which are a prompt themselves."""
+        self._reader.require_embeddings()
         read = self._reader.raw(prompt, images)
         embeddings = self._engine.backend().embed(read.tokens)
         if read.embeddings is not None:
@@ -173,19 +184,24 @@ class Model:
         return Conversation(self, system)
 
     def generate_many(
-        self, prompts: Iterable[Prompt], *, images: Sequence[Sequence[Any]] | None = None, **sampling: Any
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        images: Sequence[Sequence[Any]] | None = None,
+        image_tokens: int | None = None,
+        **sampling: Any,
     ) -> list[Completion]:
         """Batched, in order. An item that fails has finish_reason "error", and costs no other."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise PromptError(f"generate_many takes a list of prompts, not a {type(prompts).__name__}.")
-        prompts, options = list(prompts), self._sampling(sampling)
+        prompts, options, reader = list(prompts), self._sampling(sampling), self._reader.within(image_tokens)
         if images is not None and len(images) != len(prompts):
             raise OptionError(f"images has {len(images)} items for {len(prompts)} prompts. Give one for each.")
         results: dict[int, Completion] = {}
         requests: dict[int, Generation] = {}
         for index, prompt in enumerate(prompts):
             try:
-                read = self._reader.raw(prompt, () if images is None else images[index])
+                read = reader.raw(prompt, () if images is None else images[index])
                 requests[index] = self._generation(read, options, is_reply=False)
             except Exception as error:
                 results[index] = Completion(finish_reason="error", error=str(error))
@@ -268,7 +284,12 @@ class Model:
         return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)
 
     def _generation(
-        self, prompt: Input, sampling: Sampling, is_reply: bool, toolbox: Toolbox | None = None
+        self,
+        prompt: Input,
+        sampling: Sampling,
+        is_reply: bool,
+        toolbox: Toolbox | None = None,
+        thinking: bool | None = None,
     ) -> Generation:
         if (room := self.context - len(prompt.tokens)) < 1 and sampling.max_tokens != 0:
             raise self._reader.too_long(f"{len(prompt.tokens)} tokens")
@@ -287,12 +308,19 @@ class Model:
         end_tokens = stop_tokens if sampling.ignore_eos else stop_tokens | self._text.end_tokens
         starts_text = is_reply or self._hidden_tokens.issuperset(prompt.tokens)
         decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text)
-        reply = Reply(decoder, sampling.stop, may_call=toolbox is not None)
-        return Generation(prompt, sampling, self._exp, reply, self._grammar(sampling, toolbox), end_tokens, room)
-
-    def _grammar(self, sampling: Sampling, toolbox: Toolbox | None) -> "Grammar | None":
         schema = None if sampling.json_schema is None else plain_schema(sampling.json_schema, "json_schema")
-        return None if schema is None and toolbox is None else self._grammars.grammar(schema, toolbox)
+        encoder, is_free = self._reader.encoder, schema is None and toolbox is None
+        reply: Reply
+        if is_reply and encoder.marks:
+            opened = encoder.opens_thought(prompt.tokens)
+            reply = MarkedReply(decoder, sampling.stop, encoder.marks, opened)
+            # Unasked, the model may still write an empty thought. Only a forced answer must come at once.
+            may_think = bool(thinking or (toolbox and not toolbox.required and schema is None))
+            grammar = None if is_free else self._grammars.marked(schema, toolbox, encoder.marks, may_think, opened)
+        else:
+            reply = Reply(decoder, sampling.stop, may_call=toolbox is not None)
+            grammar = None if is_free else self._grammars.grammar(schema, toolbox)
+        return Generation(prompt, sampling, self._exp, reply, grammar, end_tokens, room)
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -51,7 +51,7 @@ class Reference:
         if checkpoint.format == "hf":
             kind = transformers.AutoModelForImageTextToText if checkpoint.images else transformers.AutoModelForCausalLM
             return kind.from_pretrained(checkpoint.path, use_safetensors=True, **options)
-        if checkpoint.format != "gguf" or with_images or checkpoint.spec.two_way == "prefix":
+        if checkpoint.format != "gguf" or with_images or checkpoint.name.startswith(("pali", "gemma4")):
             raise ValueError("It reads folders, and GGUF for text models.")
         # An empty folder, so that no config.json or adapter that lies beside the file is picked up.
         with tempfile.TemporaryDirectory() as folder:
@@ -63,12 +63,19 @@ class Reference:
             return transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file=file, **options)
 
     def run(
-        self, tokens: Sequence[int], prompt_length: int, images: Sequence[Any], pan_and_scan: bool
+        self,
+        tokens: Sequence[int],
+        prompt_length: int,
+        images: Sequence[Any],
+        pan_and_scan: bool,
+        image_tokens: int | None,
     ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """Logits, and the image encoder's output. Negative tokens are image slots."""
         torch, model, spec = self._torch, self._model, self._checkpoint.spec
         ids, inputs, features = torch.tensor([tokens]), {}, None
-        if spec.two_way:
+        if images and self._checkpoint.family.name == "gemma4":
+            return self._gemma4(ids, images, image_tokens)
+        if spec.two_way and self._checkpoint.family.name != "gemma4":
             after_prefix = torch.arange(len(tokens))[None] >= prompt_length
             inputs["token_type_ids"] = (after_prefix if spec.two_way == "prefix" else ids < 0).long()
         with torch.inference_mode():
@@ -78,6 +85,23 @@ class Reference:
                 encoded = model.get_image_features(inputs["pixel_values"]).pooler_output
                 features = torch.cat(list(encoded)).reshape(-1, spec.hidden_size).numpy()
             return model(input_ids=ids, **inputs).logits[0].numpy(), features
+
+    def _gemma4(
+        self, ids: Any, images: Sequence[Any], budget: int | None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """With the masks of `generate`: the unified model's own `forward` lets its global layers see ahead too."""
+        torch, model, setup, vision = self._torch, self._model, self._checkpoint.images, self._checkpoint.spec.vision
+        assert setup and vision
+        # The unified model's processor needs torchvision. It gives what the other does for patches of its size.
+        sizes = {"patch_size": vision.patch_side, "pooling_kernel_size": setup.token_pixels // vision.patch_side}
+        processor = self._transformers.Gemma4ImageProcessorPil(max_soft_tokens=budget or setup.token_budget, **sizes)
+        inputs = processor(list(images), return_tensors="pt", resample=setup.resample)
+        pixels, slots = {name: inputs[name] for name in ("pixel_values", "image_position_ids")}, ids < 0
+        ids[slots], shape = model.config.image_token_id, torch.zeros(*ids.shape, 1)
+        with torch.inference_mode():
+            masks = model.create_masks_for_generate(model.config, shape, None, None, None, slots.long())
+            features = torch.cat(model.get_image_features(**pixels).pooler_output)
+            return model(input_ids=ids, attention_mask=masks, **pixels).logits[0].numpy(), features.numpy()
 
     def _pixels(self, images: Sequence[Any], pan_and_scan: bool) -> Any:
         setup, vision = self._checkpoint.images, self._checkpoint.spec.vision

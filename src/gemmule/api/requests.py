@@ -44,7 +44,7 @@ class Generation(Request):
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
         self._scores: list[TokenLogprob] = []
-        self._sent = 0
+        self._sent = self._thoughts_sent = 0
         self._reason: FinishReason = "stop"
         self._cached_tokens = 0
         self._times: list[float] = []  # the start of work, and the first token
@@ -90,6 +90,7 @@ class Generation(Request):
         started, first_token, *_ = *self._times, (now := time.perf_counter()), now
         completion = Completion(
             text="".join(self._texts),
+            thinking="".join(self._reply.thoughts),
             tool_calls=self._reply.tool_calls,
             tokens=self._tokens,
             logprobs=self._logprobs,
@@ -108,7 +109,9 @@ class Generation(Request):
 
     def _piece(self, completion: Completion | None = None) -> Piece:
         new, self._sent = slice(self._sent, None), len(self._tokens)
+        thoughts, self._thoughts_sent = self._reply.thoughts[self._thoughts_sent :], len(self._reply.thoughts)
         return Piece(
+            thinking="".join(thoughts),
             text="".join(self._texts[new]),
             tokens=self._tokens[new],
             logprobs=None if self._logprobs is None else self._logprobs[new],

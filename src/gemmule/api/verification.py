@@ -71,10 +71,10 @@ def verify(
     if against is None:
         crops = any(model._reader.images.grid(picture).views > 1 for picture in pictures) and model.family == "gemma3"
         with _transformers(source, options, bool(pictures)) as (name, reference):
-            theirs, their_features = reference.run(tokens, len(ids), pictures, crops)
+            theirs, their_features = reference.run(tokens, len(ids), pictures, crops, options.get("image_tokens"))
     else:
         name = str(against)
-        shared: dict[str, Any] = {key: options.get(key) for key in ("threads", "pan_and_scan")}
+        shared: dict[str, Any] = {key: options.get(key) for key in ("threads", "pan_and_scan", "image_tokens")}
         with load(against, precision="float32", **shared) as other:
             their_features, _ = other._reader.images.encode_all(other._reader.images.open(pictures))
             if (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,7 +15,15 @@ from gemmule.errors import ModelFileError
 from gemmule.spec import ImageSetup, ModelSpec, Shape
 from gemmule.tokenizer.base import TextSetup, Tokenizer
 
-TURN_ENDS = ("<end_of_turn>", "<|file_separator|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_utterance>")
+TURN_ENDS: tuple[str, ...] = (
+    "<end_of_turn>",
+    "<|file_separator|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_utterance>",
+)
+TURN_ENDS += ("<turn|>", "<|tool_response>")
 
 
 @dataclass(frozen=True)
@@ -100,11 +108,14 @@ def text_setup(
     end_tokens: Iterable[int],
     template: str | None,
     sampling: Mapping[str, float] | None,
+    suppressed: Iterable[int] = (),
 ) -> TextSetup:
     """Correct what files are known to get wrong: Gemma always needs a BOS, and an end of turn always ends."""
     if family.is_gemma:
         bos, eos = tokenizer.token_id("<bos>") or bos, tokenizer.token_id("<eos>") or eos
     ends = {eos, *end_tokens, *map(tokenizer.token_id, TURN_ENDS)}
+    defaults: Mapping[str, Any] = family.sampling if sampling is None else sampling
+    banned = dict.fromkeys(suppressed, float("-inf"))
     return TextSetup(
         tokenizer,
         bos,
@@ -113,7 +124,7 @@ def text_setup(
         chats_need_bos=bos is not None and family.is_gemma,
         end_tokens=frozenset(token for token in ends if token is not None),
         template=template or None,
-        sampling=family.sampling if sampling is None else sampling,
+        sampling={**defaults, "logit_bias": banned} if banned else defaults,
     )
 
 

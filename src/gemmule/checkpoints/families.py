@@ -11,17 +11,22 @@ from gemmule.spec import Activation, AttentionSpec, ImageSetup, LayerSpec, Model
 
 MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE = 1024, 128, 1024
 MAX_IMAGE_SIZE = 4096
-SUPPORTED = "gemmule runs Gemma 1, CodeGemma, Gemma 2, Gemma 3, PaliGemma 1 and 2, SmolVLM and the Llama architecture."
+SUPPORTED = "gemmule runs Gemma 1 to 4, CodeGemma, PaliGemma 1 and 2, SmolVLM and the Llama architecture."
 
 
 @dataclass(frozen=True)
 class Family:
     name: str  # also its GGUF architecture
-    is_gemma: bool = True  # scaled embeddings, tanh GELU, norms stored minus one in folders, always a BOS
+    is_gemma: bool = True  # scaled embeddings, tanh GELU, always a BOS
     output_norms: bool = False
     qk_norm: bool = False
     global_every: int = 1  # the layers in between slide
     sampling: Mapping[str, float] = field(default_factory=dict)  # when the checkpoint gives none; empty is greedy
+
+    @property
+    def norm_shift(self) -> float:
+        """What folders take off the weights of RMS norms."""
+        return float(self.is_gemma and self.name != "gemma4")
 
     @property
     def activation(self) -> Activation:
@@ -33,8 +38,9 @@ GEMMA2 = Family("gemma2", output_norms=True, global_every=2)
 GEMMA3 = Family(
     "gemma3", output_norms=True, qk_norm=True, global_every=6, sampling={"temperature": 1.0, "top_k": 64, "top_p": 0.95}
 )
+GEMMA4 = replace(GEMMA3, name="gemma4")
 LLAMA = Family("llama", is_gemma=False)
-FAMILIES = {family.name: family for family in (GEMMA, GEMMA2, GEMMA3, LLAMA)}
+FAMILIES = {family.name: family for family in (GEMMA, GEMMA2, GEMMA3, GEMMA4, LLAMA)}
 
 
 _LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
@@ -42,6 +48,7 @@ IMAGE_DEFAULTS = {
     "paligemma": ImageSetup("paligemma", None, _BICUBIC),
     "gemma3": ImageSetup("gemma3", None, _BILINEAR),
     "idefics3": ImageSetup("idefics3", None, _LANCZOS, tiles=True),
+    "gemma4": ImageSetup("gemma4", None, _BICUBIC, mean=(0.0,) * 3, std=(1.0,) * 3),
 }
 PROJECTORS: dict[str, Literal["linear", "pool", "stack"]] = {
     "paligemma": "linear",
@@ -65,7 +72,7 @@ def with_images(spec: ModelSpec, vision: VisionSpec | None, style: str) -> Model
     """A decoder as it behaves inside a vision model."""
     if style != "paligemma":
         return replace(spec, vision=vision, two_way="images" if vision and style == "gemma3" else None)
-    layers = (replace(layer, attention=replace(layer.attention, blocks_override_window=True)) for layer in spec.layers)
+    layers = (replace(layer, attention=replace(layer.attention, blocks="override")) for layer in spec.layers)
     return replace(spec, vision=vision, two_way="prefix", first_position=1, layers=tuple(layers))
 
 

@@ -9,8 +9,11 @@ import numpy as np
 
 from gemmule.checkpoints import families
 from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, translate, tuned_by_name
-from gemmule.checkpoints.families import FAMILIES, GEMMA2, GEMMA3, LLAMA, Family
+from gemmule.checkpoints.families import FAMILIES, GEMMA2, GEMMA3, GEMMA4, LLAMA, Family
 from gemmule.checkpoints.files import Located, WeightFile, damaged, identify
+from gemmule.checkpoints.gemma4 import gguf as gemma4
+from gemmule.checkpoints.gemma4.layers import unused_weights
+from gemmule.checkpoints.gemma4.names import text_names
 from gemmule.checkpoints.gguf_file import GgufFile, read_gguf
 from gemmule.checkpoints.gguf_text import read_text_setup
 from gemmule.checkpoints.gguf_vision import VISION_PREFIXES, with_vision
@@ -53,7 +56,10 @@ def read_model(file: WeightFile, found: Located, tokenizer: Path | None, mmproj:
         stored |= tensors
 
     fused = {name: stored.pop(name) for name in list(stored) if name.startswith(VISION_PREFIXES)}
+    stored = gemma4.as_loaded(stored, metadata) if family is GEMMA4 else stored
     spec = read_spec(metadata, family, stored, divisors=stored.pop("rope_freqs.weight", None))
+    for name in unused_weights(spec):
+        stored.pop(stored_name(name), None)
     tensors = claim_tensors(path, spec.weight_shapes(), stored, stored_name)
     if family is LLAMA:
         tensors |= reordered_heads(spec, tensors, interleave=False)
@@ -72,7 +78,7 @@ def read_model(file: WeightFile, found: Located, tokenizer: Path | None, mmproj:
 
 
 def stored_name(name: str) -> str:
-    return translate(name, _WHOLE, "blk", _PER_LAYER)
+    return added[1] if (added := text_names(name)) else translate(name, _WHOLE, "blk", _PER_LAYER)
 
 
 def _with_mmproj(text: Checkpoint, file: WeightFile) -> Checkpoint:
@@ -115,12 +121,14 @@ def read_spec(metadata: Settings, family: Family, stored: Mapping[str, Tensor], 
         keys = keys.with_defaults(
             {"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
         )
-    if keys.optional_number("expert_count"):
+    if family is not GEMMA4 and keys.optional_number("expert_count"):
         raise keys.unsupported("a mixture of experts", families.SUPPORTED)
     if "token_embd.weight" not in stored:
         raise damaged(metadata.path, "it lacks the tensor token_embd.weight")
 
     layers, hidden_size = keys.size("block_count", most=families.MAX_LAYERS), keys.size("embedding_length")
+    if family is GEMMA4:
+        return gemma4.read_spec(metadata, stored, _windows(keys, family, layers), divisors)
     heads = keys.size("attention.head_count", most=families.MAX_HEADS)
     head_size = keys.size("attention.key_length", hidden_size // heads, most=families.MAX_HEAD_SIZE)
     if keys.size("rope.dimension_count", head_size) != head_size:

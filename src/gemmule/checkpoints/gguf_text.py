@@ -38,6 +38,7 @@ def read_text_setup(metadata: Settings, family: Family, override: Path | None) -
         return metadata.token_ids(f"tokenizer.ggml.{name}_token_id")
 
     more_ends = metadata.get("tokenizer.ggml.eos_token_ids", np.ndarray)
+    suppressed = metadata.get("tokenizer.ggml.suppress_tokens", np.ndarray)
     flag = metadata.get("tokenizer.ggml.add_bos_token", bool)
     sampling = sampling_defaults(metadata.values, SAMPLING_KEYS)
     return text_setup(
@@ -49,6 +50,7 @@ def read_text_setup(metadata: Settings, family: Family, override: Path | None) -
         end_tokens=[*ids("eos"), *ids("eot"), *ids("eom"), *([] if more_ends is None else more_ends.tolist())],
         template=template,
         sampling={"temperature": 1.0} | sampling if sampling else None,
+        suppressed=[] if suppressed is None else suppressed.tolist(),
     )
 
 
@@ -75,17 +77,17 @@ def _tokenizer(metadata: Settings, family: Family) -> Tokenizer:
         ] or [pieces.index(b"<unk>") if b"<unk>" in pieces else 0]
         space = not family.is_gemma and metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
         return from_vocabulary(pieces, per_token("scores", 0.0).astype(np.float32), types, unknown[0], space)
-    if model != "gpt2":
+    if model not in ("gpt2", "gemma4"):
         raise metadata.unsupported(f"the tokenizer model {model!r}", _USE_ANOTHER)
 
     from gemmule.tokenizer.huggingface import WORD_SPLITTERS, from_merges
 
-    if (splitter := _text(metadata, "pre")) not in WORD_SPLITTERS:
-        raise metadata.unsupported(f"the pre-tokenizer {splitter!r}", _USE_ANOTHER)
+    if model == "gpt2" and _text(metadata, "pre") not in WORD_SPLITTERS:
+        raise metadata.unsupported(f"the pre-tokenizer {_text(metadata, 'pre')!r}", _USE_ANOTHER)
     return from_merges(
         [piece.decode(errors="replace") for piece in pieces],
         (merge.decode(errors="replace") for merge in metadata.get("tokenizer.ggml.merges", list) or []),
         control=np.flatnonzero((types == PieceType.CONTROL) | (types == PieceType.UNKNOWN)).tolist(),
         user_defined=np.flatnonzero(types == PieceType.USER_DEFINED).tolist(),
-        splitter=splitter,
+        splitter=_text(metadata, "pre") if model == "gpt2" else None,
     )

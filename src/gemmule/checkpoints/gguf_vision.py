@@ -11,6 +11,7 @@ from gemmule.checkpoints import families
 from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors, translate
 from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, IMAGE_DEFAULTS, LLAMA
 from gemmule.checkpoints.files import damaged
+from gemmule.checkpoints.gemma4 import gguf as gemma4
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
 from gemmule.errors import ModelFileError
@@ -49,6 +50,8 @@ _SO400M_LAYERS, _SO400M_WIDTH = 27, 1152
 
 
 def with_vision(checkpoint: Checkpoint, metadata: Settings, tensors: Mapping[str, Tensor]) -> Checkpoint:
+    if design := gemma4.PROJECTORS.get(_kind(metadata) or ""):
+        return gemma4.with_vision(checkpoint, metadata, tensors, design)
     path, ollama = metadata.path, re.compile("|".join(map(re.escape, _FROM_OLLAMA)))
     stored = {ollama.sub(lambda match: _FROM_OLLAMA[match[0]], name): t.flattened() for name, t in tensors.items()}
     style = _style(metadata, stored)
@@ -107,15 +110,21 @@ def stored_name(name: str, style: str, per_layer: Mapping[str, str] = _PER_LAYER
     return translate(name.removeprefix(VISION), _WHOLE | {"projector": _PROJECTORS[style]}, "v.blk", per_layer)
 
 
+def _kind(metadata: Settings) -> str | None:
+    return metadata.get("clip.projector_type", str) or metadata.get("clip.vision.projector_type", str)
+
+
 def _style(metadata: Settings, stored: Mapping[str, Tensor]) -> str:
     if not any(name.startswith(VISION_PREFIXES) for name in stored):
         raise ModelFileError(f"{metadata.path} holds no image encoder. Name the model's mmproj file.")
     own = "gemma3" if metadata.get("general.architecture", str) == "gemma3" else "mlp"
-    kind = metadata.get("clip.projector_type", str) or metadata.get("clip.vision.projector_type", str) or own
+    kind = _kind(metadata) or own
     if kind == "mlp" and "mm.2.weight" not in stored:  # LLaVA's projector without its second layer
         return "paligemma"
     if kind not in ("gemma3", "idefics3"):
-        raise metadata.unsupported(f"the projector {kind!r}", "gemmule runs those of Gemma 3, PaliGemma and SmolVLM.")
+        raise metadata.unsupported(
+            f"the projector {kind!r}", "gemmule runs those of Gemma 3 and 4, PaliGemma and SmolVLM."
+        )
     return kind
 
 

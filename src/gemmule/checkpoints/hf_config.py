@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gemmule.checkpoints import families
-from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, LLAMA, Family
+from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, GEMMA4, LLAMA, Family
 from gemmule.checkpoints.settings import Settings
 from gemmule.spec import Activation, ModelSpec, RopeSpec
 
@@ -12,6 +12,9 @@ LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_po
 
 _MODEL_TYPES = {"gemma": GEMMA, "gemma2": GEMMA2, "gemma3_text": GEMMA3, "llama": LLAMA}
 _DECODER_TYPES = {"gemma3": "gemma3_text", "paligemma": "gemma", "idefics3": "llama", "smolvlm": "llama"}
+_MODEL_TYPES |= {"gemma4_text": GEMMA4, "gemma4_unified_text": GEMMA4}
+_DECODER_TYPES |= {"gemma4": "gemma4_text", "gemma4_unified": "gemma4_unified_text"}
+ACTIVATION_NAMES: dict[Activation, str] = {"gelu_tanh": "gelu_pytorch_tanh", "gelu": "gelu", "silu": "silu"}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
@@ -56,7 +59,7 @@ def read_family(config: Settings) -> Family:
         if config.has(key):
             method = config.section(key).get("quant_method", str) or "MLX"
             raise config.unsupported(f"{method} quantization", "Use the unquantized model with --quantize, or a GGUF.")
-    if model_type != "paligemma" and text_config(config).get("use_bidirectional_attention", bool):
+    if model_type != "paligemma" and text_config(config).values.get("use_bidirectional_attention") in (True, "all"):
         raise config.unsupported("a two-way embedding model", "Use a model that generates text.")
     return _MODEL_TYPES[decoder_type]
 
@@ -82,7 +85,7 @@ def read_spec(config: Settings, family: Family, has_head: bool) -> ModelSpec:
         kv_heads=text.size("num_key_value_heads", heads),
         head_size=head_size,
         query_scalar=text.number("query_pre_attn_scalar", 256) if later_gemma else head_size,
-        windows=_windows(text, family),
+        windows=read_windows(text, family),
         global_rope=_rope(text, family, "full_attention", head_size),
         sliding_rope=_rope(text, family, "sliding_attention", head_size),
         activation=_activation(text, family),
@@ -111,7 +114,7 @@ def read_activation(config: Settings, key: str, default: Activation) -> Activati
     return default if name is None else _ACTIVATIONS[name]
 
 
-def _windows(text: Settings, family: Family) -> list[int | None]:
+def read_windows(text: Settings, family: Family) -> list[int | None]:
     count = text.size("num_hidden_layers", most=families.MAX_LAYERS)
     if family.global_every == 1:
         return [None] * count

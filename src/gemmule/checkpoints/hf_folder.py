@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from gemmule.checkpoints import hf_config, hf_names, hf_text, hf_vision
 from gemmule.checkpoints.checkpoint import Checkpoint, claim_tensors
-from gemmule.checkpoints.families import with_images
+from gemmule.checkpoints.families import GEMMA4
 from gemmule.checkpoints.files import WeightFile, damaged, identify
+from gemmule.checkpoints.gemma4 import hf as gemma4
 from gemmule.checkpoints.hf_names import stored_name
 from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
@@ -38,9 +39,10 @@ def read_folder(
         )
     config = config or Settings.read(folder / "config.json")
     family = hf_config.read_family(config)
-    spec = hf_config.read_spec(config, family, has_head="lm_head.weight" in stored)
+    spec = hf_vision.read_decoder(config, family, has_head="lm_head.weight" in stored)
+    stored = gemma4.as_loaded(stored, spec) if family is GEMMA4 else stored
     stored = {name: hf_names.as_loaded(name, tensor, family) for name, tensor in stored.items()}
-    style = hf_vision.STYLES.get(config.values["model_type"])
+    style = hf_vision.style_of(config)
     encoder = {name: stored.pop(name) for name in list(stored) if style and name.startswith(hf_names.VISION_PREFIXES)}
 
     def claim(spec: ModelSpec, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -52,12 +54,12 @@ def read_folder(
     if style is None:
         return text
     try:
-        vision = hf_vision.read_vision_spec(config, style)
-        images = hf_vision.read_image_setup(processor or folder, config, style, vision.image_size)
-        spec = with_images(spec, vision, style)
+        spec = hf_vision.with_vision(spec, config, style)
+        assert spec.vision
+        images = hf_vision.read_image_setup(processor or folder, config, style, spec.vision)
         return replace(text, spec=spec, tensors=claim(spec, stored | encoder), images=images)
     except GemmuleError as error:
-        if style != "gemma3":  # whose fine-tunes for text often keep the config and drop the encoder
+        if style not in ("gemma3", "gemma4"):  # whose fine-tunes for text often keep the config and drop the encoder
             raise
         return replace(text, vision_fault=str(error))
 

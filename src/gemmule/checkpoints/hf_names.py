@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from gemmule.checkpoints.checkpoint import translate
 from gemmule.checkpoints.families import Family
+from gemmule.checkpoints.gemma4 import names as gemma4
 from gemmule.codecs.tensor import Tensor
 from gemmule.spec import VISION, ModelSpec
 
-# Buffers that old versions of transformers saved, and SigLIP's pooling head, which no decoder reads.
+# Buffers that old versions of transformers saved, SigLIP's pooling head, which no decoder reads, and audio.
 HARMLESS = re.compile(
     r"\.rotary_emb(_local)?\.(original_)?inv_freq$|\.embed_scale$|\.position_ids$|vision_(model|tower)\.head\."
+    r"|\b(audio_tower|embed_audio)\."
 )
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "connector.")
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "connector.", *gemma4.VISION_PREFIXES)
 
 _WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|language_model|text_model)\.)+")
 _TOWER = re.compile(r"^((vision_tower|vision_model)\.)+")
@@ -53,14 +55,18 @@ TRANSPOSED = "multi_modal_projector.mm_input_projection_weight"
 
 def usual_spelling(name: str) -> str:
     """A stored name without the wrappers that differ between versions and training tools."""
-    bare = _TOWER.sub("vision_tower.", _WRAPPERS.sub("", name))
-    return f"model.{bare}" if bare.startswith(("embed_tokens.", "layers.", "norm.")) else bare
+    bare = gemma4.as_published(_TOWER.sub("vision_tower.", _WRAPPERS.sub("", name)))
+    return f"model.{bare}" if bare.startswith(("embed_tokens", "layers.", "norm.", "per_layer_")) else bare
 
 
 def stored_name(name: str, spec: ModelSpec, family: Family) -> str:
     """The usual spelling of one of gemmule's names."""
+    if added := gemma4.text_names(name):
+        return added[0]
     if not (name.startswith(VISION) and spec.vision):
         return translate(name, _WHOLE, "model.layers", _WITH_OUTPUT_NORMS if family.output_norms else _PER_LAYER)
+    if spec.vision.design != "siglip":
+        return gemma4.vision_names(name, spec.vision)[0]
     if name == VISION + "projector" and spec.vision.projector == "pool":
         return TRANSPOSED
     whole = _VISION_WHOLE | {"projector": _PROJECTORS.get(spec.vision.projector, "")}
@@ -75,5 +81,4 @@ def as_loaded(name: str, tensor: Tensor, family: Family) -> Tensor:
 
 
 def shift_of(name: str, family: Family) -> float:
-    """Gemma's RMS norms are stored minus one."""
-    return float(family.is_gemma and name.endswith("norm.weight") and not name.startswith("vision_tower."))
+    return family.norm_shift * (name.endswith("norm.weight") and not name.startswith("vision_tower."))

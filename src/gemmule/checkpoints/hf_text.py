@@ -116,6 +116,7 @@ def read_text_setup(folder: Path, config: Settings, family: Family, override: Pa
         end_tokens=[token for source in configs for token in source.token_ids("eos_token_id")],
         template=(read_template(path.parent) if path and override else None) or read_template(folder),
         sampling=_sampling(generation) if generation.values else None,
+        suppressed=generation.token_ids("suppress_tokens"),
     )
 
 

@@ -5,24 +5,42 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmule.checkpoints import families
-from gemmule.checkpoints.families import IMAGE_DEFAULTS, Family
+from gemmule.checkpoints.families import GEMMA4, IMAGE_DEFAULTS, Family
+from gemmule.checkpoints.gemma4 import hf as gemma4
+from gemmule.checkpoints.gemma4.layers import checked_budget
 from gemmule.checkpoints.hf_config import read_activation, read_spec
 from gemmule.checkpoints.settings import Settings
 from gemmule.spec import ImageSetup, ModelSpec, VisionSpec
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 STYLES = {"paligemma": "paligemma", "gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}
+STYLES |= {"gemma4": "gemma4", "gemma4_unified": "gemma4"}
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "patch_size")
 _SIGLIP_DEFAULTS, _IDEFICS_DEFAULTS = (768, 3072, 12, 12, 16), (1152, 3072, 12, 16, 32)
 _PALIGEMMA_WITHOUT_SECTION = (1152, 4096, 27, 16, 14)
-_SLOT_TOKENS = {"paligemma": 256000, "gemma3": 262144, "idefics3": 128257}
+_SLOT_TOKENS = {"paligemma": 256000, "gemma3": 262144, "idefics3": 128257, "gemma4": 258880}
 
 
 def describe(config: Settings, family: Family, has_head: bool = False) -> ModelSpec:
     """The whole model that a config describes."""
-    spec, style = read_spec(config, family, has_head), STYLES.get(config.values["model_type"])
-    return families.with_images(spec, read_vision_spec(config, style), style) if style else spec
+    spec, style = read_decoder(config, family, has_head), style_of(config)
+    return with_vision(spec, config, style) if style else spec
+
+
+def read_decoder(config: Settings, family: Family, has_head: bool) -> ModelSpec:
+    return gemma4.read_spec(config, has_head) if family is GEMMA4 else read_spec(config, family, has_head)
+
+
+def style_of(config: Settings) -> str | None:
+    style = STYLES.get(config.values["model_type"])
+    return None if style == "gemma4" and config.values.get("vision_config") is None else style
+
+
+def with_vision(spec: ModelSpec, config: Settings, style: str) -> ModelSpec:
+    if style == "gemma4":
+        return gemma4.with_vision(spec, config)
+    return families.with_images(spec, read_vision_spec(config, style), style)
 
 
 def read_vision_spec(config: Settings, style: str) -> VisionSpec:
@@ -49,14 +67,18 @@ def read_vision_spec(config: Settings, style: str) -> VisionSpec:
     return families.checked_vision(vision, spec)
 
 
-def read_image_setup(folder: Path | None, config: Settings, style: str, image_size: int) -> ImageSetup:
+def read_image_setup(folder: Path | None, config: Settings, style: str, vision: VisionSpec) -> ImageSetup:
     """Newer folders nest the image processor's settings in the processor's."""
     old, new = (
         Settings.read(folder / name, optional=True) if folder else Settings(config.path, {}) for name in PROCESSOR_FILES
     )
     processor = new.section("image_processor") if new.has("image_processor") else old
     setup, size_key = IMAGE_DEFAULTS[style], "max_image_size" if style == "idefics3" else "size"
-    if isinstance(processor.values.get(size_key), dict):
+    image_size = vision.image_size
+    if style == "gemma4":
+        budget = checked_budget(processor, "max_soft_tokens")
+        setup = replace(setup, token_budget=budget, token_pixels=vision.patch_size * vision.merge)
+    elif isinstance(processor.values.get(size_key), dict):
         stated = processor.section(size_key)
         for key in filter(stated.has, stated.values):
             if stated.size(key) != image_size:

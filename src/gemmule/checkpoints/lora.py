@@ -12,11 +12,12 @@ import numpy as np
 from gemmule.checkpoints import hf_names
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.files import WeightFile, damaged
+from gemmule.checkpoints.gemma4.layers import unused_weights
 from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
 from gemmule.errors import ModelFileError
-from gemmule.spec import LORA_DOWN, LORA_UP, is_table
+from gemmule.spec import LAYER_TABLE, LORA_DOWN, LORA_UP, is_table
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -83,7 +84,10 @@ class Adapter:
             if tensors[name].shape != shape:
                 raise self._foreign(base, f"its {name} has shape {list(tensors[name].shape)}, not {list(shape)}")
 
+        unused = {hf_names.stored_name(name, spec, base.family) for name in unused_weights(spec)}
         for module, parts in factors.items():
+            if hf_names.usual_spelling(f"{module}.weight") in unused:
+                continue
             name = self._own(base, ours, hf_names.usual_spelling(f"{module}.weight"))
             tensors |= self._low_rank(base, module, name, shapes[name], parts)
         return replace(base, spec=spec, tensors=tensors, adapter=self.folder)
@@ -105,6 +109,8 @@ class Adapter:
     ) -> dict[str, Tensor]:
         if "A" not in parts or "B" not in parts or not all(parts["A"].shape):
             raise damaged(self.file.path, f"{module} lacks one of its two factors")
+        if name == LAYER_TABLE:
+            raise self.config.unsupported("a LoRA on the per-layer embeddings", _MERGE)
         down, up, rank = parts["A"], parts["B"], parts["A"].shape[0]
         inputs, outputs = (shape[0], shape[-1]) if is_table(name) else (shape[-1], shape[0])
         if len(shape) != 2 or down.shape != (rank, inputs) or up.shape != (outputs, rank):

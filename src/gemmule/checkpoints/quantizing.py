@@ -15,7 +15,7 @@ from gemmule.spec import LORA_DOWN, LORA_UP, VISION, is_table
 
 QUANTIZATIONS = ("q4_0", "q8_0", "sfp", "bf16", "f32")
 
-_SENSITIVE = (LORA_DOWN, LORA_UP, VISION + "patches", VISION + "positions")
+_SENSITIVE = (LORA_DOWN, LORA_UP, VISION + "patches", VISION + "positions", ".router")
 _FUSED_WITH = {"key": "query", "value": "query", "up": "gate"}
 
 

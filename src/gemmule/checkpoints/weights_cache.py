@@ -20,7 +20,7 @@ from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import check_finite
 from gemmule.codecs.tensor import Tensor
 from gemmule.errors import UnsupportedError
-from gemmule.spec import AttentionSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.spec import AttentionSpec, ExpertsSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
 VERSION = 1
@@ -150,7 +150,9 @@ def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
 def _spec(values: Any) -> ModelSpec:
     def layer(fields: Any) -> LayerSpec:
         rope = RopeSpec(**_with_tuples(fields["attention"]["rope"]))
-        return LayerSpec(**fields | {"attention": AttentionSpec(**fields["attention"] | {"rope": rope})})
+        experts = ExpertsSpec(**fields["experts"]) if fields.get("experts") else None
+        attention = AttentionSpec(**fields["attention"] | {"rope": rope})
+        return LayerSpec(**fields | {"attention": attention, "experts": experts})
 
     vision = values["vision"] and VisionSpec(**values["vision"])
     return ModelSpec(**values | {"layers": tuple(map(layer, values["layers"])), "vision": vision})

@@ -23,6 +23,7 @@ LOAD_OPTIONS = (
     "tuned",
     "weights_cache",
     "pan_and_scan",
+    "image_tokens",
 )
 
 
@@ -52,6 +53,7 @@ Lora = Annotated[str | None, _loading("A PEFT adapter: a folder or a hub name.",
 Draft = Annotated[str | None, _loading("A small model of the same vocabulary, to guess ahead.", metavar="MODEL")]
 Mmproj = Annotated[str | None, _loading("The image encoder of a GGUF.", metavar="PATH")]
 PanAndScan = Annotated[bool | None, _loading("Gemma 3: show the model crops of a wide or tall image too.")]
+ImageTokens = Annotated[int | None, _loading("Gemma 4: the budget of an image: 70, 140, 280, 560 or 1120.")]
 Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]
 MaskDecoder = Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")]
 WeightsCache = Annotated[
@@ -68,6 +70,7 @@ Tuned = Annotated[
 ]
 
 
+Thinking = Annotated[bool | None, sampling("Gemma 4: think before answering.")]
 JsonSchema = Annotated[
     str | None, sampling("Answer in JSON that fits this schema: a file, or the JSON itself.", metavar="SCHEMA")
 ]

@@ -76,11 +76,16 @@ def prefill_progress() -> Iterator[Callable[[int, int], None]]:
 
 
 def print_stream(stream: Stream) -> Completion:
-    """Ctrl-C cancels the stream, ends the line and is raised again."""
-    last = "\n"
+    """Ctrl-C cancels the stream, ends the line and is raised again. Thoughts go to stderr."""
+    last, is_thinking = "\n", False
     try:
         with stream:
             for piece in stream:
+                if piece.thinking:
+                    write(piece.thinking, sys.stderr, style="2;3")
+                if (is_thinking := is_thinking or bool(piece.thinking)) and (piece.text or piece.completion):
+                    is_thinking = False
+                    write("\n\n", sys.stderr)
                 write(piece.text, sys.stdout)
                 last = piece.text or last
     finally:

@@ -50,6 +50,7 @@ def verify(
     prompt: Annotated[str | None, Option(help="A raw prompt.")] = None,
     images: options.Images = None,
     pan_and_scan: options.PanAndScan = None,
+    image_tokens: options.ImageTokens = None,
     atol: Annotated[float | None, Option(help="The largest difference in a logit that passes. Default: 0.001.")] = None,
     max_tokens: Annotated[int | None, Option(help="The greedy answer's length. Default: 16; for LiteRT, 128.")] = None,
     as_json: options.Json = False,

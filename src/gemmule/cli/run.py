@@ -43,6 +43,7 @@ def run(
     weights_cache: options.WeightsCache = None,
     tuned: options.Tuned = None,
     pan_and_scan: options.PanAndScan = None,
+    image_tokens: options.ImageTokens = None,
     max_tokens: Annotated[int | None, sampling("Default: until the context is full.")] = None,
     temperature: Annotated[float | None, sampling("0 always takes the likeliest token.")] = None,
     top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
@@ -58,14 +59,16 @@ def run(
     logit_bias: Annotated[list[str] | None, sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
     logprobs: Annotated[int | None, sampling("With --json: log-probabilities, and this many alternatives.")] = None,
     json_schema: options.JsonSchema = None,
+    thinking: options.Thinking = None,
     speculate: Annotated[bool, sampling("Guess ahead where the text repeats. It changes no token.")] = True,
 ) -> None:
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
     load_options = pick(locals(), LOAD_OPTIONS)
     sampling_options = pick(locals(), SAMPLING_OPTIONS) | {"logit_bias": _biases(logit_bias or [])}
     sampling_options["json_schema"] = options.read_schema(json_schema)
-    if raw and system is not None:
-        raise gemmule.OptionError("--system needs a chat template, which --raw turns off. Use one of them.")
+    if raw and (system is not None or thinking):
+        option = "--thinking" if thinking else "--system"
+        raise gemmule.OptionError(f"{option} needs a chat template, which --raw turns off. Use one of them.")
     text = _prompt(prompt)
     pictures = [gemmule.open_image(path) for path in images or ()]
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
@@ -74,9 +77,10 @@ def run(
         text = ""
 
     with gemmule.load(source, **load_options) as model:
-        if model.tuned is False and system is None and not raw and not model.family.startswith("pali"):
+        if model.tuned is False and system is None and not (raw or thinking) and not model.family.startswith("pali"):
             raw = True
             note(f"{source} is a base model, so it continues the text. --tuned applies a chat template.")
+        sampling_options |= {} if raw else {"thinking": thinking}
         if text is None:
             from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
 

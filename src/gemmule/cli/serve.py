@@ -39,6 +39,7 @@ def serve(
     weights_cache: options.WeightsCache = None,
     tuned: options.Tuned = None,
     pan_and_scan: options.PanAndScan = None,
+    image_tokens: options.ImageTokens = None,
 ) -> None:
     """Serve models over OpenAI's and Ollama's APIs, with a web page."""
     shared = {

@@ -42,7 +42,7 @@ class Tensor:
 
     @property
     def row_bytes(self) -> int:
-        return self.format.byte_count(self.shape[-1])
+        return self.format.byte_count(self.shape[-1] if self.shape else 1)
 
     @property
     def byte_count(self) -> int:
@@ -53,7 +53,7 @@ class Tensor:
 
     def slabs(self, row_multiple: int = 1) -> Iterator[tuple[int, Bytes]]:
         """The stored rows in pieces of bounded size, each with the index of its first row."""
-        step = max(1, SLAB_BYTES // (max(self.row_bytes, 2 * self.shape[-1]) * row_multiple)) * row_multiple
+        step = max(1, SLAB_BYTES // (max(self.row_bytes, 2 * math.prod(self.shape[-1:])) * row_multiple)) * row_multiple
         for start in range(0, self.rows, step):
             yield start, self.read_rows(start, min(start + step, self.rows))
 

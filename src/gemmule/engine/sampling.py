@@ -60,6 +60,9 @@ class Sampling:
             cure = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(known)}."
             raise OptionError(f"There is no option {name!r}. {cure}")
         given = {**defaults, **_set(options)}
+        if "logit_bias" in defaults and "logit_bias" in given:  # the model's bans hold beside the caller's biases
+            biases = (_biases(side["logit_bias"], vocabulary_size) for side in (defaults, given))
+            given["logit_bias"] = {token: bias for side in biases for token, bias in side.items()}
         for name in ("logprobs", "prompt_logprobs"):
             if isinstance(given.get(name), bool):
                 given[name] = 0 if given[name] else None

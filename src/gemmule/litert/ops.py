@@ -43,8 +43,9 @@ class GraphOps(Ops[Value]):
         options = {"keepNumDims": True, "asymmetricQuantizeInputs": weight.type != "FLOAT32"}
         return apply("FULLY_CONNECTED", [x, weight, bias], (*x.shape[:-1], weight.shape[0]), "FLOAT32", **options)
 
-    def rms_norm(self, x: Value, weight: str) -> Value:
-        return composite("odml.rms_norm", _rms_norm, [x, self._weights[weight]], epsilon=self._epsilon)
+    def rms_norm(self, x: Value, weight: str | None) -> Value:
+        factors = self._weights[weight] if weight else floats(np.ones(x.shape[-1]))
+        return composite("odml.rms_norm", _rms_norm, [x, factors], epsilon=self._epsilon)
 
     def add(self, x: Value, y: Value) -> Value:
         return x + y
@@ -114,11 +115,11 @@ class DecoderGraphOps(GraphOps, DecoderOps[Value]):
     def _mask(self, spec: AttentionSpec) -> Value:
         """PaliGemma's prefix has no window. That is all of a prefill, and a decoded token whose mask is positive."""
         mask, window = self.inputs["mask"], spec.window
-        if window is None or window >= self._context or (spec.blocks_override_window and self._prefill):
+        if window is None or window >= self._context or (spec.blocks == "override" and self._prefill):
             return mask
         if window not in self._masks:
             inside = floats(np.arange(self._context) + window - 0.5) - self._positions.reshape(1, 1, -1, 1)
-            if spec.blocks_override_window:
+            if spec.blocks == "override":
                 inside = elementwise("MAXIMUM", inside, elementwise("MAXIMUM", mask, 0) - 0.5)
             self._masks[window] = elementwise("MINIMUM", mask, inside * HIDDEN)
         return self._masks[window]
@@ -138,8 +139,9 @@ class VisionGraphOps(GraphOps, VisionOps[Value]):
     def table(self, name: str) -> Value:
         return self._weights[name]
 
-    def layer_norm(self, x: Value, weight: str) -> Value:
-        return self.rms_norm(x - x.mean(), weight) + self._weights[f"{weight}.bias"]
+    def layer_norm(self, x: Value, weight: str, epsilon: float) -> Value:
+        scaled = composite("odml.rms_norm", _rms_norm, [x - x.mean(), self._weights[weight]], epsilon=epsilon)
+        return scaled + self._weights[f"{weight}.bias"]
 
     def open_attention(self, query: Value, key: Value, value: Value) -> Value:
         count, heads = self._spec.patches, self._spec.heads

@@ -16,14 +16,15 @@ Rows = TypeVar("Rows")
 
 
 class Ops(ABC, Generic[Rows]):
-    """The methods that are not abstract are compositions, which a backend replaces where fusing pays."""
+    """A backend replaces the compositions where fusing pays. An exporter that refuses the models which need them
+    may leave out the methods that raise NotImplementedError."""
 
     @abstractmethod
     def linear(self, x: Rows, matrix: str) -> Rows:
         """x · matrixᵀ, plus the matrix's bias and low-rank update if it has them."""
 
     @abstractmethod
-    def rms_norm(self, x: Rows, weight: str) -> Rows: ...
+    def rms_norm(self, x: Rows, weight: str | None) -> Rows: ...
 
     @abstractmethod
     def add(self, x: Rows, y: Rows) -> Rows: ...
@@ -34,6 +35,13 @@ class Ops(ABC, Generic[Rows]):
 
     def project(self, x: Rows, matrices: Sequence[str]) -> list[Rows]:
         return [self.linear(x, matrix) for matrix in matrices]
+
+    def number(self, weight: str) -> float:
+        """A weight that is a single number."""
+        raise NotImplementedError
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        raise NotImplementedError
 
 
 class DecoderOps(Ops[Rows]):
@@ -57,23 +65,41 @@ class DecoderOps(Ops[Rows]):
         gates, ups = self.project(x, (gate, up))
         return self.linear(self.activate(gates, activation, times=ups), down)
 
-    def add_norm(self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str) -> tuple[Rows, Rows]:
-        """Add an update to the residual stream. Returns the new stream, and its norm for the next block."""
+    def add_norm(
+        self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str, gain: float = 1.0
+    ) -> tuple[Rows, Rows]:
+        """Add an update to the residual stream. Returns the new stream, times `gain`, and its norm."""
         residual = self.add(residual, self.rms_norm(update, update_norm) if update_norm else update)
+        residual = residual if gain == 1 else self.scale(residual, gain)
         return residual, self.rms_norm(residual, next_norm)
+
+    def shared_attention(self, query: Rows, layer: int, norm: str) -> Rows:
+        """`attention` of the wanted rows to the cache of the layer that this one reads."""
+        raise NotImplementedError
+
+    def stored_rows(self, table: str) -> Rows:
+        """Each token's row of a table that stays on disk."""
+        raise NotImplementedError
+
+    def columns(self, x: Rows, start: int, count: int) -> Rows:
+        raise NotImplementedError
+
+    def experts(self, x: Rows, scores: Rows, layer: int) -> Rows:
+        """The sum of each row's best experts, weighted by a softmax of their scores and by their stored scales."""
+        raise NotImplementedError
 
 
 class VisionOps(Ops[Rows]):
     @abstractmethod
     def patches(self) -> Rows:
-        """The image, a row per patch in reading order, each as [channel][y][x]."""
+        """The image as `patch_rows` cuts it."""
 
     @abstractmethod
     def table(self, name: str) -> Rows:
         """A weight that has a row for each patch."""
 
     @abstractmethod
-    def layer_norm(self, x: Rows, weight: str) -> Rows: ...
+    def layer_norm(self, x: Rows, weight: str, epsilon: float) -> Rows: ...
 
     @abstractmethod
     def open_attention(self, query: Rows, key: Rows, value: Rows) -> Rows:
@@ -83,10 +109,27 @@ class VisionOps(Ops[Rows]):
     def merge_patches(self, x: Rows, side: int, average: bool) -> Rows:
         """One row for each square of side² neighbouring patches: their mean, or all of them in reading order."""
 
+    def axis_table(self, name: str, axis: int) -> Rows:
+        """For each patch, the row of its place along an axis, from that axis's half of a weight."""
+        raise NotImplementedError
+
+    def rotary_attention(self, query: Rows, key: Rows, value: Rows, norms: tuple[str, str]) -> Rows:
+        """`open_attention` with a scale of 1, on normalised heads, of which queries and keys turn by `patch_angles`."""
+        raise NotImplementedError
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        raise NotImplementedError
+
+    def standardise(self, x: Rows, centre: str, spread: str) -> Rows:
+        """(x - centre) · spread."""
+        raise NotImplementedError
+
 
 def rope_frequencies(rope: RopeSpec, head_size: int) -> NDArray[np.float32]:
     """Radians per position, rounded to float32 at the same steps as in transformers."""
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     wavelengths = (rope.base ** exponents.astype(np.float64)).astype(np.float32)
     divisors = np.asarray(rope.divisors or 1.0, np.float32) * np.float32(rope.linear_factor)
-    return np.asarray(1 / wavelengths / divisors, np.float32)
+    frequencies = np.asarray(1 / wavelengths / divisors, np.float32)
+    frequencies[len(frequencies) - rope.still :] = 0
+    return frequencies

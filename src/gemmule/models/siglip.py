@@ -9,18 +9,17 @@ def encode(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
     residual = ops.add(ops.linear(ops.patches(), "vision.patches"), ops.table("vision.positions"))
     for index in range(spec.layers):
         at = f"vision.layers.{index}."
-        x = ops.layer_norm(residual, at + "attention_norm")
+        x = ops.layer_norm(residual, at + "attention_norm", spec.norm_epsilon)
         x = ops.open_attention(*ops.project(x, (at + "query", at + "key", at + "value")))
         residual = ops.add(residual, ops.linear(x, at + "attention_out"))
 
-        x = ops.layer_norm(residual, at + "mlp_norm")
+        x = ops.layer_norm(residual, at + "mlp_norm", spec.norm_epsilon)
         x = ops.activate(ops.linear(x, at + "up"), spec.activation)
         residual = ops.add(residual, ops.linear(x, at + "down"))
-    return ops.layer_norm(residual, "vision.final_norm")
+    return ops.layer_norm(residual, "vision.final_norm", spec.norm_epsilon)
 
 
 def image_tokens(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
-    """These enter the decoder as they are: only text is scaled."""
     return project(ops, spec, encode(ops, spec))
 
 

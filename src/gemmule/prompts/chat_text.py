@@ -13,22 +13,23 @@ from gemmule.tokenizer.base import TextSetup
 
 
 class ChatRenderer:
-    def __init__(self, source: str, setup: TextSetup, image_marker: str, model: str) -> None:
+    def __init__(self, source: str, setup: TextSetup, image_marker: str, model: str, only_text: bool) -> None:
+        """With `only_text`, the template never gets a list of parts, which some print as it is in a system turn."""
         self._template, self._image_marker = ChatTemplate(source, model), image_marker
         self._pieces = {
             name: setup.tokenizer.token_bytes(token).decode(errors="replace")
             for name, token in (("bos_token", setup.bos), ("eos_token", setup.eos))
             if token is not None
         }
-        self._wants_parts = bool(image_marker) and self._takes_parts()
+        self._wants_parts = bool(image_marker) and not only_text and self._takes_parts()
 
-    def render(self, turns: Sequence[Turn]) -> str:
+    def render(self, turns: Sequence[Turn], **variables: Any) -> str:
         """Reshape the chat, as little as possible, until the template takes it and drops no message."""
         for reshape in (list, merge_neighbours, without_system_role):
             with contextlib.suppress(TemplateRefusal):
                 if self._keeps_every_message(attempt := reshape(turns)):
-                    return self._apply([self._message(turn) for turn in attempt])
-        return self._apply([self._message(turn) for turn in as_one_message(turns)])
+                    return self._apply([self._message(turn) for turn in attempt], **variables)
+        return self._apply([self._message(turn) for turn in as_one_message(turns)], **variables)
 
     def _keeps_every_message(self, turns: Sequence[Turn]) -> bool:
         if any(turn.images for turn in turns if turn.role == "system"):
@@ -57,7 +58,7 @@ class ChatRenderer:
             content = turn.text
         return {"role": turn.role, "content": content}
 
-    def _apply(self, messages: list[dict[str, Any]]) -> str:
+    def _apply(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         return self._template.render(
-            {"messages": messages, "add_generation_prompt": True, "tools": None, **self._pieces}
+            {"messages": messages, "add_generation_prompt": True, "tools": None, **self._pieces, **variables}
         )

@@ -10,9 +10,10 @@ from typing import Any
 from gemmule.errors import PromptError
 from gemmule.prompts.chat_text import ChatRenderer
 from gemmule.prompts.family_templates import family_template
+from gemmule.prompts.gemma4.syntax import MARKS, THOUGHT, THOUGHT_END, TURN_END
 from gemmule.prompts.geometry import GEOMETRY
 from gemmule.prompts.image_format import Fragment, ImageFormat
-from gemmule.prompts.messages import Turn
+from gemmule.prompts.messages import Mark, Part, Turn
 from gemmule.prompts.views import Grid
 from gemmule.step import EMBEDDED
 from gemmule.tokenizer.base import PieceFinder, TextSetup
@@ -25,6 +26,8 @@ _MARKERS = (
     *(f"<{edge}_function_{part}>" for edge in ("start", "end") for part in ("declaration", "call", "response")),
     *("<escape>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|im_start|>", "<|im_end|>"),
     *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *(mark.piece for mark in MARKS),
+    *("<|turn>", TURN_END, "<|image>", "<image|>", "<|image|>", "<|audio>", "<audio|>", "<|audio|>", "<|video|>"),
     *("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|file_separator|>"),
 )
 _TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{4,30}\]")
@@ -41,6 +44,14 @@ class PromptEncoder:
         self.control_tokens = {
             piece: token for piece, token in setup.tokenizer.control_tokens.items() if not GEOMETRY.fullmatch(piece)
         }
+        ids = {mark: setup.tokenizer.token_id(mark.piece) for mark in MARKS if family == "gemma4"}
+        # Empty unless the model has a syntax of its own for thoughts and tools.
+        self.marks = {mark: token for mark, token in ids.items() if token is not None and None not in ids.values()}
+        self.control_tokens |= {mark.piece: token for mark, token in self.marks.items()}
+
+    def opens_thought(self, tokens: Sequence[int]) -> bool:
+        ends = (self.marks[THOUGHT], self.marks[THOUGHT_END])
+        return next((token for token in tokens[:-8:-1] if token in ends), None) == ends[0]
 
     def plain(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(_checked(text))
@@ -59,8 +70,13 @@ class PromptEncoder:
         tokens = self._with_images(_checked(text), grids, self._tokenizer.encode)
         return self._with_one_bos(tokens) if self._setup.adds_bos else tokens
 
-    def chat(self, turns: Sequence[Turn], grids: Sequence[Grid] = ()) -> list[int]:
-        """Markers inside messages are hidden from the template behind stand-ins, and then spelled out."""
+    def chat(
+        self, turns: Sequence[Turn], grids: Sequence[Grid] = (), thinking: bool | None = None, goes_on: bool = False
+    ) -> list[int]:
+        """Markers inside messages are hidden from the template behind stand-ins, and then spelled out.
+
+        With `goes_on`, the last turn is the model's own, and stays open.
+        """
         self._tokenizer.encode("")  # a missing tokenizer is the first thing to report
         nonce, hidden = secrets.token_hex(12), list[str]()
 
@@ -82,8 +98,20 @@ class PromptEncoder:
 
         if self.is_paligemma:
             return self._paligemma(hide(turns[-1].text).strip(), grids, encode)
-        safe = [Turn(turn.role, tuple(hide(p) if isinstance(p, str) else p for p in turn.parts)) for turn in turns]
-        text = self._renderer.render(safe)
+
+        def safe(part: Part) -> Part:
+            if isinstance(part, Mark):  # a template would strip a thought that it could see
+                return f"{nonce}m{MARKS.index(part)}x"
+            return hide(part) if isinstance(part, str) else part
+
+        variables = {} if thinking is None else {"enable_thinking": thinking}
+        text = self._renderer.render(
+            [Turn.of(turn.role, *map(safe, turn.parts)) for turn in turns],
+            add_generation_prompt=not goes_on,
+            **variables,
+        )
+        text = text.rstrip().removesuffix(TURN_END) if goes_on else text
+        text = re.sub(rf"{nonce}m(\d+)x", lambda match: MARKS[int(match[1])].piece, text)
         tokens = self._with_images(text, grids, encode) if grids else encode(text)
         return self._with_one_bos(tokens) if self._setup.chats_need_bos else tokens
 
@@ -124,7 +152,8 @@ class PromptEncoder:
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._source, self._setup, self._images.marker if self._images else "", self._model)
+        marker = self._images.marker if self._images else ""
+        return ChatRenderer(self._source, self._setup, marker, self._model, only_text=self._family == "gemma4")
 
     @cached_property
     def _markers(self) -> dict[str, int]:

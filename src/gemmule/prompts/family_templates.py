@@ -30,6 +30,13 @@ GEMMA = (
     )
     + "{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}{% endif %}"
 )
+GEMMA4 = _TEXT.replace("IMAGE", "'<|image|>'") + (
+    "{{ bos_token }}{% set system = messages[0].role == 'system' %}{% if system or enable_thinking %}"
+    "<|turn>system\n{{ '<|think|>\\n' if enable_thinking }}{{ text(messages[0]) if system }}<turn|>\n{% endif %}"
+    "{% for turn in messages[1 if system else 0 :] %}"
+    "<|turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n{{ text(turn) }}<turn|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn>model{{ '\\n' }}{% endif %}"
+)
 LLAMA3 = _LLAMA_TEXT + (
     "{{ bos_token }}{% for turn in messages %}"
     "<|start_header_id|>{{ turn.role }}<|end_header_id|>\n\n{{ text(turn) }}<|eot_id|>{% endfor %}"
@@ -49,10 +56,10 @@ def family_template(family: str, tokenizer: Tokenizer, model: str) -> str:
     if family == "llama":  # an architecture that many chat formats share: the vocabulary tells which
         by_marker = {"<|start_header_id|>": LLAMA3, "<|im_start|>": CHATML}
         return next((form for marker, form in by_marker.items() if tokenizer.token_id(marker) is not None), LLAMA2)
-    for marker in ("<start_of_turn>", "<end_of_turn>"):
+    for marker in ("<|turn>", "<turn|>") if family == "gemma4" else ("<start_of_turn>", "<end_of_turn>"):
         if tokenizer.token_id(marker) is None:
             raise PromptError(
                 f"{model} has no chat template, and its tokenizer lacks {marker}, which Gemma's format needs. "
                 "Send a raw prompt (--raw, or generate() in Python)."
             )
-    return GEMMA
+    return GEMMA4 if family == "gemma4" else GEMMA

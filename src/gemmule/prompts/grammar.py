@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from gemmule.errors import OptionError
+from gemmule.prompts.gemma4.rules import mark_rules, reply_rules
 from gemmule.prompts.grammar_trial import LIMITS, faults
+from gemmule.prompts.messages import Mark
 from gemmule.prompts.schemas import Schema, closed
 from gemmule.prompts.tool_syntax import call_rules
 from gemmule.prompts.tools import Tool, Toolbox
@@ -58,6 +60,19 @@ class Grammars:
             start = "calls" if toolbox.required else f"calls | {answer or 'talk'}"
             may_talk = not (toolbox.required or answer)
             rules = f"start: {start}\n" + call_rules(toolbox, _argument_rules(toolbox.allowed), may_talk)
+        return self._started(rules)
+
+    def marked(
+        self, schema: Schema | None, toolbox: Toolbox | None, ids: Mapping[Mark, int], may_think: bool, opened: bool
+    ) -> Grammar:
+        """In Gemma 4's syntax, where a thought may come first. `opened` says that the prompt has begun one."""
+        answer = None if schema is None else _rules([("json_schema", schema, True)])[0]
+        rules = reply_rules(toolbox, answer and "answer", may_think, opened) + f"answer: {answer}\n" * bool(answer)
+        if toolbox and (fault := faults((rules + mark_rules(None),))[0]):
+            raise OptionError(f"The tools' parameters cannot be enforced: {_cause(fault)}. Correct or simplify them.")
+        return self._started(rules + mark_rules(ids))
+
+    def _started(self, rules: str) -> Grammar:
         grammar = Grammar(LLMatcher(self._tokenizer, rules, log_level=0, limits=LIMITS), self._size)
         grammar.allowed()  # so that a refusal comes before any work
         return grammar

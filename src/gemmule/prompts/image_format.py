@@ -12,6 +12,8 @@ from gemmule.tokenizer.base import Tokenizer
 # the seam: a newline before Gemma 3's image joins the two that the image brings.
 Fragment = str | list[int]
 
+_MARKERS = {"gemma3": "<start_of_image>", "gemma4": "<|image|>"}
+
 
 @dataclass(frozen=True)
 class ImageFormat:
@@ -23,15 +25,17 @@ class ImageFormat:
     @property
     def marker(self) -> str:
         """What a template writes, and a raw prompt may hold, where an image goes."""
-        return "<start_of_image>" if self.setup.style == "gemma3" else "<image>"
+        return _MARKERS.get(self.setup.style, "<image>")
 
     @property
     def slot_token(self) -> int | None:
-        piece = "<image_soft_token>" if self.setup.style == "gemma3" else "<image>"
+        piece = "<image_soft_token>" if self.setup.style == "gemma3" else self.marker
         return self.tokenizer.token_id(piece) if self.setup.slot_token is None else self.setup.slot_token
 
     def fragments(self, grid: Grid) -> list[Fragment]:
-        slots = [EMBEDDED] * self.view_tokens
+        slots = [EMBEDDED] * (grid.tokens or self.view_tokens)
+        if self.setup.style == "gemma4":
+            return [[self._id("<|image>", self.setup.begin_token), *slots, self._id("<image|>", self.setup.end_token)]]
         if self.setup.style == "paligemma":
             return [slots]
         if self.setup.style == "gemma3":

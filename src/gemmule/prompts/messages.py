@@ -18,7 +18,14 @@ class Attachment:
     image: Any
 
 
-Part = str | Attachment
+@dataclass(frozen=True)
+class Mark:
+    """A control token that gemmule itself puts into a message. A caller's text never becomes one."""
+
+    piece: str
+
+
+Part = str | Attachment | Mark
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Turn:
     parts: tuple[Part, ...]
     calls: tuple[ToolCall, ...] = ()
     answers: str | None = None  # the function whose result a tool turn holds
+    thinking: str = ""
 
     @staticmethod
     def of(role: str, *parts: Part) -> "Turn":
@@ -57,6 +65,7 @@ class Turn:
         parts = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part.image}
             for part in self.parts
+            if not isinstance(part, Mark)
         ]
         return {"role": self.role, "content": parts if self.images else self.text}
 
@@ -101,10 +110,17 @@ def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
         parts.append(content)
     elif content is not None or not (parts or _ROLES[role] in ("assistant", "tool")):
         raise PromptError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}.")
+    if message.get("audio") or message.get("audios") or message.get("videos"):
+        raise UnsupportedError(f"{where} has audio or video, but gemmule takes text and images only. Leave it out.")
     if isinstance(refusal := message.get("refusal"), str):
         parts.append(refusal)
     name = message.get("tool_name") or message.get("name") or called.get(str(message.get("tool_call_id")))
-    return replace(Turn.of(_ROLES[role], *parts), calls=calls, answers=name if isinstance(name, str) else None)
+    thoughts = (message.get(key) for key in ("thinking", "reasoning_content", "reasoning"))
+    thinking, answers = (
+        next((each for each in thoughts if isinstance(each, str)), ""),
+        name if isinstance(name, str) else None,
+    )
+    return replace(Turn.of(_ROLES[role], *parts), calls=calls, answers=answers, thinking=thinking)
 
 
 def _call(call: Any, where: str, called: dict[str, str]) -> ToolCall:
@@ -129,7 +145,9 @@ def _part(part: Any, where: str) -> Part:
         case {"type": "image", "image": image} | {"type": "image", "url": image} | {"type": "image", "path": image}:
             return Attachment(image)
         case {"type": str(kind)} if kind not in ("text", "refusal", "image", "image_url"):
-            raise UnsupportedError(f"{where} has type {kind!r}, but gemmule takes text and images only. Leave it out.")
+            raise UnsupportedError(
+                f"{where} has type {kind!r}, but gemmule takes text and images only, and no audio or video. Leave it out."
+            )
     raise PromptError(f"{where} must look like {{'type': 'text', 'text': ...}} or {{'type': 'image', 'image': ...}}.")
 
 

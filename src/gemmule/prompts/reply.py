@@ -12,6 +12,7 @@ class Reply:
         """Stop strings do not act inside a call, which they would only break."""
         self._decoder, self._stops, self._calls = decoder, Cutter(stops), Cutter(list(FENCES) if may_call else [])
         self.tool_calls: list[dict[str, Any]] = []
+        self.thoughts: list[str] = []  # in pieces, of a model that thinks
 
     @property
     def stopped(self) -> bool:

@@ -30,12 +30,22 @@ def with_tools_as_text(turns: Sequence[Turn], toolbox: Toolbox | None) -> list[T
     written = [_as_text(turn) for turn in turns]
     if toolbox is None:
         return written
-    names = "" if toolbox.allowed == toolbox.offered else " or ".join(tool.name for tool in toolbox.allowed)
-    rule = f"You must call {names or 'a function'} now." if toolbox.required else "If none is needed, just answer."
-    instructions = _INSTRUCTIONS.format(functions="\n".join(map(_described, toolbox.offered)), rule=rule)
+    instructions = _INSTRUCTIONS.format(
+        functions="\n".join(map(_described, toolbox.offered)), rule=choice_rule(toolbox)
+    )
     if written[0].role != "system":
         return [Turn.of("system", instructions), *written]
     return [Turn.of("system", *written[0].parts, "\n\n", instructions), *written[1:]]
+
+
+def choice_rule(toolbox: Toolbox) -> str:
+    names = "" if toolbox.allowed == toolbox.offered else " or ".join(tool.name for tool in toolbox.allowed)
+    return f"You must call {names or 'a function'} now." if toolbox.required else "If none is needed, just answer."
+
+
+def new_call(name: str, arguments: str) -> dict[str, Any]:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 def _json(value: Any) -> str:
@@ -91,7 +101,6 @@ def read_calls(text: str) -> tuple[list[dict[str, Any]], str]:
             break
         if not (tail := _TAIL.match(text, end)):
             break
-        function = {"name": json.loads(head[1]), "arguments": text[head.end() : end]}
-        calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+        calls.append(new_call(json.loads(head[1]), text[head.end() : end]))
         at = tail.end()
     return calls, text[at:] if text[at:].strip() else ""

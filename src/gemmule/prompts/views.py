@@ -1,4 +1,4 @@
-"""The square views of an image that the encoder sees, cut and scaled as transformers' processors do."""
+"""The views of an image that the encoder sees, cut and scaled as transformers' processors do."""
 
 from __future__ import annotations
 
@@ -26,6 +26,10 @@ class Grid:
 
     rows: int = 0
     columns: int = 0
+    tokens: int | None = None  # of an image that keeps its aspect ratio
+
+    def token_count(self, view_tokens: int) -> int:
+        return self.tokens or self.views * view_tokens
 
     @property
     def views(self) -> int:
@@ -33,6 +37,8 @@ class Grid:
 
 
 def grid_of(size: Size, setup: ImageSetup, side: int) -> Grid:
+    if setup.token_budget:
+        return Grid(tokens=math.prod(within_budget(size, setup.token_budget, setup.token_pixels)))
     if setup.tiles:
         width, height = _tiled_size(_scaled_size(size, setup), side)
         return Grid(height // side, width // side) if max(width, height) > side else Grid()
@@ -57,9 +63,20 @@ def views_of(image: Image, setup: ImageSetup, side: int) -> Iterator[NDArray[np.
         for y in range(grid.rows)
         for x in range(grid.columns)
     ]
+    size = (side, side)
+    if setup.token_budget:
+        across, down = within_budget(image.size, setup.token_budget, setup.token_pixels)
+        size = (across * setup.token_pixels, down * setup.token_pixels)
     for view in [*parts, image] if setup.tiles else [image, *parts]:
-        pixels = (np.asarray(view.resize((side, side), setup.resample)) * setup.rescale).astype(np.float32)
+        pixels = (np.asarray(view.resize(size, setup.resample)) * setup.rescale).astype(np.float32)
         yield (pixels - np.asarray(setup.mean, np.float32)) / np.asarray(setup.std, np.float32)
+
+
+def within_budget(size: Size, budget: int, pixels: int) -> Size:
+    """Tokens across and down, rounded as in transformers."""
+    factor = math.sqrt(budget * pixels**2 / (size[0] * size[1]))
+    across, down = (math.floor(factor * edge / pixels) for edge in size)
+    return (across, down) if across and down else _oriented(size, min(max(size) // min(size), budget), 1)
 
 
 def _with_long_edge(size: Size, long: int) -> int:

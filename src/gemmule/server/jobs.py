@@ -25,13 +25,17 @@ class Chat:
     tools: Sequence[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
+    thinking: bool | None = None
+    must_think: bool = False  # otherwise a model that cannot just answers
 
     @property
     def images(self) -> list[Any]:
         return [part["image"] for message in self.messages for part in message["content"] if part["type"] == "image"]
 
     def stream(self, model: gemmule.Model, sampling: Mapping[str, Any]) -> gemmule.Stream:
-        return model.stream_chat(**vars(self), **sampling)
+        tools: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        thinking = self.thinking if model.can_think or self.must_think else None
+        return model.stream_chat(self.messages, tools=self.tools, thinking=thinking, **tools, **sampling)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ class Served:
 
     @property
     def capabilities(self) -> list[str]:
-        return ["completion", *["vision"] * bool(self.info.image_size), *["tools"] * (not self.is_paligemma)]
+        has = {"vision": self.info.image_size, "tools": not self.is_paligemma, "thinking": self.info.family == "gemma4"}
+        return ["completion", *filter(has.get, has)]
 
     def hold(self, until: ExitStack) -> gemmule.Model:
         assert self.model

@@ -44,6 +44,9 @@ async def apply_template(body: ChatRequest, service: TheService, exchange: TheEx
     (_, model), chat = await service.use(body.model, exchange), body.chat()
 
     def prompt() -> str:
-        return model.detokenize(model.tokenize_chat(chat.messages, tools=chat.tools), control_tokens=True)
+        return model.detokenize(
+            model.tokenize_chat(chat.messages, tools=chat.tools, thinking=chat.thinking if model.can_think else None),
+            control_tokens=True,
+        )
 
     return Json({"prompt": await service.compute(prompt, bool(chat.images))})

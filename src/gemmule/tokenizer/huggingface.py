@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from gemmule.tokenizer.base import Tokenizer, sentencepiece_bytes
+from gemmule.tokenizer.base import SPACE_MARK, Tokenizer, sentencepiece_bytes
 from gemmule.tokenizer.sentencepiece_proto import Piece, PieceType
 
 # Byte-level BPE writes printable bytes as themselves and the others as the characters from U+0100 on.
@@ -16,6 +16,8 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+_TWIN = "\0twin "  # with its id, follows the text of a piece that a vocabulary has twice
 
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -58,7 +60,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return token
 
     def token_bytes(self, token: int) -> bytes:
-        piece: str = self._inner.id_to_token(token) or ""
+        piece: str = (self._inner.id_to_token(token) or "").partition(_TWIN)[0]
         if not self.is_byte_level:
             return sentencepiece_bytes(piece)
         if token in self._added or not _BYTE_OF.keys() >= set(piece):
@@ -69,9 +71,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return {"kind": "json"}, self._inner.to_str().encode()
 
     def pieces(self) -> list[Piece]:
-        types = dict.fromkeys(self._added, PieceType.USER_DEFINED)
+        fallbacks = () if self.is_byte_level else (self.token_id(f"<0x{byte:02X}>") for byte in range(256))
+        types = dict.fromkeys(fallbacks, PieceType.BYTE) | dict.fromkeys(self._added, PieceType.USER_DEFINED)
         texts = (self._inner.id_to_token(token) or f"[PAD{token}]" for token in range(self.size))
-        return [Piece(text, 0.0, types.get(token, PieceType.NORMAL)) for token, text in enumerate(texts)]
+        return [
+            Piece(text.partition(_TWIN)[0], 0.0, types.get(token, PieceType.NORMAL)) for token, text in enumerate(texts)
+        ]
 
     def word_splitter(self) -> str | None:
         """GGUF's name for the way in which this tokenizer splits words, found by trying them."""
@@ -102,12 +107,26 @@ def _splitter(name: str) -> Any:
 
 
 def from_merges(
-    pieces: Sequence[str], merges: Iterable[str], control: Iterable[int], user_defined: Iterable[int], splitter: str
+    pieces: Sequence[str],
+    merges: Iterable[str],
+    control: Iterable[int],
+    user_defined: Iterable[int],
+    splitter: str | None,
 ) -> HuggingFaceTokenizer:
-    vocabulary = {piece: token for token, piece in reversed(list(enumerate(pieces)))}
+    """Byte-level; or without a splitter, as Gemma 4 has it: on the whole text, with SentencePiece's spaces and bytes."""
+    vocabulary, pieces = dict[str, int](), list(pieces)
+    for token, piece in enumerate(pieces):
+        if vocabulary.setdefault(piece, token) != token:  # only the first of its twins is ever produced
+            pieces[token] = f"{piece}{_TWIN}{token}"
+            vocabulary[pieces[token]] = token
     pairs = [merge.partition(" ")[::2] for merge in merges]
-    inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitter in _LLAMA3))
-    inner.pre_tokenizer, inner.decoder = _splitter(splitter), decoders.ByteLevel()
+    options = {"ignore_merges": splitter in _LLAMA3, "byte_fallback": splitter is None}
+    inner = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, **options))
+    if splitter is None:
+        inner.normalizer = normalizers.Replace(" ", SPACE_MARK)
+        inner.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()])
+    else:
+        inner.pre_tokenizer, inner.decoder = _splitter(splitter), decoders.ByteLevel()
     inner.add_special_tokens([AddedToken(pieces[token], normalized=False, special=True) for token in control])
     inner.add_tokens([AddedToken(pieces[token], normalized=False) for token in user_defined])
     return HuggingFaceTokenizer(inner)

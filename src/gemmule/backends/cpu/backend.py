@@ -1,5 +1,6 @@
 """The `Backend` that runs a model on the CPU."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.backends.cpu.decoder_ops import RecordingDecoderOps
+from gemmule.backends.cpu.expert_ops import with_whole_bands
 from gemmule.backends.cpu.inputs import StepInputs
 from gemmule.backends.cpu.kv_cache import allocate_cache
 from gemmule.backends.cpu.ops import Machine
@@ -14,10 +16,11 @@ from gemmule.backends.cpu.plan import Plan
 from gemmule.backends.cpu.pool import shared_pool
 from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import Weights, load_weights
+from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
 from gemmule.models.decoder import decode
-from gemmule.models.siglip import image_tokens
-from gemmule.spec import VISION, ModelSpec
+from gemmule.models.vision import image_tokens
+from gemmule.spec import LAYER_TABLE, VISION, ModelSpec
 from gemmule.step import Capacity, Segment
 
 
@@ -43,7 +46,8 @@ class CpuBackend:
         formats: Mapping[str, str],
     ) -> None:
         shared_pool()  # refuses a forked process before it can wait on a lock that its parent held
-        self._spec, self._tensors, self._capacity = spec, tensors, capacity
+        self._spec, self._tensors, self._capacity = spec, with_whole_bands(tensors, spec), capacity
+        self._table = StoredTable(tensors[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         self._machine, self._formats = machine, formats
         self._weights = self._load(vision=False)
         self._caches = allocate_cache(spec, capacity, machine.exact)
@@ -77,13 +81,14 @@ class CpuBackend:
     def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
         spec = self._spec.vision
         assert spec is not None
-        ops = RecordingVisionOps(spec, self._vision_weights, self._machine)
-        plan, tokens = ops.plan(image_tokens(ops, spec))
         results = []
-        for pixels in views:
-            ops.set_image(pixels)
-            plan.run_in_pieces()
-            results.append(tokens.copy())
+        for shape, alike in itertools.groupby(views, np.shape):
+            ops = RecordingVisionOps(spec, self._vision_weights, self._machine, shape)
+            plan, tokens = ops.plan(image_tokens(ops, spec))
+            for pixels in alike:
+                ops.set_image(pixels)
+                plan.run_in_pieces()
+                results.append(tokens.copy())
         return np.concatenate(results)
 
     @cached_property
@@ -95,5 +100,5 @@ class CpuBackend:
         return load_weights(tensors, self._formats, self._machine.compiler, self._machine.threads)
 
     def _ops(self, tokens: int, outputs: int) -> tuple[RecordingDecoderOps, StepInputs]:
-        inputs = StepInputs(self._spec, self._capacity, tokens, outputs)
+        inputs = StepInputs(self._spec, self._capacity, tokens, outputs, self._table)
         return RecordingDecoderOps(self._spec, self._weights, self._machine, self._caches, inputs), inputs

@@ -2,37 +2,65 @@
 
 from collections.abc import Sequence
 
-from gemmule.backends.cpu.inputs import StepInputs
+from gemmule.backends.cpu.expert_ops import RecordingExpertOps
+from gemmule.backends.cpu.inputs import PoolInputs, StepInputs
 from gemmule.backends.cpu.kernels import rope, rows
 from gemmule.backends.cpu.kernels.activations import Rounding
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.matmul import Gate
 from gemmule.backends.cpu.kv_cache import LayerCache
-from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, RecordingOps, Rows
+from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, Rows
 from gemmule.backends.cpu.plan import Argument, Call, Temporary
 from gemmule.backends.cpu.weights import Weights
 from gemmule.models.ops import DecoderOps, rope_frequencies
-from gemmule.spec import LORA_DOWN, Activation, ModelSpec, RopeSpec
+from gemmule.spec import LORA_DOWN, Activation, AttentionSpec, ModelSpec, RopeSpec
 
 
-class RecordingDecoderOps(RecordingOps, DecoderOps[Rows]):
+class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
     def __init__(
         self, spec: ModelSpec, weights: Weights, machine: Machine, caches: Sequence[LayerCache], inputs: StepInputs
     ) -> None:
         super().__init__(weights, machine, spec.norm_epsilon)
         self._spec, self._caches, self._inputs = spec, caches, inputs
-        self._rotations: dict[tuple[RopeSpec, int], Temporary] = {}
+        self._rotations: dict[tuple[RopeSpec, int, bool], Temporary] = {}
 
     def embed(self, table: str, scale: float) -> Rows:
         inputs = self._inputs
         given = Rows(inputs.embeddings, self._spec.hidden_size, inputs.token_count, len(inputs.ids))
         return self._look_up(table, inputs.ids, given, scale)
 
-    def attention(self, query: Rows, key: Rows, value: Rows, layer: int, norms: tuple[str, str] | None) -> Rows:
+    def attention(
+        self, query: Rows, key: Rows | None, value: Rows | None, layer: int, norms: tuple[str, str] | None
+    ) -> Rows:
         spec, cache = self._spec.layers[layer].attention, self._caches[layer]
-        pages = Pages(cache.heads, self._inputs.pools[cache.pool], cache.memory, cache.page_stride)
-        rotations = self._rotations_for(spec.rope, spec.head_size)
-        return self._attend(query, key, value, pages, spec.scale, norms=norms, rotations=rotations, cap=spec.soft_cap)
+        pool = (self._inputs.pools if key else self._inputs.wanted_pools)[cache.pool]
+        pages, turns = Pages(cache.heads, pool, cache.memory, cache.page_stride), self._rotations_for(spec, pool, query)
+        return self._attend(
+            query,
+            key,
+            value,
+            pages,
+            spec.scale,
+            norms=norms,
+            rotations=turns,
+            cap=spec.soft_cap,
+            value_norm=spec.value_norm,
+        )
+
+    def shared_attention(self, query: Rows, layer: int, norm: str) -> Rows:
+        return self.attention(query, None, None, layer, (norm, norm))
+
+    def stored_rows(self, table: str) -> Rows:
+        inputs = self._inputs
+        return Rows(inputs.table_rows, self._spec.weight_shapes()[table][1], inputs.token_count, len(inputs.ids))
+
+    def columns(self, x: Rows, start: int, count: int) -> Rows:
+        return self._copy(x, start, count)
+
+    def experts(self, x: Rows, scores: Rows, layer: int) -> Rows:
+        spec = self._spec.layers[layer]
+        assert spec.experts
+        return self._experts(x, scores, f"layers.{layer}.", spec.experts, spec.activation)
 
     def gated_mlp(self, x: Rows, gate: str, up: str, down: str, activation: Activation) -> Rows:
         matrices = self._weights.matrices
@@ -46,13 +74,15 @@ class RecordingDecoderOps(RecordingOps, DecoderOps[Rows]):
         self._calls.append(self._matmul(x, [gate, up], out, Gate(activation, rounding)))
         return self.linear(hidden, down)
 
-    def add_norm(self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str) -> tuple[Rows, Rows]:
+    def add_norm(
+        self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str, gain: float = 1.0
+    ) -> tuple[Rows, Rows]:
         total, out, vectors, place = residual.like(), residual.like(), self._weights.vectors, len(self._calls)
         inputs = (residual.memory, update.memory, vectors[update_norm] if update_norm else UNUSED, vectors[next_norm])
 
         def record(rounding: Rounding | None, rounded: Argument) -> None:
             kernel = Kernel.of(rows.add_norm, normalise_update=update_norm is not None, rounding=rounding)
-            sizes = (out.count, out.stride, out.width, self._epsilon)
+            sizes = (out.count, out.stride, out.width, self._epsilon, gain)
             self._calls[place : place + 1] = [Call(kernel, (*inputs, total.memory, out.memory, rounded, *sizes))]
 
         record(None, UNUSED)
@@ -69,11 +99,11 @@ class RecordingDecoderOps(RecordingOps, DecoderOps[Rows]):
         self._call(rows.soft_cap, x.memory, x.count, x.stride, cap)
         return x
 
-    def _rotations_for(self, spec: RopeSpec, size: int) -> Temporary:
-        """Computed once a step, for all layers that rotate alike."""
-        if (spec, size) not in self._rotations:
-            inputs = self._inputs
-            table = self._rotations[spec, size] = Temporary(len(inputs.ids) * size * 4)
-            arguments = (inputs.positions, rope_frequencies(spec, size), table, inputs.token_count)
+    def _rotations_for(self, spec: AttentionSpec, pool: PoolInputs, query: Rows) -> Temporary:
+        """Computed once a step, for all layers that rotate the same rows alike."""
+        size = spec.head_size
+        if (key := (spec.rope, size, spec.reads_layer is None)) not in self._rotations:
+            table = self._rotations[key] = Temporary(query.capacity * size * 4)
+            arguments = (pool.positions, rope_frequencies(spec.rope, size), table, query.count)
             self._call(rope.rotations, *arguments, self._spec.first_position, size=size)
-        return self._rotations[spec, size]
+        return self._rotations[key]

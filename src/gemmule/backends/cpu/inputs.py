@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from gemmule.backends.cpu.kernels.attention import SPAN, Task, rows_per_task
 from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.memory import allocate
-from gemmule.spec import ModelSpec
+from gemmule.backends.tables import StoredTable
+from gemmule.spec import Blocks, ModelSpec
 from gemmule.step import EMBEDDED, PAGE_TOKENS, Capacity, Segment, first_visible, pages_for
 
 SPARE_PARTIALS = 1024  # for rows whose spans are shared among threads
@@ -18,9 +19,9 @@ class PoolInputs:
     """Page tables and attention tasks for the layers of one pool."""
 
     def __init__(
-        self, window: int | None, blocks_override: bool, task_rows: int, positions: NDArray[np.int32], pages: int
+        self, window: int | None, blocks: Blocks, task_rows: int, positions: NDArray[np.int32], pages: int
     ) -> None:
-        self._window, self._blocks_override, self._task_rows = window, blocks_override, task_rows
+        self._window, self._blocks, self._task_rows = window, blocks, task_rows
         self.positions, rows = positions, len(positions)
         self.partial_capacity = rows + SPARE_PARTIALS
         self.page_tables = np.zeros(pages, np.int32)
@@ -33,21 +34,24 @@ class PoolInputs:
     def _visible(self, segment: Segment) -> list[tuple[int, int]]:
         positions = range(segment.start, segment.start + len(segment.tokens))
         visible = [(first_visible(position, self._window), position + 1) for position in positions]
-        for start, stop in segment.blocks:
+        for start, stop in () if self._blocks == "ignored" else segment.blocks:
             for row in range(max(0, start - segment.start), stop - segment.start):
-                visible[row] = (min(start, visible[row][0]) if self._blocks_override else visible[row][0], stop)
+                visible[row] = (min(start, visible[row][0]) if self._blocks == "override" else visible[row][0], stop)
         return visible
 
-    def fill(self, segments: Sequence[Segment], pool: int) -> None:
+    def fill(self, segments: Sequence[Segment], pool: int, wanted_only: bool = False) -> None:
         tasks: list[tuple[int, int, int, int, int]] = []
         table_starts: list[int] = []
         partial_starts: list[int] = []
         table_end = partials = 0
         for segment in segments:
-            row, count, visible = len(table_starts), len(segment.tokens), self._visible(segment)
+            visible = self._visible(segment)
+            if wanted_only and not (visible := [visible[position - segment.start] for position in segment.outputs]):
+                continue
+            row, count = len(table_starts), len(visible)
             self.visible[row : row + count] = visible
             first_page = visible[0][0] // PAGE_TOKENS
-            pages = segment.page_tables[pool][first_page : pages_for(segment.start + count)]
+            pages = segment.page_tables[pool][first_page : pages_for(segment.start + len(segment.tokens))]
             self.page_tables[table_end : table_end + len(pages)] = pages
             table_starts += [table_end - first_page] * count
             table_end += len(pages)
@@ -66,12 +70,14 @@ class PoolInputs:
                     partials += rows
         self.table_starts[: len(table_starts)] = table_starts
         self.partial_starts[: len(partial_starts) + 1] = [*partial_starts, partials]
-        self.tasks[: len(tasks)] = tasks
+        self.tasks[: len(tasks)] = np.reshape(tasks, (-1, Task.SIZE))
         self.task_count[0] = len(tasks)
 
 
 class StepInputs:
-    def __init__(self, spec: ModelSpec, capacity: Capacity, tokens: int, outputs: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, capacity: Capacity, tokens: int, outputs: int, table: StoredTable | None
+    ) -> None:
         self.ids = np.zeros(tokens, np.int32)
         self.positions = np.zeros(tokens, np.int32)
         self.output_rows = np.zeros(outputs, np.int32)
@@ -79,11 +85,19 @@ class StepInputs:
         stride = padded(spec.hidden_size)
         self.embeddings = allocate(tokens * stride * 4).view(np.float32).reshape(-1, stride)
         task_rows = min(rows_per_task(layer.attention.heads // layer.attention.kv_heads) for layer in spec.layers)
-        overrides = {layer.attention.window: layer.attention.blocks_override_window for layer in spec.layers}
+        blocks = {layer.attention.window: layer.attention.blocks for layer in spec.layers}
         pages = capacity.step_outputs * pages_for(capacity.context)
-        self.pools = [
-            PoolInputs(p.window, overrides[p.window], task_rows, self.positions, pages) for p in capacity.pools
-        ]
+
+        def pools(positions: NDArray[np.int32]) -> list[PoolInputs]:
+            return [
+                PoolInputs(pool.window, blocks[pool.window], task_rows, positions, pages) for pool in capacity.pools
+            ]
+
+        self.pools, self._wanted_positions = pools(self.positions), np.zeros(outputs, np.int32)
+        # Layers that share another's keys and values work on the wanted rows alone.
+        self.wanted_pools = pools(self._wanted_positions) if spec.layers[-1].attention.reads_layer is not None else []
+        self._table, width = table, padded(table.width if table else 0)
+        self.table_rows = allocate(tokens * width * 4).view(np.float32).reshape(tokens, width)
 
     def fill(self, segments: Sequence[Segment]) -> None:
         ids: list[int] = []
@@ -101,3 +115,8 @@ class StepInputs:
         self.token_count[0], self.output_count[0] = len(ids), len(outputs)
         for index, pool in enumerate(self.pools):
             pool.fill(segments, index)
+        for index, pool in enumerate(self.wanted_pools):
+            self._wanted_positions[: len(outputs)] = self.positions[outputs]
+            pool.fill(segments, index, wanted_only=True)
+        if self._table:
+            self.table_rows[: len(ids), : self._table.width] = self._table.rows(ids)

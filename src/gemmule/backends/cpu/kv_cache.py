@@ -27,15 +27,19 @@ def page_bytes(spec: ModelSpec, exact: bool) -> dict[int | None, int]:
     """The size of a page in each window's pool."""
     sizes = dict.fromkeys(spec.windows, 0)
     for layer in spec.layers:
-        sizes[layer.attention.window] += _heads(layer.attention, exact).page_bytes
+        if layer.attention.reads_layer is None:
+            sizes[layer.attention.window] += _heads(layer.attention, exact).page_bytes
     return sizes
 
 
 def allocate_cache(spec: ModelSpec, capacity: Capacity, exact: bool) -> list[LayerCache]:
     strides = page_bytes(spec, exact)
     rest = {pool.window: allocate(pool.pages * strides[pool.window]) for pool in capacity.pools}
-    layers = []
+    layers: list[LayerCache] = []
     for layer in spec.layers:
+        if layer.attention.reads_layer is not None:
+            layers.append(layers[layer.attention.reads_layer])
+            continue
         heads, window = _heads(layer.attention, exact), layer.attention.window
         layers.append(LayerCache(heads, list(rest).index(window), rest[window], strides[window]))
         rest[window] = rest[window][heads.page_bytes :]

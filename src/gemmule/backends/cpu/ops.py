@@ -1,5 +1,6 @@
 """`Ops` that record kernel calls. Tracing a network through them once yields its plan."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -146,8 +147,23 @@ class RecordingOps(Ops[Rows]):
         machine = self._machine
         return None if machine.exact else rounding_for(machine.compiler.target, self._weights.matrices[matrix].layout)
 
-    def rms_norm(self, x: Rows, weight: str) -> Rows:
-        out, vector = x.like(), self._weights.vectors[weight]
+    def number(self, weight: str) -> float:
+        return float(self._weights.vectors[weight][0])
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        return self._copy(x, 0, x.width, factor)
+
+    def _copy(
+        self, x: Rows, start: int, width: int, factor: float = 1.0, low: float = -math.inf, high: float = math.inf
+    ) -> Rows:
+        out, lanes = x.like(width), math.gcd(self._machine.compiler.target.lanes, width)
+        self._call(
+            rows.copy_columns, x.memory, out.memory, x.count, x.stride, start, width, factor, low, high, lanes=lanes
+        )
+        return out
+
+    def rms_norm(self, x: Rows, weight: str | None) -> Rows:
+        out, vector = x.like(), self._weights.vectors[weight] if weight else np.ones(x.stride, np.float32)
         self._call(rows.rms_norm, x.memory, vector, out.memory, x.count, x.stride, x.width, self._epsilon)
         return out
 
@@ -175,15 +191,18 @@ class RecordingOps(Ops[Rows]):
     def _attend(
         self,
         query: Rows,
-        key: Rows,
-        value: Rows,
+        key: Rows | None,
+        value: Rows | None,
         pages: Pages,
         scale: float,
         *,
         norms: tuple[str, str] | None = None,
-        rotations: Temporary | None = None,
+        rotations: Temporary | NDArray[np.float32] | None = None,
         cap: float | None = None,
+        axes: int = 1,
+        value_norm: bool = False,
     ) -> Rows:
+        """Without keys and values, the pages hold them already."""
         heads, inputs = pages.heads, pages.inputs
         tables = (inputs.table_starts, inputs.page_tables, pages.memory)
         norm_weights = [self._weights.vectors[name] for name in norms] if norms else [UNUSED, UNUSED]
@@ -191,11 +210,15 @@ class RecordingOps(Ops[Rows]):
         partials = Temporary(inputs.partial_capacity * heads.queries * attention.partial_floats(heads) * 4)
         self._call(
             rope.rotate_and_cache,
-            *(query.memory, key.memory, value.memory, *norm_weights, rotations or UNUSED, inputs.positions, *tables),
+            *(rows.memory if rows else UNUSED for rows in (query, key, value)),
+            *(*norm_weights, UNUSED if rotations is None else rotations, inputs.positions, *tables),
             *(prepared.memory, query.count, pages.stride, scale, self._epsilon),
             heads=heads,
             normalise=norms is not None,
             turn=rotations is not None,
+            axes=axes,
+            normalise_values=value_norm,
+            queries_only=key is None,
         )
         self._call(
             attention.attend,

@@ -1,5 +1,7 @@
 """The image encoder's ops. Its attention is the decoder's, on pages that last for one layer."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,47 +14,68 @@ from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, RecordingOps, Rows
 from gemmule.backends.cpu.plan import Temporary
 from gemmule.backends.cpu.weights import Weights
 from gemmule.models.ops import VisionOps
+from gemmule.models.vision import patch_angles, patch_places, patch_rows
 from gemmule.spec import VisionSpec
 from gemmule.step import Segment, pages_for
 
 
 class RecordingVisionOps(RecordingOps, VisionOps[Rows]):
-    def __init__(self, spec: VisionSpec, weights: Weights, machine: Machine) -> None:
+    def __init__(self, spec: VisionSpec, weights: Weights, machine: Machine, shape: tuple[int, ...]) -> None:
+        """For images of this [y, x, channel] shape."""
         super().__init__(weights, machine, spec.norm_epsilon)
-        self._spec, count = spec, spec.patches
+        self._spec, self._down, self._across = spec, shape[0] // spec.patch_side, shape[1] // spec.patch_side
+        self._places, count = patch_places(self._down, self._across), self._down * self._across
         self._count, self._order = np.array([count], np.int64), np.arange(count, dtype=np.int32)
         self._patches = np.zeros((count, padded(spec.patch_values)), np.float32)
-        self._pool = PoolInputs(None, False, rows_per_task(1), self._order, pages_for(count))
+        group = spec.heads // spec.kv_heads if spec.kv_heads else 1
+        self._pool = PoolInputs(None, "inside", rows_per_task(group), self._order, pages_for(count))
         self._pool.fill([Segment(0, range(count), [range(pages_for(count))], (), blocks=[(0, count)])], pool=0)
+        angles = patch_angles(self._places, spec)
+        self._turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=2).copy()
 
     def set_image(self, pixels: NDArray[np.float32]) -> None:
-        """`pixels` is [y, x, channel]."""
-        across, size = self._spec.patches_across, self._spec.patch_size
-        grid = pixels[: across * size, : across * size].reshape(across, size, across, size, 3)
-        self._patches[:, : self._spec.patch_values] = grid.transpose(0, 2, 4, 1, 3).reshape(across * across, -1)
+        self._patches[:, : self._spec.patch_values] = patch_rows(pixels, self._spec)
 
     def patches(self) -> Rows:
-        return Rows(self._patches, self._spec.patch_values, self._count, self._spec.patches)
+        return Rows(self._patches, self._spec.patch_values, self._count, len(self._order))
 
     def table(self, name: str) -> Rows:
-        return self._look_up(
-            name, self._order, Rows(UNUSED, self._spec.hidden_size, self._count, len(self._order)), 1.0
-        )
+        return self._table_rows(name, self._order)
 
-    def layer_norm(self, x: Rows, weight: str) -> Rows:
+    def axis_table(self, name: str, axis: int) -> Rows:
+        return self._table_rows(name, self._places[axis] + np.int32(axis * self._spec.positions))
+
+    def _table_rows(self, name: str, ids: NDArray[np.int32]) -> Rows:
+        return self._look_up(name, ids, Rows(UNUSED, self._spec.hidden_size, self._count, len(ids)), 1.0)
+
+    def layer_norm(self, x: Rows, weight: str, epsilon: float) -> Rows:
         out, vectors = x.like(), self._weights.vectors
         arguments = (x.memory, vectors[weight], vectors[f"{weight}.bias"], out.memory, x.count, x.stride, x.width)
-        self._call(patches.layer_norm, *arguments, self._epsilon)
+        self._call(patches.layer_norm, *arguments, epsilon)
+        return out
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        return self._copy(x, 0, x.width, low=low, high=high)
+
+    def standardise(self, x: Rows, centre: str, spread: str) -> Rows:
+        out, vectors = x.like(), self._weights.vectors
+        self._call(patches.standardise, x.memory, vectors[centre], vectors[spread], out.memory, x.count, x.stride)
         return out
 
     def open_attention(self, query: Rows, key: Rows, value: Rows) -> Rows:
-        count = self._spec.heads
-        heads = Heads(count, count, self._spec.hidden_size // count, half_cache=not self._machine.exact)
-        memory = Temporary(pages_for(self._spec.patches) * heads.page_bytes)
-        return self._attend(query, key, value, Pages(heads, self._pool, memory, heads.page_bytes), heads.size**-0.5)
+        return self._attend_all(query, key, value, (query.width // self._spec.heads) ** -0.5)
+
+    def rotary_attention(self, query: Rows, key: Rows, value: Rows, norms: tuple[str, str]) -> Rows:
+        return self._attend_all(query, key, value, 1.0, norms=norms, rotations=self._turns, axes=2, value_norm=True)
+
+    def _attend_all(self, query: Rows, key: Rows, value: Rows, scale: float, **options: Any) -> Rows:
+        size = query.width // self._spec.heads
+        heads = Heads(self._spec.heads, key.width // size, size, half_cache=not self._machine.exact)
+        memory = Temporary(pages_for(len(self._order)) * heads.page_bytes)
+        return self._attend(query, key, value, Pages(heads, self._pool, memory, heads.page_bytes), scale, **options)
 
     def merge_patches(self, x: Rows, side: int, average: bool) -> Rows:
-        across = self._spec.patches_across // side
-        out = Rows.new(x.width if average else x.width * side * side, np.array([across**2], np.int64), across**2)
-        self._call(patches.merge_patches, x.memory, out.memory, across, side, x.width, average=average)
+        across, count = self._across // side, len(self._order) // side**2
+        out = Rows.new(x.width if average else x.width * side * side, np.array([count], np.int64), count)
+        self._call(patches.merge_patches, x.memory, out.memory, count, across, side, x.width, average=average)
         return out

@@ -13,6 +13,7 @@ from gemmule.backends.cpu.kernels.layouts import BAND, LAYOUTS, STRIP, Layout, p
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Call, Plan
 from gemmule.codecs.tensor import Tensor
+from gemmule.spec import LAYER_TABLE
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def loaded_bytes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> d
     """The memory that each tensor takes once it is loaded. One that has two names counts under the first."""
     sizes = {}
     for name in {id(tensor): name for name, tensor in reversed(list(tensors.items()))}.values():
+        if name == LAYER_TABLE:
+            continue
         tensor = tensors[name]
         strips, layout = padded(tensor.shape[-1]) // STRIP, LAYOUTS[formats.get(name, tensor.format.name)]
         sizes[name] = strips * (
@@ -58,6 +61,8 @@ def load_weights(
     weights, matrices = Weights({}, {}), dict[int, Matrix]()
     for name, tensor in tensors.items():
         columns = tensor.shape[-1]
+        if name == LAYER_TABLE:
+            continue
         if len(tensor.shape) == 1:
             weights.vectors[name] = np.zeros(padded(columns), np.float32)
             weights.vectors[name][:columns] = tensor.values()

@@ -123,7 +123,7 @@ def _checkpoint(
             tensors[name] = replace(tensors[name], shift=1.0)
 
     style = hf_vision.STYLES.get(config.values["model_type"])
-    images = hf_vision.read_image_setup(None, config, style, spec.vision.image_size) if style and spec.vision else None
+    images = hf_vision.read_image_setup(None, config, style, spec.vision) if style and spec.vision else None
     load_text = partial(_text_setup, file, family, config, tokenizer, embedded)
     return Checkpoint(
         file.path,

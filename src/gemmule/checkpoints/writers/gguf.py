@@ -10,7 +10,9 @@ import gguf
 import numpy as np
 
 from gemmule.checkpoints import gguf_model, gguf_vision
-from gemmule.checkpoints.families import GEMMA3, LLAMA, sliding_layers, with_images
+from gemmule.checkpoints.families import GEMMA3, GEMMA4, LLAMA, sliding_layers, with_images
+from gemmule.checkpoints.gemma4 import gguf as gemma4
+from gemmule.checkpoints.gemma4.names import vision_names
 from gemmule.checkpoints.gguf_text import SAMPLING_KEYS
 from gemmule.checkpoints.quantizing import chosen_formats
 from gemmule.checkpoints.settings import Settings
@@ -24,6 +26,8 @@ from gemmule.tokenizer.huggingface import HuggingFaceTokenizer
 from gemmule.tokenizer.sentencepiece_proto import PieceType, read_pieces
 
 ALIGNMENT = 32
+# llama.cpp finds Gemma 4's thoughts and calls in the text, where a control token would not show.
+_READ_BY_PARSERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 
 
 def plan_gguf(job: Job) -> list[OutputFile]:
@@ -32,16 +36,18 @@ def plan_gguf(job: Job) -> list[OutputFile]:
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(VISION)}
     if family is LLAMA:
         tensors |= gguf_model.reordered_heads(spec, tensors, interleave=True)
-    stored = {gguf_model.stored_name(name): tensor for name, tensor in _in_final_types(job, tensors).items()}
-    divisors = None
-    if factors := spec.layers[-1].attention.rope.divisors:
-        divisors = Tensor.computed((len(factors),), lambda: np.array(factors, np.float32), Origin())
+    final = _in_final_types(job, tensors)
+    stored = {gguf_model.stored_name(name): gemma4.as_stored(name, tensor, spec) for name, tensor in final.items()}
+    divisors, last = None, spec.layers[-1].attention
+    if last.rope.divisors or family is GEMMA4:
+        factors = np.array(last.rope.divisors or [1] * (last.head_size // 2), np.float32)
+        factors[len(factors) - last.rope.still :] = gemma4.STILL
+        divisors = Tensor.computed(factors.shape, factors.copy, Origin())
 
     metadata = _model_keys(job)
     read_back = gguf_model.read_spec(Settings(job.out, _as_read(metadata)), family, stored, divisors)
-    job.require_same(
-        "GGUF", with_images(read_back, spec.vision, checkpoint.images.style) if checkpoint.images else read_back
-    )
+    read_back = with_images(read_back, spec.vision, checkpoint.images.style) if checkpoint.images else read_back
+    job.require_same("GGUF", read_back, ignore=["two_way"] * (family is GEMMA4))  # its mmproj holds that
     if unknown := tensors.keys() - spec.weight_shapes().keys():
         raise job.cannot("GGUF", f"the weight {min(unknown)}")
     stored |= {"rope_freqs.weight": divisors} if divisors else {}
@@ -56,7 +62,7 @@ def _in_final_types(job: Job, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     chosen, storable, converted = chosen_formats(tensors, job.quantize), sorted(FORMATS.keys() - {"sfp"}), {}
     for name, tensor in tensors.items():
         kind = chosen.get(name)
-        if len(tensor.shape) == 1 or name.endswith(("patches", "positions")):
+        if len(tensor.shape) == 1 or name.endswith(("patches", "positions", ".router")):
             tensor, kind = with_shift(tensor, 0.0), "f32"
         elif kind is None or tensor.shape[-1] % FORMATS[kind].block_values:
             kind = job.lossless_type(tensor, storable)
@@ -83,7 +89,9 @@ def _model_keys(job: Job) -> dict[str, Any]:
         "rope.scaling.type": "linear" if rope.linear_factor != 1 else "none",
         "rope.scaling.factor": rope.linear_factor,
     }
-    if family.global_every > 1:
+    if family is GEMMA4:
+        keys |= gemma4.written_keys(spec)
+    elif family.global_every > 1:
         keys |= {
             "attention.sliding_window": max(window or 0 for window in windows),
             "final_logit_softcapping": spec.logit_cap or 0.0,
@@ -100,6 +108,8 @@ def _model_keys(job: Job) -> dict[str, Any]:
         "general.name": job.out.stem,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
+    if spec.layer_table_rows:
+        general["tokenizer.ggml.padding_token_id"] = spec.pad_token
     if job.quantize:
         general["general.file_type"] = int(
             gguf.LlamaFileType["ALL_F32" if job.quantize == "f32" else f"MOSTLY_{job.quantize.upper()}"]
@@ -114,11 +124,12 @@ def _as_read(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def _text_keys(job: Job) -> dict[str, Any]:
     text, tokenizer, rows = job.text, job.text.tokenizer, job.checkpoint.spec.vocabulary_size
     keys: dict[str, Any]
-    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.is_byte_level:
-        if (splitter := tokenizer.word_splitter()) is None:
+    if isinstance(tokenizer, HuggingFaceTokenizer) and (tokenizer.is_byte_level or job.checkpoint.family is GEMMA4):
+        if (splitter := tokenizer.word_splitter() if tokenizer.is_byte_level else "gemma4") is None:
             raise job.cannot("GGUF", "the tokenizer's way of splitting words")
         pieces, merges = tokenizer.pieces(), json.loads(tokenizer.state()[1])["model"]["merges"]
-        keys = {"model": "gpt2", "pre": splitter, "merges": [m if isinstance(m, str) else " ".join(m) for m in merges]}
+        keys = {"model": "gpt2" if tokenizer.is_byte_level else splitter, "pre": splitter}
+        keys["merges"] = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
     else:
         model = complete_sentencepiece(job, "GGUF")
         pieces = read_pieces(model)
@@ -128,8 +139,10 @@ def _text_keys(job: Job) -> dict[str, Any]:
     tokens, types = [f"[PAD{token}]" for token in range(rows)], [int(PieceType.UNUSED)] * rows
     for token, piece in enumerate(pieces[:rows]):
         is_control = piece.type != PieceType.UNKNOWN and piece.text in tokenizer.control_tokens
+        is_control = is_control and piece.text not in _READ_BY_PARSERS
         types[token] = int(PieceType.CONTROL if is_control else piece.type)
-        tokens[token] = piece.text.replace("▁", " ") if types[token] == PieceType.USER_DEFINED else piece.text
+        is_literal = types[token] == PieceType.USER_DEFINED and "merges" not in keys
+        tokens[token] = piece.text.replace("▁", " ") if is_literal else piece.text
     keys |= {
         "tokens": tokens,
         "token_type": types,
@@ -139,6 +152,7 @@ def _text_keys(job: Job) -> dict[str, Any]:
     }
     ends = sorted(token for token in text.end_tokens if token < rows)
     keys |= {"eos_token_ids": ends or None, "eot_token_id": next((token for token in ends if token != text.eos), None)}
+    keys["suppress_tokens"] = [int(token) for token in text.sampling.get("logit_bias", ())] or None
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
         "tokenizer.chat_template": text.template
     }
@@ -158,16 +172,20 @@ def _mmproj(job: Job) -> list[bytes | Written]:
         vision.activation != "gelu_tanh"
         or not np.isclose(images.rescale, 1 / 255)
         or (images.style == "idefics3") != images.tiles
+        or (images.style == "gemma4" and (vision.rope_base, *images.mean, *images.std) != (100, 0, 0, 0, 1, 1, 1))
     ):
         raise job.cannot("GGUF", "the image encoder's activation or preprocessing")
     tensors = {name: tensor for name, tensor in job.checkpoint.tensors.items() if name.startswith(VISION)}
     stored = {}
-    if vision.projector == "pool":  # llama.cpp wants it transposed, and so in no block format
+    if images.style == "gemma3":  # llama.cpp wants it transposed, and so in no block format
         projector = tensors.pop(VISION + "projector")
         stored[gguf_vision.stored_name(VISION + "projector", images.style)] = job.recoder.to(
             projector, "f32"
         ).transposed()
     for name, tensor in _in_final_types(job, tensors).items():
+        if images.style == "gemma4":
+            stored[vision_names(name, vision)[1]] = gemma4.as_stored(name, tensor, job.checkpoint.spec)
+            continue
         kernel = (vision.hidden_size, 3, vision.patch_size, vision.patch_size)
         stored[gguf_vision.stored_name(name, images.style)] = (
             tensor.reshaped(*kernel) if name.endswith("patches") else tensor
@@ -187,7 +205,10 @@ def _mmproj(job: Job) -> list[bytes | Written]:
         **({"preproc_image_size": images.longest_edge} if images.longest_edge else {}),
     }
     general = {"general.type": "mmproj", "clip.has_vision_encoder": True, "clip.use_gelu": True}
-    general["clip.projector_type"] = "mlp" if images.style == "paligemma" else images.style
+    if images.style == "gemma4":
+        general |= gemma4.written_vision_keys(vision, images, two_way=bool(job.checkpoint.spec.two_way))
+    else:
+        general["clip.projector_type"] = "mlp" if images.style == "paligemma" else images.style
     return _parts("clip", general | {f"clip.vision.{key}": value for key, value in keys.items()}, stored)
 
 

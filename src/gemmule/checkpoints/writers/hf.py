@@ -2,34 +2,45 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gemmule.checkpoints import hf_config, hf_names, hf_text, hf_vision
-from gemmule.checkpoints.families import GEMMA2, GEMMA3, LLAMA
+from gemmule.checkpoints.families import GEMMA2, GEMMA3, GEMMA4, LLAMA
+from gemmule.checkpoints.gemma4 import hf as gemma4
+from gemmule.checkpoints.hf_config import ACTIVATION_NAMES
 from gemmule.checkpoints.hf_folder import SINGLE_FILE
 from gemmule.checkpoints.settings import Settings
 from gemmule.checkpoints.writers.output import Job, OutputFile, Written
 from gemmule.checkpoints.writers.vocabulary import find_sentencepiece
 from gemmule.codecs.recoding import with_shift
-from gemmule.spec import VISION, Activation, RopeSpec
+from gemmule.codecs.tensor import Tensor
+from gemmule.spec import VISION, RopeSpec
 from gemmule.tokenizer.huggingface import HuggingFaceTokenizer
 from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
-_ACTIVATIONS: dict[Activation, str] = {"gelu_tanh": "gelu_pytorch_tanh", "gelu": "gelu", "silu": "silu"}
-_CLASSES = {"paligemma": "PaliGemma", "gemma3": "Gemma3", "idefics3": "Idefics3"}
-_GEMMA3_IMAGE_TOKENS = {
-    "boi_token": "<start_of_image>",
-    "eoi_token": "<end_of_image>",
-    "image_token": "<image_soft_token>",
+_CLASSES = {"paligemma": "PaliGemma", "gemma3": "Gemma3", "idefics3": "Idefics3", "gemma4": "Gemma4"}
+_IMAGE_TOKENS = {
+    "gemma3": {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"},
+    "gemma4": {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"},
 }
+_GEMMA4_AUDIO_TOKENS = {
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "audio_token": "<|audio|>",
+}  # its processor asks
 # The spellings of the published checkpoints, which every version of transformers reads.
 _PREFIXES = {
     "idefics3": {
         "model.": "model.text_model.",
         "vision_tower.": "model.vision_model.",
         "connector.": "model.connector.",
+    },
+    "gemma4": {
+        "model.": "model.language_model.",
+        **{prefix: f"model.{prefix}" for prefix in ("vision_tower.", "embed_vision.", "vision_embedder.")},
     },
     "gemma3": {
         "model.": "language_model.model.",
@@ -60,16 +71,23 @@ def _weights(job: Job) -> list[bytes | Written]:
     if unknown := checkpoint.tensors.keys() - spec.weight_shapes().keys():
         raise job.cannot("A Hugging Face config", f"the weight {min(unknown)}")
     style = checkpoint.images and checkpoint.images.style
-    prefixes = _PREFIXES["idefics3" if style == "idefics3" else "gemma3"] if style else {}
-    written = []
+    prefixes = _PREFIXES.get(style, _PREFIXES["gemma3"]) if style else {}
+    stored: dict[str, Tensor] = {}
     for name, tensor in checkpoint.tensors.items():
         theirs = hf_names.stored_name(name, spec, checkpoint.family)
         tensor = with_shift(tensor, hf_names.shift_of(theirs, checkpoint.family))
-        tensor = job.recoder.to(tensor, job.quantize or job.lossless_type(tensor, list(_DTYPES)))
+        # The experts' gate and up matrices become one tensor, and so get one type.
+        twins = [re.sub("expert_(gate|up)$", half, name) for half in ("expert_gate", "expert_up")]
+        parts = [tensor if twin == name else checkpoint.tensors[twin] for twin in twins]
+        kinds = {job.lossless_type(part, list(_DTYPES)) for part in parts}
+        tensor = job.recoder.to(tensor, job.quantize or (kinds.pop() if len(kinds) == 1 else "f32"))
         if theirs == hf_names.TRANSPOSED:
             tensor = tensor.transposed()
-        elif name == VISION + "patches" and spec.vision:
+        elif name == VISION + "patches" and spec.vision and style != "gemma4":
             tensor = tensor.reshaped(spec.vision.hidden_size, 3, spec.vision.patch_size, spec.vision.patch_size)
+        stored[theirs] = tensor
+    written = []
+    for theirs, tensor in (gemma4.as_stored(stored, spec) if checkpoint.family is GEMMA4 else stored).items():
         head, dot, rest = theirs.partition(".")
         written.append(Written(prefixes.get(head + dot, head + dot) + rest, tensor, [tensor.origin]))
 
@@ -96,6 +114,8 @@ def _config(job: Job) -> dict[str, Any]:
         [each.attention.window for each in spec.layers],
     )
     shared = {"tie_word_embeddings": spec.tied_head, "bos_token_id": job.text.bos, "eos_token_id": job.text.eos}
+    if family is GEMMA4:
+        return gemma4.written_config(spec, shared, _image_token_ids(job) if checkpoint.images else {})
     text = shared | {
         "architectures": [f"{family.name.capitalize()}ForCausalLM"],
         "model_type": "gemma3_text" if family is GEMMA3 else family.name,
@@ -109,7 +129,7 @@ def _config(job: Job) -> dict[str, Any]:
         "max_position_embeddings": spec.context,
         "rms_norm_eps": float(f"{spec.norm_epsilon:.7g}"),
         "attention_bias": attention.bias,
-        "hidden_activation" if family in (GEMMA2, GEMMA3) else "hidden_act": _ACTIVATIONS[layer.activation],
+        "hidden_activation" if family in (GEMMA2, GEMMA3) else "hidden_act": ACTIVATION_NAMES[layer.activation],
         **_rope(spec.ropes.get(False, attention.rope)),
     }
     text |= {"mlp_bias": layer.mlp_bias} if family is LLAMA else {}
@@ -134,7 +154,7 @@ def _config(job: Job) -> dict[str, Any]:
         "image_size": vision.image_size,
         "patch_size": vision.patch_size,
         "layer_norm_eps": float(f"{vision.norm_epsilon:.7g}"),
-        "hidden_act": _ACTIVATIONS[vision.activation],
+        "hidden_act": ACTIVATION_NAMES[vision.activation],
         "vision_use_head": False,
     }
     own: dict[str, dict[str, Any]] = {
@@ -167,7 +187,7 @@ def _image_token_ids(job: Job) -> dict[str, int]:
     """A slot that the tokenizer lacks takes the id after its last, where transformers will add it."""
     images, tokenizer = job.checkpoint.images, job.text.tokenizer
     assert images
-    pieces = _GEMMA3_IMAGE_TOKENS if images.style == "gemma3" else {"image_token": "<image>"}
+    pieces = _IMAGE_TOKENS.get(images.style, {"image_token": "<image>"})
     stated = {"image_token": images.slot_token, "boi_token": images.begin_token, "eoi_token": images.end_token}
     return {name: tokenizer.token_id(piece) or stated[name] or tokenizer.size for name, piece in pieces.items()}
 
@@ -183,6 +203,8 @@ def _text_files(job: Job) -> dict[str, Any]:
     files: dict[str, Any] = {
         "generation_config.json": {"bos_token_id": text.bos, "eos_token_id": sorted(text.end_tokens), **sampling}
     }
+    if banned := text.sampling.get("logit_bias"):
+        files["generation_config.json"]["suppress_tokens"] = list(map(int, banned))
     if text.template:
         files["chat_template.jinja"] = text.template.encode()
     if not tokenizer.size:
@@ -198,8 +220,8 @@ def _text_files(job: Job) -> dict[str, Any]:
     settings["tokenizer_class"] = (
         "PreTrainedTokenizerFast" if byte_level else "GemmaTokenizer" if family.is_gemma else "LlamaTokenizer"
     )
-    if job.checkpoint.images and job.checkpoint.images.style == "gemma3":
-        settings["extra_special_tokens"] = _GEMMA3_IMAGE_TOKENS
+    if job.checkpoint.images and (image_tokens := _IMAGE_TOKENS.get(job.checkpoint.images.style)):
+        settings["extra_special_tokens"] = image_tokens | (_GEMMA4_AUDIO_TOKENS if family is GEMMA4 else {})
     if isinstance(tokenizer, SentencePieceTokenizer):
         whole = {**tokenizer.added_tokens, **tokenizer.control_tokens}
         settings["added_tokens_decoder"] = {
@@ -217,7 +239,7 @@ def _image_files(job: Job) -> dict[str, Any]:
     images, vision = job.checkpoint.images, job.checkpoint.spec.vision
     if not (images and vision):
         return {}
-    name, side = _CLASSES[images.style], vision.image_size
+    name, side = _CLASSES[images.style] + "Unified" * (vision.design == "direct"), vision.image_size
     processor = {
         "processor_class": f"{name}Processor",
         "image_seq_len" if images.style == "idefics3" else "image_seq_length": vision.tokens,
@@ -237,6 +259,12 @@ def _image_files(job: Job) -> dict[str, Any]:
             "pan_and_scan_max_num_crops": images.max_crops,
             "pan_and_scan_min_ratio_to_activate": images.min_crop_ratio,
         }
+    elif images.style == "gemma4":
+        del settings["size"]
+        settings |= {"patch_size": vision.patch_size, "pooling_kernel_size": vision.merge, "do_normalize": True}
+        settings["max_soft_tokens"] = images.token_budget
+        processor["feature_extractor"] = {"feature_extractor_type": f"{name}AudioFeatureExtractor"}
+        processor["video_processor"] = {"video_processor_type": f"{name}VideoProcessor"}
     elif images.style == "idefics3":
         settings |= {"size": {"longest_edge": images.longest_edge or side}, "max_image_size": {"longest_edge": side}}
         settings |= {"do_resize": bool(images.longest_edge), "do_image_splitting": images.tiles}

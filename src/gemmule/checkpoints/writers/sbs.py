@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmule.checkpoints import hf_vision
-from gemmule.checkpoints.families import IMAGE_DEFAULTS
+from gemmule.checkpoints.families import GEMMA4, IMAGE_DEFAULTS
 from gemmule.checkpoints.sbs import config, container, records
 from gemmule.checkpoints.sbs.layout import PREFIXES, SCALED, TYPE_NUMBERS, Blob, blobs_of
 from gemmule.checkpoints.writers.output import Job, OutputFile, Written
@@ -44,6 +44,8 @@ def _refuse_what_has_no_place(job: Job) -> None:
     checkpoint, images = job.checkpoint, job.checkpoint.images
     if not checkpoint.family.is_gemma:
         raise job.cannot(".sbs", "the Llama architecture")
+    if checkpoint.family is GEMMA4:
+        raise job.cannot(".sbs", "the Gemma 4 architecture")
     if "head" in checkpoint.tensors:
         raise job.cannot(".sbs", "the output head, which differs from the embedding table,")
     if any(name.startswith("layers.") and name.endswith(".bias") for name in checkpoint.tensors):

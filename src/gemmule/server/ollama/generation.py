@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -30,7 +31,9 @@ from gemmule.server.wire import (
 )
 
 router = APIRouter(route_class=Route)
-Shape = Callable[[str, list[dict[str, Any]]], dict[str, Any]]  # where a line keeps its text and its calls
+Shape = Callable[
+    [str, str, list[dict[str, Any]]], dict[str, Any]
+]  # where a line keeps its text, thoughts and its calls
 
 _DURATION = re.compile(r"[-+]?(?:(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|us|µs|ms|s|m|h))+|\d+)")
 
@@ -38,11 +41,13 @@ _DURATION = re.compile(r"[-+]?(?:(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|us|µs|ms|s|m|h
 class Options(Sampled):
     num_predict: Whole | None = None
     repeat_penalty: Factor | None = None
+    image_tokens: Whole | None = None
 
     def sampling(self) -> dict[str, Any]:
         unlimited = self.num_predict is not None and self.num_predict < 0
         return super().sampling() | {
             "max_tokens": 2**62 if unlimited else self.num_predict,
+            "image_tokens": self.image_tokens,
             "repetition_penalty": self.repeat_penalty,
             "seed": None if self.seed == -1 else self.seed,
         }
@@ -73,8 +78,10 @@ class Request(Body):
     top_logprobs: Alternatives = 0
 
     def job(self, prompt: Chat | Raw) -> Job:
-        if self.think:
-            raise Refusal(400, f"{self.model or 'The model'} does not support thinking. Leave think out.")
+        if isinstance(prompt, Chat):
+            prompt = replace(prompt, thinking=None if self.think is None else bool(self.think), must_think=True)
+        elif self.think:
+            raise Refusal(400, "A raw prompt, or one with a context, does not support thinking. Leave think out.")
         scores = self.top_logprobs if self.logprobs or self.top_logprobs else None
         return Job(self.model, [prompt], self.options.sampling() | {"json_schema": self.format, "logprobs": scores})
 
@@ -86,13 +93,16 @@ def _lower(role: Any) -> Any:
 class Message(Body):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
+    thinking: str = ""
     images: Items[Image] = Field(default_factory=list)
     tool_calls: Items[dict[str, Any]] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
     def plain(self) -> dict[str, Any]:
-        return message(self.role, self.content, self.images, **self.fields("tool_calls", "tool_name", "tool_call_id"))
+        return message(
+            self.role, self.content, self.images, **self.fields("tool_calls", "tool_name", "tool_call_id", "thinking")
+        )
 
 
 class ChatRequest(Request):
@@ -110,12 +120,13 @@ class GenerateRequest(Request):
     template: str | None = None
 
 
-def _as_message(text: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+def _as_message(text: str, thinking: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
     written = [
         {"id": call["id"], "function": {"index": index, "name": function["name"], "arguments": _arguments(function)}}
         for index, (call, function) in enumerate((call, call["function"]) for call in calls)
     ]
-    return {"message": {"role": "assistant", "content": text, **({"tool_calls": written} if calls else {})}}
+    more = {name: value for name, value in (("thinking", thinking), ("tool_calls", written)) if value}
+    return {"message": {"role": "assistant", "content": text, **more}}
 
 
 def _arguments(function: dict[str, Any]) -> Any:
@@ -127,8 +138,8 @@ def _arguments(function: dict[str, Any]) -> Any:
     return json.loads(function["arguments"], parse_float=number, parse_int=number)
 
 
-def _as_response(text: str, _: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"response": text}
+def _as_response(text: str, thinking: str, _: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"response": text, **({"thinking": thinking} if thinking else {})}
 
 
 @router.post("/api/chat")
@@ -178,14 +189,16 @@ async def _load_or_unload(body: Request, shape: Shape, service: Service, exchang
     served = service.shelf.find(body.model)
     await (service.shelf.unload_when_idle(served) if body.unloads else service.use(body.model, exchange))
     head = {"model": body.model or served.name, "created_at": timestamp(time.time())}
-    return Json(head | shape("", []) | {"done": True, "done_reason": "unload" if body.unloads else "load"})
+    return Json(head | shape("", "", []) | {"done": True, "done_reason": "unload" if body.unloads else "load"})
 
 
 async def _answer(body: Request, run: Run, shape: Shape, exchange: Exchange, with_context: bool) -> Response:
-    def line(text: str, calls: list[dict[str, Any]], logprobs: list[gemmule.TokenLogprob] | None) -> dict[str, Any]:
+    def line(said: gemmule.Piece | gemmule.Completion, calls: list[dict[str, Any]]) -> dict[str, Any]:
         head = {"model": body.model or run.served.name, "created_at": timestamp(time.time())}
-        scored = described_logprobs(run.model, logprobs or ())
-        return head | shape(text, calls) | ({"logprobs": scored} if scored else {}) | {"done": False}
+        scored = described_logprobs(run.model, said.logprobs or ())
+        return (
+            head | shape(said.text, said.thinking, calls) | ({"logprobs": scored} if scored else {}) | {"done": False}
+        )
 
     def ending(completion: gemmule.Completion) -> dict[str, Any]:
         seconds = {"total": time.perf_counter() - exchange.started, "load": run.load_seconds}
@@ -203,12 +216,12 @@ async def _answer(body: Request, run: Run, shape: Shape, exchange: Exchange, wit
     async def lines() -> AsyncIterator[str]:
         async for _, piece in run.pieces():
             calls = piece.completion.tool_calls if piece.completion else []
-            if "logprobs" in (content := line(piece.text, calls, piece.logprobs)) or piece.text or calls:
+            if "logprobs" in (content := line(piece, calls)) or piece.text or piece.thinking or calls:
                 yield as_json(content) + "\n"
             if piece.completion:
-                yield as_json(line("", [], None) | ending(piece.completion)) + "\n"
+                yield as_json(line(gemmule.Piece(), []) | ending(piece.completion)) + "\n"
 
     if body.stream:
         return streamed(lines(), "application/x-ndjson", lambda refusal: as_json(refusal.ollama_body()) + "\n")
     (completion,) = await run.results()
-    return Json(line(completion.text, completion.tool_calls, completion.logprobs) | ending(completion))
+    return Json(line(completion, completion.tool_calls) | ending(completion))

@@ -10,7 +10,7 @@ import gemmule
 from gemmule.server.errors import Json
 from gemmule.server.jobs import Chat, Job, Run
 from gemmule.server.logprobs import described_logprobs
-from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, usage
+from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, thinks, usage
 from gemmule.server.openai.messages import Content, plain_parts
 from gemmule.server.wire import Alternatives, Body, Items, Route, TheExchange, TheService
 
@@ -22,6 +22,8 @@ class Message(Body):
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: Items[dict[str, Any]] | None = None
     function_call: dict[str, Any] | None = None
     tool_call_id: str | None = None
@@ -36,6 +38,10 @@ class Message(Body):
         return vars(self) | {"content": plain_parts(self.content)}
 
 
+class TemplateOptions(Body):
+    enable_thinking: bool | None = None
+
+
 class ChatRequest(ChoiceOptions):
     messages: Annotated[Items[Message], Field(min_length=1)]
     tools: Items[dict[str, Any]] | None = None
@@ -45,6 +51,8 @@ class ChatRequest(ChoiceOptions):
     function_call: Any = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    reasoning_effort: str | None = None
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     @property
     def wants_function_call(self) -> bool:
@@ -52,9 +60,11 @@ class ChatRequest(ChoiceOptions):
 
     def chat(self) -> Chat:
         messages = [message.plain() for message in self.messages]
+        if (thinking := self.chat_template_kwargs.enable_thinking) is None:
+            thinking = thinks(self.reasoning_effort)
         if self.wants_function_call:
-            return Chat(messages, self.functions, self.function_call, parallel_tool_calls=False)
-        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls)
+            return Chat(messages, self.functions, self.function_call, False, thinking)
+        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking)
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None}
@@ -68,7 +78,9 @@ async def chat_completions(body: ChatRequest, service: TheService, exchange: The
     choices = [
         {
             "index": index,
-            "message": {"role": "assistant", "content": _content(each), "refusal": None, **_calls(body, each)},
+            "message": {"role": "assistant", "content": _content(each), "refusal": None}
+            | _thought(each.thinking)
+            | _calls(body, each),
             "logprobs": _logprobs(run, each.logprobs),
             "finish_reason": _reason(body, each),
         }
@@ -85,8 +97,8 @@ async def _deltas(body: ChatRequest, run: Run) -> AsyncIterator[dict[str, Any]]:
         yield choice(index, {"role": "assistant", "content": ""})
     async for index, piece in run.pieces():
         logprobs = _logprobs(run, piece.logprobs)
-        if piece.text or (logprobs and logprobs["content"]):
-            yield choice(index, {"content": piece.text}, logprobs)
+        if piece.text or piece.thinking or (logprobs and logprobs["content"]):
+            yield choice(index, {"content": piece.text, **_thought(piece.thinking)}, logprobs)
         if piece.completion:
             if calls := _calls(body, piece.completion):
                 yield choice(index, calls)
@@ -95,6 +107,11 @@ async def _deltas(body: ChatRequest, run: Run) -> AsyncIterator[dict[str, Any]]:
 
 def _content(completion: gemmule.Completion) -> str | None:
     return None if completion.tool_calls and not completion.text.strip() else completion.text
+
+
+def _thought(text: str) -> dict[str, str]:
+    """Clients know one name or the other."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
 def _calls(body: ChatRequest, completion: gemmule.Completion) -> dict[str, Any]:

@@ -38,11 +38,14 @@ class Options(Sampled):
     repeat_penalty: Factor | None = None
     ignore_eos: bool | None = None
     speculate: bool | None = None
+    image_tokens: Count | None = None
 
     def sampling(self) -> dict[str, Any]:
         penalty = self.repetition_penalty or self.repeat_penalty
         return (
-            super().sampling() | self.fields("logit_bias", "ignore_eos", "speculate") | {"repetition_penalty": penalty}
+            super().sampling()
+            | self.fields("logit_bias", "ignore_eos", "speculate", "image_tokens")
+            | {"repetition_penalty": penalty}
         )
 
 
@@ -62,6 +65,10 @@ class ChoiceOptions(Options):
             "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "json_schema": self.response_format and self.response_format.wanted("response_format"),
         }
+
+
+def thinks(effort: str | None) -> bool | None:
+    return None if effort is None else effort not in ("none", "minimal")
 
 
 def new_id(prefix: str) -> str:

@@ -26,7 +26,9 @@ class Part(Body):
     def _is_whole(self) -> Self:
         fields = dict.fromkeys(("text", "input_text", "output_text"), "text") | {"refusal": "refusal"}
         if not (needed := (fields | {"image_url": "image_url", "input_image": "image_url"}).get(self.type)):
-            raise ValueError(f"has the type {self.type!r:.60}, but gemmule takes text and images only")
+            raise ValueError(
+                f"has the type {self.type!r:.60}, but gemmule takes text and images only, no audio or video"
+            )
         if getattr(self, needed) is None:
             raise ValueError(f"needs the field {needed}")
         return self

@@ -12,7 +12,7 @@ import gemmule
 from gemmule.server.errors import Json, Refusal, as_json
 from gemmule.server.jobs import Chat, Job, Run, message
 from gemmule.server.logprobs import described_logprobs
-from gemmule.server.openai.common import Format, Options, event_stream, new_id
+from gemmule.server.openai.common import Format, Options, event_stream, new_id, thinks
 from gemmule.server.openai.messages import Content, plain_parts
 from gemmule.server.wire import Alternatives, Body, Count, Items, Route, TheExchange, TheService
 
@@ -34,8 +34,12 @@ class InputItem(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_thoughts(cls, given: Any) -> Any:
-        return {"type": "reasoning"} if isinstance(given, dict) and given.get("type") == "reasoning" else given
+    def _thought_as_text(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("type") != "reasoning":
+            return given
+        parts = content if isinstance(content := given.get("content"), list) else []
+        texts = (part.get("text") for part in parts if isinstance(part, dict))
+        return {"type": "reasoning", "content": "".join(text for text in texts if isinstance(text, str))}
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -53,11 +57,16 @@ class TextOptions(Body):
     format: Format | None = None
 
 
+class Reasoning(Body):
+    effort: str | None = None
+
+
 class ResponseRequest(Options):
     input: Annotated[Items[InputItem], BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem])]
     instructions: str | None = None
     max_output_tokens: Count | None = None
     text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
     tools: Items[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool | None = None
@@ -75,8 +84,11 @@ class ResponseRequest(Options):
 
     def chat(self) -> Chat:
         messages = [message("system", self.instructions)] if self.instructions else []
+        thought = ""
         for item in self.input:
-            if item.type == "message":
+            if item.type == "reasoning":
+                thought = "".join(part.text or "" for part in item.content or ())
+            elif item.type == "message":
                 messages.append({"role": item.role, "content": plain_parts(item.content)})
             elif item.type == "function_call_output":
                 messages.append({"role": "tool", "content": plain_parts(item.output), "tool_call_id": item.call_id})
@@ -85,9 +97,11 @@ class ResponseRequest(Options):
                     messages.append(message("assistant", ""))
                 call = {"id": item.call_id, "function": item.fields("name", "arguments")}
                 messages[-1].setdefault("tool_calls", []).append(call)
+                messages[-1].setdefault("thinking", thought)
+                thought = ""
         if not messages:
             raise Refusal(400, "input should have at least one message.", param="input")
-        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls)
+        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinks(self.reasoning.effort))
 
     def sampling(self) -> dict[str, Any]:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
@@ -117,7 +131,9 @@ class _Answer:
             "store": False,
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
-        self._part: dict[str, Any] = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        self._part: dict[str, Any] = {}  # of the item that is open
+        self._logprobs: list[Any] = []
+        self._thought_tokens = 0
 
     async def events(self) -> AsyncIterator[Event]:
         """Each must be written out before the next is taken, since they share what goes on changing."""
@@ -129,22 +145,39 @@ class _Answer:
 
     def _text(self, piece: gemmule.Piece) -> Iterator[Event]:
         logprobs = described_logprobs(self._run.model, piece.logprobs or ())
-        self._part["logprobs"] += logprobs
-        if not self._output and (piece.text or (piece.completion and not piece.completion.tool_calls)):
-            yield self._add({"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []})
-            self._output[0]["content"].append(self._part)
-            yield "content_part.added", self._place(content_index=0, part=self._part | {"logprobs": []})
+        self._logprobs += logprobs
+        if piece.thinking:
+            yield from self._open({"id": new_id("rs_"), "type": "reasoning", "summary": []}, {"type": "reasoning_text"})
+            self._part["text"] += piece.thinking
+            self._thought_tokens += len(piece.tokens)
+            yield "reasoning_text.delta", self._place(content_index=0, delta=piece.thinking)
+        if piece.text or (piece.completion and not piece.completion.tool_calls and not self._output):
+            part = {"type": "output_text", "annotations": [], "logprobs": []}
+            yield from self._open({"id": new_id("msg_"), "type": "message", "role": "assistant"}, part)
         if piece.text:
             self._part["text"] += piece.text
             yield "output_text.delta", self._place(content_index=0, delta=piece.text, logprobs=logprobs)
 
-    def _end(self, completion: gemmule.Completion) -> Iterator[Event]:
-        cut, part = completion.finish_reason == "length", self._part
-        status = "incomplete" if cut else "completed"
-        if self._output:
-            yield "output_text.done", self._place(content_index=0, text=part["text"], logprobs=part["logprobs"])
+    def _open(self, item: dict[str, Any], part: dict[str, Any]) -> Iterator[Event]:
+        """An item of text, unless the one that is open is of that kind."""
+        if self._part.get("type") != part["type"]:
+            yield from self._close_text("completed")
+            yield self._add(item | {"content": []})
+            self._part = part | {"text": ""}
+            self._output[-1]["content"].append(self._part)
+            yield "content_part.added", self._place(content_index=0, part=self._part)
+
+    def _close_text(self, status: str) -> Iterator[Event]:
+        if part := self._part:
+            scored = {"logprobs": self._logprobs} if "logprobs" in part else {}
+            part |= scored
+            yield f"{part['type']}.done", self._place(content_index=0, text=part["text"], **scored)
             yield "content_part.done", self._place(content_index=0, part=part)
             yield self._close(status=status)
+
+    def _end(self, completion: gemmule.Completion) -> Iterator[Event]:
+        cut = completion.finish_reason == "length"
+        yield from self._close_text(status := "incomplete" if cut else "completed")
         for call in completion.tool_calls:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             yield self._add(
@@ -157,7 +190,7 @@ class _Answer:
             "input_tokens": completion.prompt_tokens,
             "input_tokens_details": {"cached_tokens": completion.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": len(completion.tokens),
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._thought_tokens},
             "total_tokens": completion.prompt_tokens + len(completion.tokens),
         }
         self.response.update(

@@ -31,6 +31,7 @@ function complain(text) {
 
 function showModel() {
   byId("attach").hidden = !takesImages();
+  byId("think-option").hidden = !model()?.capabilities.includes("thinking");
   byId("welcome").hidden = messages.childElementCount > 0;
   byId("welcome-title").textContent = model()?.id ?? "";
   byId("welcome-text").textContent = !model() ? ""
@@ -60,6 +61,7 @@ function keepingPlace(change) {
 class AnswerView {
   text = "";
   #body = element("div", { className: "answer" });
+  #thought = element("p", { className: "plain" });
   #figures = element("span");
   #foot = element("div", { className: "figures" }, this.#figures);
   #isPlain = isPaliGemma();
@@ -70,6 +72,13 @@ class AnswerView {
     this.text += text;
     this.#figures.textContent = figures;
     this.#frame ||= requestAnimationFrame(() => this.#draw());
+  }
+
+  think(text) {
+    if (!this.#thought.isConnected) {
+      this.#body.before(element("details", { className: "thought" }, element("summary", {}, "Thinking"), this.#thought));
+    }
+    keepingPlace(() => this.#thought.append(text));
   }
 
   show(text, figures, picture) {
@@ -121,11 +130,13 @@ async function chat(turns, view, signal) {
     messages: [...(system ? [{ role: "system", content: system }] : []), ...turns.map(asMessage)],
     temperature: numberIn("temperature"),
     max_tokens: numberIn("max-tokens"),
+    reasoning_effort: byId("think").checked ? "medium" : null,
   };
   let [tokens, first, last, reason] = [0, 0, 0, null];
   for await (const { choices: [choice], usage } of streamChat(request, signal)) {
-    const text = choice?.delta.content ?? "";
-    if (text) [tokens, first, last] = [tokens + 1, first || performance.now(), performance.now()];
+    const [text, thought] = [choice?.delta.content ?? "", choice?.delta.reasoning_content];
+    if (thought) view.think(thought);
+    if (text || thought) [tokens, first, last] = [tokens + 1, first || performance.now(), performance.now()];
     tokens = usage?.completion_tokens ?? tokens; // until then, a chunk counts as one
     reason = choice?.finish_reason ?? reason;
     const rate = last > first ? ` · ${(((tokens - 1) * 1000) / (last - first)).toFixed(1)} tokens/s` : "";

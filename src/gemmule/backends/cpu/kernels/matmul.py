@@ -5,15 +5,16 @@ the two halves of a matrix, or from the two matrices of a gated MLP. Every outpu
 right, so it does not depend on the other tokens or on the threads.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 
 from gemmule.backends.cpu.kernels import maths
 from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, Place, Record, Rounding
 from gemmule.backends.cpu.kernels.float_tile import accumulate
 from gemmule.backends.cpu.kernels.integer_tile import IntegerStrips
-from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Worker
+from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, IntegerLayout, Layout, Panel
 from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, loop, minimum
 from gemmule.backends.cpu.targets import Target
@@ -30,6 +31,21 @@ class Gate:
 
     activation: Activation
     rounding: Rounding | None
+
+
+class Group(IntEnum):
+    """The int32 fields of a batch of rows that go to one expert."""
+
+    EXPERT = 0
+    FIRST_ROW = 1
+    ROWS = 2
+    SIZE = 3
+
+
+@dataclass(frozen=True)
+class _Batches:
+    count: Vec
+    describe: Callable[[Vec], tuple[Index, Vec, Vec]]  # which of the stacked matrices, the first token, how many
 
 
 @dataclass(frozen=True)
@@ -66,7 +82,56 @@ def matmul(
 ) -> None:
     """x is rounded as `rounding` says. Without a gate, the second matrix must be the first."""
     sides = ((matrix, bias, scale), (second, second_bias, second_scale))
-    with _tiles(worker, sides, out, tokens, bands, strips * layout.strip_bytes, gate) as tile:
+
+    def describe(batch: Vec) -> tuple[Index, Vec, Vec]:
+        return 0, batch * BATCH_TOKENS, minimum(tokens - batch * BATCH_TOKENS, BATCH_TOKENS)
+
+    batches = _Batches((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS, describe)
+    _multiply(worker, x, out, batches, bands, strips, sides, layout, rounding, gate)
+
+
+def routed_matmul(
+    worker: Worker,
+    x: Bytes,
+    out: Bytes,
+    groups: Ints,
+    group_count: Count,
+    bands: Int,
+    strips: Int,
+    matrix: Bytes,
+    bias: Floats,
+    scale: Float,
+    second: Bytes,
+    second_bias: Floats,
+    second_scale: Float,
+    *,
+    layout: Layout,
+    rounding: Rounding | None,
+    gate: Gate | None,
+) -> None:
+    """`matmul` of each group of rows with its own expert's `bands`."""
+    sides = ((matrix, bias, scale), (second, second_bias, second_scale))
+
+    def describe(batch: Vec) -> tuple[Index, Vec, Vec]:
+        fields = groups.at(batch * Group.SIZE.value)
+        return fields.index(Group.EXPERT.value), fields.index(Group.FIRST_ROW.value), fields.index(Group.ROWS.value)
+
+    _multiply(worker, x, out, _Batches(group_count, describe), bands, strips, sides, layout, rounding, gate)
+
+
+def _multiply(
+    worker: Worker,
+    x: Buffer,
+    out: Buffer,
+    batches: _Batches,
+    bands: Vec,
+    strips: Vec,
+    sides: tuple[tuple[Buffer, Buffer, Vec], ...],
+    layout: Layout,
+    rounding: Rounding | None,
+    gate: Gate | None,
+) -> None:
+    with _tiles(worker, sides, out, batches, bands, strips * layout.strip_bytes, gate) as tile:
         if isinstance(rounding, Record):
             assert isinstance(layout, IntegerLayout)
             _integers(worker, layout, tile, x.at(tile.first_token * strips * rounding.size), strips)
@@ -79,7 +144,7 @@ def _tiles(
     worker: Worker,
     sides: tuple[tuple[Buffer, Buffer, Vec], ...],
     out: Buffer,
-    tokens: Vec,
+    batches: _Batches,
     bands: Vec,
     band_bytes: Vec,
     gate: Gate | None,
@@ -87,11 +152,14 @@ def _tiles(
     """Clear each tile's sums, and write them out, scaled and with the bias, when the body has added the products."""
     target, rows = worker.target, range(0, BAND, worker.target.lanes)
     sums, pairs = worker.scratch(F32, 2 * BATCH_TOKENS * BAND), bands if gate else (bands + 1) // 2
-    with worker.tiles((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS * pairs) as number:
-        band, first = number % pairs, number // pairs * BATCH_TOKENS
+    with worker.tiles(batches.count * pairs) as number:
+        band, (expert, first, tokens) = number % pairs, batches.describe(number // pairs)
         indices = (band, band if gate else band + bands // 2)  # an odd matrix's middle band is done twice
-        one, other = (matrix.at(index * band_bytes) for (matrix, _, _), index in zip(sides, indices, strict=True))
-        tile = _Tile((one, other), first, minimum(tokens - first, BATCH_TOKENS), sums)
+        one, other = (
+            matrix.at((bands * expert + index) * band_bytes)
+            for (matrix, _, _), index in zip(sides, indices, strict=True)
+        )
+        tile = _Tile((one, other), first, tokens, sums)
         with loop(0, 2 * BAND * tile.tokens, target.lanes) as at:
             sums.store(at, const(0, F32, target.lanes))
         yield tile
@@ -108,7 +176,8 @@ def _tiles(
                 results = [[maths.activate(target, x, gate.activation) * y for x, y in zip(*results, strict=True)]]
             for values, index in zip(results, indices, strict=False):
                 if gate and gate.rounding:
-                    gate.rounding.store(out, Place(first + token, tokens, index, bands), values)
+                    batch = out.at(first * bands * gate.rounding.size)
+                    gate.rounding.store(batch, Place(token, tokens, index, bands), values)
                     continue
                 for row, value in zip(rows, values, strict=True):
                     out.view(F32).store(((first + token) * bands + index) * BAND + row, value)

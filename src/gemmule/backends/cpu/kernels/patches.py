@@ -33,12 +33,23 @@ def layer_norm(
             result.store(index, target.fma(scaled, weight.load(index, lanes), bias.load(index, lanes)))
 
 
-def merge_patches(worker: Worker, x: Floats, out: Floats, across: Int, side: Int, width: Int, *, average: bool) -> None:
-    """`across` squares lie along each edge of the image, with `side` patches along each of theirs."""
+def standardise(
+    worker: Worker, x: Floats, centre: Floats, spread: Floats, out: Floats, rows: Count, stride: Int
+) -> None:
+    lanes = worker.target.lanes
+    with worker.tiles(rows) as row, loop(0, stride, lanes) as index:
+        centred = x.load(row * stride + index, lanes) - centre.load(index, lanes)
+        out.store(row * stride + index, centred * spread.load(index, lanes))
+
+
+def merge_patches(
+    worker: Worker, x: Floats, out: Floats, squares: Int, across: Int, side: Int, width: Int, *, average: bool
+) -> None:
+    """`across` squares lie along the top of the image, with `side` patches along each of theirs."""
     stride, out_stride = (
         (size + STRIP - 1) // STRIP * STRIP for size in (width, width if average else width * side * side)
     )
-    with worker.tiles(across * across) as square:
+    with worker.tiles(squares) as square:
         result = out.at(square * out_stride)
         with loop(0, out_stride) as index:
             result.store(index, const(0, F32))

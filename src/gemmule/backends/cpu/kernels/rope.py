@@ -46,15 +46,18 @@ def rotate_and_cache(
     heads: Heads,
     normalise: bool,
     turn: bool,
+    axes: int = 1,
+    normalise_values: bool = False,
+    queries_only: bool = False,
 ) -> None:
-    """Writes the rotated queries, times `scale`, to `rotated`."""
-    target, size, half = worker.target, heads.size, heads.size // 2
-    lanes = heads.lanes(target)
+    """Writes the rotated queries, times `scale`, to `rotated`. Each of `axes` parts of a head turns by itself."""
+    target, size, half = worker.target, heads.size, heads.size // (2 * axes)
+    lanes = math.gcd(target.lanes, half)
     key_row = worker.scratch(heads.cache_dtype, size)
 
     def rotate(x: Buffer, weight: Buffer, angles: Buffer, store: Callable[[Vec, Vec], None]) -> None:
         factor = inverse_rms(target, x, size, size, epsilon, lanes, 2 * lanes) if normalise else None
-        with loop(0, half, lanes) as index:
+        with loop(0, size, 2 * half) as part, loop(part, part + half, lanes) as index:
             low, high = (
                 x.load(at, lanes) if factor is None else x.load(at, lanes) * factor * weight.load(at, lanes)
                 for at in (index, index + half)
@@ -71,6 +74,8 @@ def rotate_and_cache(
         with loop(head * heads.group, (head + 1) * heads.group) as query_head:
             start = token * heads.query_stride + query_head * size
             rotate(queries.at(start), query_norm, angles, lambda at, x: rotated.store(start + at, x * scale))
+        if queries_only:
+            return
 
         page = cache.at(page_tables.index(table_starts.index(token) + position // PAGE_TOKENS) * page_stride)
         slot, source = position % PAGE_TOKENS, token * padded(heads.keys * size) + head * size
@@ -81,7 +86,9 @@ def rotate_and_cache(
         def store_value(index: Vec, x: Vec) -> None:
             heads.values_in(page, head, index // STRIP).store(slot * STRIP + index % STRIP, heads.to_cache(target, x))
 
+        own = values.at(source)
+        factor = inverse_rms(target, own, size, size, epsilon, lanes, 2 * lanes) if normalise_values else 1.0
         with loop(0, size, lanes) as index:
-            store_value(index, values.load(source + index, lanes))
+            store_value(index, own.load(index, lanes) * factor)
         with loop(size, heads.padded_size, lanes) as index:
             store_value(index, const(0, F32, lanes))

@@ -8,7 +8,7 @@ from gemmule.backends.cpu.kernels import maths
 from gemmule.backends.cpu.kernels.activations import Place, Rounding
 from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout
-from gemmule.backends.cpu.lang import F32, Buffer, Index, Var, Vec, const, either, loop, minimum, select
+from gemmule.backends.cpu.lang import F32, Buffer, Index, Var, Vec, const, either, loop, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.spec import Activation
 
@@ -46,6 +46,30 @@ def embed(
 def gather(worker: Worker, x: Floats, picks: Ints, out: Floats, count: Count, stride: Int) -> None:
     with worker.tiles(count) as row:
         _copy(worker.target, x.at(picks.index(row) * stride), out.at(row * stride), stride)
+
+
+def copy_columns(
+    worker: Worker,
+    x: Floats,
+    out: Floats,
+    count: Count,
+    stride: Int,
+    start: Int,
+    width: Int,
+    factor: Float,
+    low: Float,
+    high: Float,
+    *,
+    lanes: int,
+) -> None:
+    """Times `factor`, and held within two bounds. `lanes` divides the width."""
+    out_stride = (width + STRIP - 1) // STRIP * STRIP
+    with worker.tiles(count) as row:
+        with loop(0, width, lanes) as index:
+            values = x.load(row * stride + start + index, lanes) * factor
+            out.store(row * out_stride + index, minimum(maximum(values, low), high))
+        with loop(width, out_stride) as index:
+            out.store(row * out_stride + index, const(0, F32))
 
 
 def _copy(target: Target, source: Buffer, out: Buffer, count: Vec) -> None:
@@ -97,18 +121,19 @@ def add_norm(
     stride: Int,
     width: Int,
     epsilon: Float,
+    gain: Float,
     *,
     normalise_update: bool,
     rounding: Rounding | None,
 ) -> None:
-    """total = residual + update. Its norm goes to `out`, and to `rounded` for the next matmul."""
+    """total = (residual + update) · gain. Its norm goes to `out`, and to `rounded` for the next matmul."""
     target, lanes = worker.target, range(0, STRIP, worker.target.lanes)
     with worker.tiles(tokens) as token:
         old, change, new, result = (rows.at(token * stride) for rows in (residual, update, total, out))
         added: Callable[[Vec], Vec] = partial(change.load, lanes=target.lanes)
         if normalise_update:
             added = _normalised(target, change, update_weight, stride, width, epsilon)
-        _fill(target, new, stride, lambda index: old.load(index, target.lanes) + added(index))
+        _fill(target, new, stride, lambda index: (old.load(index, target.lanes) + added(index)) * gain)
         normalised = _normalised(target, new, weight, stride, width, epsilon)
         with loop(0, stride // STRIP) as strip:
             values = [normalised(strip * STRIP + lane) for lane in lanes]

@@ -27,6 +27,7 @@ from gemmule.errors import (
     StateError,
     UnsupportedError,
 )
+from gemmule.server.asgi import asgi_app
 
 __version__ = "0.1.0"
 
@@ -57,6 +58,7 @@ __all__ = [
     "TokenLogprob",
     "UnsupportedError",
     "Verification",
+    "asgi_app",
     "bench",
     "convert",
     "draw",

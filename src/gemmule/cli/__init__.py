@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import gemmule
+from gemmule.cli.batch import batch
 from gemmule.cli.convert import convert
 from gemmule.cli.detect import locate
 from gemmule.cli.output import NoticeHandler, fail
@@ -24,7 +25,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
 app.command("segment", help="The same, with a mask for each.")(locate)
-for command in (serve, convert, inspect, verify, bench):
+for command in (serve, batch, convert, inspect, verify, bench):
     app.command()(command)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from gemmule import OptionError
 from gemmule.prompts.schemas import MAX_CHARACTERS, Schema, plain_schema
 from gemmule.typed_text import decode_text
 
@@ -24,6 +25,10 @@ LOAD_OPTIONS = (
     "weights_cache",
     "pan_and_scan",
     "image_tokens",
+)
+SAMPLING_OPTIONS = (
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos", "repetition_penalty"),
+    *("repeat_last_n", "presence_penalty", "frequency_penalty", "logprobs", "speculate"),
 )
 
 
@@ -69,11 +74,45 @@ Tuned = Annotated[
     _loading("Whether the model is instruction-tuned. A base model gets no chat template.", "--tuned/--base"),
 ]
 
-
+System = Annotated[str | None, Option(help="A system prompt.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
+MaxTokens = Annotated[int | None, sampling("Default: until the context is full.")]
+Temperature = Annotated[float | None, sampling("0 always takes the likeliest token.")]
+TopK = Annotated[int | None, sampling("Keep this many of the likeliest tokens; 0 keeps all.")]
+TopP = Annotated[float | None, sampling("Keep the likeliest tokens up to this total probability.")]
+MinP = Annotated[float | None, sampling("Keep tokens at least this fraction as likely as the best.")]
+Seed = Annotated[int | None, sampling("Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, sampling("End before this text. Repeatable.")]
+IgnoreEos = Annotated[bool, sampling("Go on past end tokens.", "--ignore-eos")]
+RepetitionPenalty = Annotated[float | None, sampling("Above 1, discourages tokens seen before.")]
+RepeatLastN = Annotated[int | None, sampling("How far back that looks; -1 is everything.")]
+PresencePenalty = Annotated[float | None, sampling("Subtracted from tokens already generated.")]
+FrequencyPenalty = Annotated[float | None, sampling("The same, once for each time.")]
+LogitBias = Annotated[list[str] | None, sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")]
+Logprobs = Annotated[int | None, sampling("In JSON output: log-probabilities, and this many alternatives.")]
+Speculate = Annotated[bool, sampling("Guess ahead where the text repeats. It changes no token.")]
 Thinking = Annotated[bool | None, sampling("Gemma 4: think before answering.")]
 JsonSchema = Annotated[
     str | None, sampling("Answer in JSON that fits this schema: a file, or the JSON itself.", metavar="SCHEMA")
 ]
+
+
+def sampling_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    biases, schema = _biases(arguments["logit_bias"] or []), read_schema(arguments["json_schema"])
+    return pick(arguments, SAMPLING_OPTIONS) | {"logit_bias": biases or None, "json_schema": schema}
+
+
+def check_raw(raw: bool, system: str | None, thinking: bool | None) -> None:
+    if raw and (system is not None or thinking):
+        option = "--thinking" if thinking else "--system"
+        raise OptionError(f"{option} needs a chat template, which --raw turns off. Use one of them.")
+
+
+def _biases(entries: list[str]) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, bias in (entry.split("=") for entry in entries)}
+    except ValueError:
+        raise OptionError(f"--logit-bias takes ID=BIAS, such as 106=-5, not {' '.join(entries)}.") from None
 
 
 def read_schema(argument: str | None) -> Schema | None:

@@ -7,27 +7,23 @@ import stat
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import gemmule
 from gemmule.cli import options
-from gemmule.cli.options import LOAD_OPTIONS, pick, sampling
+from gemmule.cli.options import LOAD_OPTIONS, pick
 from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
 from gemmule.typed_text import decode_text
 
 MAX_INPUT_BYTES = 64 << 20
-SAMPLING_OPTIONS = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos", "repetition_penalty"),
-    *("repeat_last_n", "presence_penalty", "frequency_penalty", "logprobs", "speculate"),
-)
 
 
 def run(
     source: options.Source,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.")] = None,
     images: options.Images = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    system: options.System = None,
+    raw: options.Raw = False,
     as_json: options.Json = False,
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
@@ -44,31 +40,28 @@ def run(
     tuned: options.Tuned = None,
     pan_and_scan: options.PanAndScan = None,
     image_tokens: options.ImageTokens = None,
-    max_tokens: Annotated[int | None, sampling("Default: until the context is full.")] = None,
-    temperature: Annotated[float | None, sampling("0 always takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
-    top_p: Annotated[float | None, sampling("Keep the likeliest tokens up to this total probability.")] = None,
-    min_p: Annotated[float | None, sampling("Keep tokens at least this fraction as likely as the best.")] = None,
-    seed: Annotated[int | None, sampling("Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, sampling("End before this text. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, sampling("Go on past end tokens.", "--ignore-eos")] = False,
-    repetition_penalty: Annotated[float | None, sampling("Above 1, discourages tokens seen before.")] = None,
-    repeat_last_n: Annotated[int | None, sampling("How far back that looks; -1 is everything.")] = None,
-    presence_penalty: Annotated[float | None, sampling("Subtracted from tokens already generated.")] = None,
-    frequency_penalty: Annotated[float | None, sampling("The same, once for each time.")] = None,
-    logit_bias: Annotated[list[str] | None, sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
-    logprobs: Annotated[int | None, sampling("With --json: log-probabilities, and this many alternatives.")] = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    ignore_eos: options.IgnoreEos = False,
+    repetition_penalty: options.RepetitionPenalty = None,
+    repeat_last_n: options.RepeatLastN = None,
+    presence_penalty: options.PresencePenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
+    logit_bias: options.LogitBias = None,
+    logprobs: options.Logprobs = None,
     json_schema: options.JsonSchema = None,
     thinking: options.Thinking = None,
-    speculate: Annotated[bool, sampling("Guess ahead where the text repeats. It changes no token.")] = True,
+    speculate: options.Speculate = True,
 ) -> None:
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
     load_options = pick(locals(), LOAD_OPTIONS)
-    sampling_options = pick(locals(), SAMPLING_OPTIONS) | {"logit_bias": _biases(logit_bias or [])}
-    sampling_options["json_schema"] = options.read_schema(json_schema)
-    if raw and (system is not None or thinking):
-        option = "--thinking" if thinking else "--system"
-        raise gemmule.OptionError(f"{option} needs a chat template, which --raw turns off. Use one of them.")
+    sampling_options = options.sampling_options(locals())
+    options.check_raw(raw, system, thinking)
     text = _prompt(prompt)
     pictures = [gemmule.open_image(path) for path in images or ()]
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
@@ -98,13 +91,6 @@ def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_j
     if as_json:
         print_json(completion)
     print_figures(completion, model.context)
-
-
-def _biases(entries: list[str]) -> dict[int, float]:
-    try:
-        return {int(token): float(bias) for token, bias in (entry.split("=") for entry in entries)}
-    except ValueError:
-        raise gemmule.OptionError(f"--logit-bias takes ID=BIAS, such as 106=-5, not {' '.join(entries)}.") from None
 
 
 def _prompt(argument: str | None) -> str | None:

@@ -47,7 +47,20 @@ class Application:
         self._service.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._gate(scope, receive, send)
+        await (self._live(receive, send) if scope["type"] == "lifespan" else self._gate(scope, receive, send))
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            await self.start()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+        except gemmule.GemmuleError as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+            raise
+        finally:
+            self.close()
+        await send({"type": "lifespan.shutdown.complete"})
 
 
 async def _refuse(request: Request, error: Exception) -> Json:

@@ -13,7 +13,7 @@ from gemmule.api.loading import check_load_options
 from gemmule.typed_text import decode_text
 
 MAX_FILE_BYTES = 1 << 20
-_LOAD_OPTIONS = [name for name in inspect.signature(gemmule.load).parameters if name != "source"]
+LOAD_OPTIONS = [name for name in inspect.signature(gemmule.load).parameters if name != "source"]
 _PATH_OPTIONS = ("source", "lora", "tokenizer", "mmproj", "config", "draft")
 _WEIGHT_SUFFIXES = (".gguf", ".sbs", ".safetensors")
 
@@ -91,7 +91,7 @@ def _read(path: Path, shared: Mapping[str, Any]) -> list[ModelSettings]:
 
 
 def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> ModelSettings:
-    known = ["source", "name", "stop", "sampling", *_LOAD_OPTIONS]
+    known = ["source", "name", "stop", "sampling", *LOAD_OPTIONS]
     for key in table.keys() - set(known):
         close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
         cure = f"Did you mean {close[0]}?" if close else "Sampling defaults go into its `sampling` table."

@@ -1,0 +1,100 @@
+"""Rows through one model, many at a time."""
+
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import gemmule
+from gemmule.api.detection import GEOMETRY_SAMPLING, read_detections
+from gemmule.batch.rows import Row
+
+ROWS_AT_ONCE = 96  # more than a step takes, so that a row is ready whenever another ends
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that is the same for every row."""
+
+    source: str
+    load_options: Mapping[str, Any]
+    sampling: Mapping[str, Any]
+    system: str | None = None
+    raw: bool = False
+    thinking: bool | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    result: dict[str, Any]  # a line of the output
+    digest: bytes
+    cached_tokens: int = 0
+
+
+class Answerer:
+    def __init__(self, task: Task) -> None:
+        self._task, self._model = task, gemmule.load(task.source, **task.load_options)
+        self._preparing = threading.Lock()  # one decoded image is in memory at a time
+        self._is_closed = False
+
+    def answers(self, rows: Iterable[Row]) -> Iterator[Answer]:
+        """As they end. An error that every row would have is raised, and closes the model."""
+        unread = iter(rows)
+        with ThreadPoolExecutor(ROWS_AT_ONCE, "gemmule-row") as threads:
+            try:
+                running = {threads.submit(self._answer, row) for row in itertools.islice(unread, ROWS_AT_ONCE)}
+                while running:
+                    ended, running = wait(running, return_when=FIRST_COMPLETED)
+                    yield from (each.result() for each in ended)
+                    running |= {threads.submit(self._answer, row) for row in itertools.islice(unread, len(ended))}
+            except BaseException:
+                self.close()  # or the threads would finish their rows first
+                raise
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._model.close()
+
+    def _answer(self, row: Row) -> Answer:
+        digest, size, stream = row.digest(), None, None
+        try:
+            if row.fault:
+                raise gemmule.PromptError(row.fault)
+            with self._preparing:
+                stream, size = self._start(row)
+            completion = stream.result()
+        except (gemmule.StateError, gemmule.OutOfMemoryError):
+            raise
+        except gemmule.GemmuleError as error:
+            is_the_rows = isinstance(error, gemmule.PromptError) or (row.images and not self._model.takes_images)
+            if not (stream or is_the_rows):
+                raise
+            completion = gemmule.Completion(finish_reason="error", error=str(error))
+        result = {"id": row.id, "text": completion.text}
+        result |= {"thinking": completion.thinking} if self._task.thinking else {}
+        if size and not completion.error:
+            found = read_detections(completion.text, size, None).as_json()
+            result["detections"] = [{"label": each["label"], "box": each["box"]} for each in found["detections"]]
+        if completion.logprobs is not None:
+            result["logprobs"] = [asdict(each) for each in completion.logprobs]
+        result |= {"finish_reason": completion.finish_reason, "prompt_tokens": completion.prompt_tokens}
+        result |= {"completion_tokens": len(completion.tokens), "error": completion.error}
+        return Answer(result, digest, completion.cached_tokens)
+
+    def _start(self, row: Row) -> tuple[gemmule.Stream, tuple[int, int] | None]:
+        """With the image's size, if the answer will be boxes."""
+        model, task = self._model, self._task
+        if self._is_closed:
+            raise gemmule.StateError("The job has ended.")
+        images: list[Any] = list(row.images)
+        sampling, size = task.sampling, None
+        if model.family.startswith("pali") and images and row.prompt.split()[:1] in (["detect"], ["segment"]):
+            images[-1] = model.encode_image(images[-1])
+            sampling, size = {**GEOMETRY_SAMPLING, **sampling}, images[-1].size
+        if task.raw:
+            return model.stream(row.prompt, images=images, **sampling), size
+        messages = [{"role": "system", "content": task.system}] if task.system else []
+        messages.append({"role": "user", "content": row.prompt})
+        return model.stream_chat(messages, images=images, thinking=task.thinking, **sampling), size

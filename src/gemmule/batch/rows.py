@@ -1,0 +1,136 @@
+"""From records to rows that a model can answer, each with an id of its own."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmule.api import notices
+from gemmule.api.fingerprint import sample_of
+from gemmule.batch.records import Record, open_records
+from gemmule.batch.template import Template
+from gemmule.batch.text_tables import is_undecoded
+from gemmule.errors import OptionError, PromptError
+
+IMAGE_SAMPLES = 4  # a resume reads this many blocks of every finished image
+
+
+def key_of(row_id: Any) -> bytes:
+    """What stands for an id in memory. 1 and "1" differ."""
+    return hashlib.blake2b(json.dumps(row_id, sort_keys=True).encode(), digest_size=12).digest()
+
+
+@dataclass(frozen=True)
+class Row:
+    id: Any
+    prompt: str = ""
+    images: tuple[str | bytes, ...] = ()
+    fault: str | None = None
+
+    def digest(self) -> bytes:
+        """Of what the model is asked. It stays the same when the files move."""
+        digest = hashlib.blake2b(json.dumps([self.prompt, bool(self.fault)]).encode(), digest_size=8)
+        for image in self.images:
+            is_data = isinstance(image, bytes) or image.startswith("data:")
+            digest.update(repr(image).encode() if is_data else sample_of(Path(str(image)), IMAGE_SAMPLES))
+        return digest.digest()
+
+
+class DataSet:
+    """Making one reads the whole input once, so that what is wrong with it is known before any work."""
+
+    def __init__(self, path: Path, prompt: str | None) -> None:
+        if prompt is None and path.is_dir():
+            raise OptionError('A folder of images needs --prompt, such as --prompt "caption en".')
+        self.path, self._template = path, Template("{prompt}" if prompt is None else prompt)
+        self._folder = (path if path.is_dir() else path.parent).absolute()
+        self._records = open_records(path, self._template.columns)
+        self.count = self.with_images = 0
+        self._numbers_clash = False
+        self._survey(has_prompt=prompt is not None)
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, record in enumerate(self._records(), 1):
+            if (row_id := _own_id(record)) is None:
+                row_id = f"row {number}" if self._numbers_clash else number
+            try:
+                yield Row(row_id, *self._question(record))
+            except PromptError as error:
+                yield Row(row_id, fault=f"{self.path.name}, {record.place}: {error}")
+
+    def _survey(self, has_prompt: bool) -> None:
+        ids: set[bytes] = set()
+        numbered: list[int] = []
+        columns: dict[str, None] = {}
+        first_fault = ""
+        for self.count, record in enumerate(self._records(), 1):  # noqa: B020
+            if (row_id := _own_id(record)) is None:
+                numbered.append(self.count)
+            elif (key := key_of(row_id)) in ids:
+                raise PromptError(
+                    f"{self.path}, {record.place}: the id {row_id!r:.100} is used twice, so its answers could not be "
+                    "told apart. Correct it, or rename the column to get row numbers."
+                )
+            else:
+                ids.add(key)
+            columns |= dict.fromkeys(
+                name for name in record.cells if len(columns) < 100 or name in self._template.columns
+            )
+            self.with_images += bool(record.cells.get("image"))
+            first_fault = first_fault or (f"{record.place}: {record.fault}" if record.fault else "")
+        self._numbers_clash = bool(ids) and any(key_of(number) in ids for number in numbered)
+
+        if not self.count:
+            raise PromptError(f"{self.path} has no {'images' if self.path.is_dir() else 'rows'}. Check the path.")
+        if not columns and first_fault:
+            raise PromptError(f"No row of {self.path} can be read; {first_fault}")
+        if missing := [name for name in self._template.columns if name not in columns]:
+            cure = "Correct --prompt; {{ and }} give plain braces" if has_prompt else 'Name one: --prompt "{column}"'
+            names = ", ".join(filter(None, columns))[:500]
+            raise PromptError(f"{self.path} has no column {missing[0]!r}. Its columns are: {names}. {cure}.")
+        if not (self._template.columns or self.with_images):
+            notices.warning("--prompt names no column in braces, and there are no images, so all rows are alike.")
+
+    def _question(self, record: Record) -> tuple[str, tuple[str | bytes, ...]]:
+        if record.fault:
+            raise PromptError(record.fault)
+        prompt, given = self._template.fill(record.cells), record.cells.get("image")
+        images = tuple(self._image(each) for each in (given if isinstance(given, list) else [given]) if _is_set(each))
+        if is_undecoded(prompt):
+            raise PromptError("It has bytes that are not text. Save the file as UTF-8.")
+        if not (images or prompt.strip()):
+            raise PromptError("Its prompt is empty.")
+        if not (images or self._template.columns) and self.with_images:
+            raise PromptError("It has no image.")
+        return prompt, images
+
+    def _image(self, value: Any) -> str | bytes:
+        if isinstance(value, dict):  # as Hugging Face's data sets store one
+            value = value.get("bytes") or value.get("path")
+        if not isinstance(value, str | bytes):
+            raise PromptError(f"Its image must be a path, not {value!r:.100}.")
+        if isinstance(value, bytes) or value.startswith(("data:", "http://", "https://")):
+            return value
+        spellings = dict.fromkeys((value, value.strip(), value.strip().replace("\\", "/")))
+        try:
+            paths = [folder / Path(name).expanduser() for folder in (self._folder, Path.cwd()) for name in spellings]
+            return str(next((path for path in paths if path.exists()), paths[0]))
+        except (OSError, RuntimeError) as error:
+            raise PromptError(f"Its image {value!r:.100} cannot be opened: {error}"[:400]) from None
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str) and not value.strip())
+
+
+def _own_id(record: Record) -> Any:
+    """Parquet's dates and decimals, which JSON lacks, become text."""
+    value = record.cells.get("id")
+    if not _is_set(value):
+        return None
+    try:
+        return value if type(value) in (str, int) else json.loads(json.dumps(value, default=str, allow_nan=False))
+    except (ValueError, RecursionError):
+        return None

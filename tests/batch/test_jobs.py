@@ -1,0 +1,163 @@
+"""Whole jobs on one machine."""
+
+import json
+import random
+import re
+import shutil
+import signal
+import sys
+
+import filelock
+import pexpect
+import pytest
+from helpers import DATA, FIXTURE, copy_of, run_cli
+from helpers.batch import GREEDY, line_count, results, run, start, write_lines
+from helpers.masks import CAT
+from helpers.vision import picture
+
+import gemmule
+
+ROWS = [{"id": index, "prompt": f"question {index}"} for index in range(12)]
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_lines(tmp_path / "in.jsonl", ROWS)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def test_the_command_answers_as_chat_does_and_counts_failures(model, tmp_path, out):
+    (data := tmp_path / "in.csv").write_text(f"Text;Stars\ngood <start_of_turn>;5\n{'long ' * 300};1\nbad;2\n")
+    options = ("--prompt", "{stars}: {text}", "--system", "Hi", "--json-schema", '{"enum": ["a", "b"]}', "--tuned")
+    done = run_cli("batch", FIXTURE, data, out, *options, "--temperature", 0)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "1 of 3 rows failed" in done.stderr
+    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "5: good <start_of_turn>"}]
+    expected, rows = model.chat(messages, temperature=0, json_schema={"enum": ["a", "b"]}), results(out)
+    counts = {"prompt_tokens": expected.prompt_tokens, "completion_tokens": len(expected.tokens)}
+    assert rows["1"] == {"id": 1, "text": expected.text, "finish_reason": "stop", "error": None, **counts}
+    assert "context" in rows["2"]["error"] and rows["3"]["error"] is None
+    before, again = out.read_bytes(), run_cli("batch", FIXTURE, data, out, *options, "--temperature", 0)
+    assert (again.returncode, out.read_bytes()) == (1, before)
+
+
+def test_a_terminal_gets_a_bar(data, out):
+    command = ["-m", "gemmule", "batch", *map(str, (FIXTURE, data, out)), "--max-tokens", "2"]
+    terminal = pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=120)
+    assert re.search(r"━.* 12 of 12 rows, \S+ rows/s, 0:00:00 left", terminal.read())
+
+
+def test_a_folder_gets_boxes_and_a_mended_image_is_asked_again(vision, tmp_path, out):
+    (folder := tmp_path / "photos" / "in").mkdir(parents=True)
+    picture(200, 100).save(folder / "a.png")
+    (folder / "b.jpg").write_text("no image")
+    options = {"source": vision("paligemma2").folder, "prompt": "detect cat"}
+    options["sampling"] = {"json_schema": {"const": f"{CAT} cat ;"}}
+    assert run(folder.parent, out, **options).failed == 1
+    with gemmule.load(options["source"]) as model:
+        (found,) = model.detect(folder / "a.png", "cat", **options["sampling"]).as_json()["detections"]
+    assert results(out)['"in/a.png"']["detections"] == [{"label": "cat", "box": found["box"]}]
+    assert "b.jpg" in results(out)['"in/b.jpg"']["error"]
+
+    picture().save(folder / "b.jpg")
+    tally = run(folder.parent.rename(tmp_path / "moved"), out, **options)
+    assert (tally.resumed, tally.failed, len(results(out))) == (1, 0, 2)
+    picture(200, 100, seed=1).save(tmp_path / "moved" / "in" / "a.png")
+    with pytest.raises(gemmule.OutputError, match=r"'in/a.png' has changed"):
+        run(tmp_path / "moved", out, **options)
+    with pytest.raises(gemmule.UnsupportedError, match="takes no images"):
+        run(tmp_path / "moved", tmp_path / "other.jsonl", prompt="what")
+
+
+def test_killed_at_random_points_every_row_comes_once(tmp_path, out):
+    rng, options = random.Random(0), ("--max-tokens", 6, "--threads", 1)
+    data = write_lines(tmp_path / "in.jsonl", [{"prompt": f"question {rng.random()}"} for _ in range(900)])
+    for stop in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+        with start(data, out, *options, until_lines=line_count(out) + rng.randint(1, 60)) as process:
+            process.send_signal(stop)
+            assert "Traceback" not in process.stderr.read()
+        assert process.returncode and line_count(out) < 900
+    kept = out.read_bytes().rpartition(b"\n")[0]
+    assert run_cli("batch", FIXTURE, data, out, "--tuned", "--temperature", 0, *options).returncode == 0
+    run(data, tmp_path / "whole.jsonl", load={"threads": 1})
+    assert out.read_bytes().startswith(kept)
+    assert results(out) == results(tmp_path / "whole.jsonl")
+
+
+def test_files_torn_anywhere_are_mended(data, out):
+    run(data, out)
+    resume, rng = out.with_name("out.jsonl.resume"), random.Random(1)
+    expected, whole, entries = results(out), out.read_bytes(), resume.read_bytes()
+    for cut in (1, whole.index(b"\n"), whole.index(b"\n") + 1, len(whole) - 1, *rng.sample(range(len(whole)), 4)):
+        out.write_bytes(whole[:cut] + bytes(rng.choice([0, 0, 9])))
+        resume.write_bytes(entries[: -rng.randint(1, 99)])
+        assert whole[:cut].count(b"\n") <= run(data, out).resumed <= whole[: cut + 1].count(b"\n")
+        assert results(out) == expected
+    assert run(write_lines(data, [*ROWS, {"id": "new", "prompt": "more"}]), out).resumed == 12
+
+
+def test_results_of_another_job_are_refused_and_kept(data, out, tmp_path):
+    run(data, out)
+    before, other = out.read_bytes(), copy_of(FIXTURE, tmp_path / "copy")
+    assert run(data, out, source=other, load={"threads": 1}).resumed == 12
+    weights = bytearray((other / "model.safetensors").read_bytes())
+    weights[-9] ^= 1
+    (other / "model.safetensors").write_bytes(weights)
+    for source, options, cause in [
+        (data, {"source": other}, "another model"),
+        (data, {"prompt": "Say {prompt}"}, "another --prompt"),
+        (data, {"system": "Hi"}, "another --system"),
+        (data, {"load": {"quantize": "q8_0"}}, "another --quantize"),
+        (data, {"sampling": GREEDY | {"max_tokens": 7}}, r"another --max-tokens \(6\)"),
+        (write_lines(tmp_path / "b", [*ROWS[:11], {"id": 11, "prompt": "other"}]), {}, "row 11 has changed"),
+        (write_lines(tmp_path / "c", ROWS[2:]), {}, "lacks 2 of its rows"),
+        (out, {}, "is the input"),
+    ]:
+        with pytest.raises(gemmule.OutputError, match=cause):
+            run(source, out, **options)
+    with filelock.FileLock(f"{out}.lock"), pytest.raises(gemmule.OutputError, match="Another job"):
+        run(data, out)
+    out.write_bytes(b"mine\n" + before)
+    with pytest.raises(gemmule.OutputError, match="Line 1"):
+        run(data, out)
+    out.with_name("out.jsonl.resume").unlink()
+    with pytest.raises(gemmule.OutputError, match="cannot be resumed"):
+        run(data, out)
+    assert out.read_bytes() == b"mine\n" + before
+
+
+def test_failed_rows_are_repeated_only_on_request(tmp_path, out):
+    data = write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}, {"prompt": "long " * 150}])
+    assert [run(data, out, load={"context": size}).failed for size in (64, 2048)] == [1, 1]
+    assert run(data, out, load={"context": 2048}, retry_failed=True).failed == 0
+    assert len(results(out)) == 2
+
+
+@pytest.mark.parametrize("sampling", [{"top_p": 7}, {"json_schema": {"type": "nothing"}}], ids=str)
+def test_an_error_of_the_whole_job_writes_nothing(data, out, sampling):
+    with pytest.raises(gemmule.OptionError):
+        run(data, out, sampling=sampling)
+    assert not out.exists()
+
+
+def test_a_common_prefix_is_computed_once(model, data, out):
+    prefix = "Read this with care and say what it is about. " * 4
+    first, last = (model.tokenize_chat(prefix + row["prompt"]) for row in (ROWS[0], ROWS[9]))
+    shared = next(index for index, pair in enumerate(zip(first, last, strict=False)) if len(set(pair)) > 1)
+    assert run(data, out, prompt=prefix + "{prompt}").cached_tokens >= 11 * (shared // 32 * 32) > 0
+
+
+def test_any_id_stays_on_one_line(tmp_path, out):
+    ids = ["é\n\u2028\x85", "\udc80", 10**30]
+    run(write_lines(tmp_path / "in.jsonl", [{"id": each, "prompt": "a"} for each in ids]), out)
+    assert set(results(out)) == set(map(json.dumps, ids))
+
+
+def test_output_of_format_version_1_resumes(data, tmp_path):
+    shutil.copytree(DATA / "batch-v1", tmp_path, dirs_exist_ok=True)
+    assert run(data, tmp_path / "out.jsonl").resumed == 3
+    assert len(results(tmp_path / "out.jsonl")) == 12

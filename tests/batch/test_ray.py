@@ -1,0 +1,96 @@
+"""A real cluster of two nodes on this machine."""
+
+import contextlib
+import importlib.util
+import socket
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+from helpers import FIXTURE, run_cli
+from helpers.batch import line_count, results, run, start, write_lines
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("RAY_USAGE_STATS_ENABLED", "RAY_memory_monitor_refresh_ms"):
+            patch.setenv(name, "0")
+        from ray.cluster_utils import Cluster
+
+        node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20}
+        nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+        try:
+            nodes.add_node(**node)
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+def actors_of(node):
+    found = []
+    for process in psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * ("MapBatches(_Actor)" in " ".join(process.cmdline()))
+    return found
+
+
+def test_a_killed_worker_and_a_killed_driver_cost_no_row(cluster, tmp_path):
+    rows = [
+        {"id": str(index) if index % 2 else index, "prompt": f"question {index}" * bool(index)} for index in range(900)
+    ]
+    data, out = write_lines(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    options = ("--ray", cluster.address, "--max-tokens", 6)
+    with start(data, out, *options, until_lines=70) as driver:
+        driver.kill()
+    with start(data, out, *options, until_lines=line_count(out) + 1) as driver:
+        head, worker = map(actors_of, cluster.list_all_nodes())
+        assert len(head) == len(worker) == 1
+        for process in (*head, *worker):  # whichever has a task at this moment
+            process.kill()
+        assert line_count(out) < 900
+        assert "1 of 900 rows failed" in driver.stderr.read()
+    run(data, tmp_path / "local.jsonl", load={"threads": 1})
+    assert results(out) == results(tmp_path / "local.jsonl")
+
+
+def test_errors_name_their_cause(cluster, tmp_path):
+    command = ("batch", FIXTURE, write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}]), tmp_path / "out.jsonl", "--ray")
+    for options, cause in [
+        ((cluster.address, "--memory", "1MB"), "On the worker"),
+        ((f"127.0.0.1:{free_port()}",), "No Ray cluster answers"),
+    ]:
+        done = run_cli(*command, *options)
+        assert done.returncode == 1 and cause in done.stderr
+
+
+def test_the_ray_serve_example(cluster, model):
+    import ray
+    from ray import serve
+
+    spec = importlib.util.spec_from_file_location("example", Path(__file__).parents[2] / "examples" / "ray_serve.py")
+    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    ray.init(cluster.address, log_to_driver=False)
+    try:
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": (port := free_port())})
+        serve.run(example.build({"model": str(FIXTURE), "replicas": "2", "threads": "1"}))
+        assert serve.status().applications["default"].deployments["Gemmule"].replica_states == {"RUNNING": 2}
+        url, direct = f"http://127.0.0.1:{port}", openai.DefaultHttpxClient(trust_env=False)
+        assert httpx.get(f"{url}/health", trust_env=False).status_code == 200
+        create = openai.OpenAI(base_url=f"{url}/v1", api_key="none", http_client=direct).completions.create
+        options = {"temperature": 0, "max_tokens": 8}
+        for _ in range(6):
+            chunks = create(model="hf", prompt="Hello", stream=True, **options)
+            assert "".join(chunk.choices[0].text for chunk in chunks) == model.generate("Hello", **options).text
+    finally:
+        serve.shutdown()
+        ray.shutdown()

@@ -37,7 +37,7 @@ def rates(model: Path, llama_bench: Path, threads: int, depth: int) -> Measures:
     # Its warm-up repeats the whole prompt. A short test of its own before the real ones does the same for less.
     sizes = ("-p", 512 if depth else "32,512", "-n", 64, "-d", depth, "-r", 1, "--no-warmup")
     *_, prefill, decode = json.loads(output_of(llama_bench, "-m", model, "-t", threads, *sizes, "-o", "json"))
-    read = ours["decode_tokens_per_second"] * ours["weight_bytes"]
+    read = ours["decode_tokens_per_second"] * ours["token_bytes"]
     return {
         "prefill, tokens/s": (ours["prefill_tokens_per_second"], prefill["avg_ts"]),
         "decode, tokens/s": (ours["decode_tokens_per_second"], decode["avg_ts"]),

@@ -9,6 +9,7 @@ import time
 import gemmule
 from gemmule.engine.sampler import Sampler
 from gemmule.engine.sampling import Sampling
+from gemmule.logits import HostLogits
 
 SETTINGS = [
     {"temperature": 0},
@@ -26,15 +27,16 @@ def main(source: str) -> None:
     completion = model.generate(prompt, max_tokens=65, temperature=1, top_k=64, seed=0, ignore_eos=True)
     step = completion.decode_seconds / 64
     rows = model.logits(prompt + completion.tokens)[len(prompt) :]
+    exp = model._engine.backend()._exp
     print(f"{model.vocabulary_size} logits; a decode step takes {step * 1e3:.2f} ms\n")
     print("| Options | Microseconds | Share of a step |\n|---|---|---|")
     for options in SETTINGS:
         sampler, seconds = (
-            Sampler(Sampling.resolve(options, {"seed": 0}, model.vocabulary_size), prompt, model._exp),
+            Sampler(Sampling.resolve(options, {"seed": 0}, model.vocabulary_size), prompt),
             0.0,
         )
         for row in [*rows] * 5:
-            fresh = row.copy()  # a step leaves its logits in the CPU's cache
+            fresh = HostLogits(row.copy(), exp)  # a step leaves its logits in the CPU's cache
             start = time.perf_counter()
             sampler.sample(fresh)
             seconds += (time.perf_counter() - start) / (5 * len(rows))

@@ -3,8 +3,6 @@
 serve run examples.ray_serve:build model=google/gemma-3-1b-it replicas=2 threads=4
 """
 
-from functools import partial
-
 from ray import serve
 
 import gemmule
@@ -18,7 +16,7 @@ def build(arguments: dict[str, str]) -> serve.Application:
         ray_actor_options={"num_cpus": threads},
         max_ongoing_requests=64,  # Ray's default of 5 would leave an engine's batches nearly empty
     )
-    @serve.ingress(partial(gemmule.asgi_app, arguments["model"], threads=threads))
+    @serve.ingress(lambda: gemmule.asgi_app(arguments["model"], threads=threads))
     class Gemmule:
         pass
 

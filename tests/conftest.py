@@ -10,6 +10,8 @@ os.environ["GEMMULE_HISTORY"] = ""
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.pop("GEMMULE_TARGET", None)
 
+DEVICES = os.environ.get("GEMMULE_TEST_DEVICES", "cpu torch:cpu").split()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -70,6 +72,11 @@ def gemma4(tmp_path_factory):
     return functools.cache(lambda name: TinyGemma4.build(name, tmp_path_factory.mktemp("gemma4") / name))
 
 
-@pytest.fixture(params=os.environ.get("GEMMULE_TEST_DEVICES", "cpu torch:cpu").split())
+@pytest.fixture(params=DEVICES)
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[name for name in DEVICES if name != "cpu"])
+def torch_device(request):
     return request.param

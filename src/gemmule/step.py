@@ -7,7 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.logits import Logits
+from gemmule.spec import Blocks
+
 PAGE_TOKENS = 32
+STEP_TOKENS = 256  # unless a device wants more
 EMBEDDED = -1  # the token id of a position whose input embedding is given
 
 Block = tuple[int, int]  # the start and stop of positions that all see each other
@@ -44,9 +48,18 @@ class Segment:
     embeddings: NDArray[np.float32] | None = None  # a row for each EMBEDDED token, in order
     blocks: Sequence[Block] = ()  # those that these tokens lie in; none goes on past them
 
+    def visible(self, window: int | None, blocks: Blocks) -> list[tuple[int, int]]:
+        """For each token, the start and stop of the positions that it sees."""
+        positions = range(self.start, self.start + len(self.tokens))
+        visible = [(first_visible(position, window), position + 1) for position in positions]
+        for start, stop in () if blocks == "ignored" else self.blocks:
+            for row in range(max(0, start - self.start), stop - self.start):
+                visible[row] = (min(start, visible[row][0]) if blocks == "override" else visible[row][0], stop)
+        return visible
+
 
 class Backend(Protocol):
-    def step(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+    def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
         """Extend the cache and return the wanted logits, valid until the next step; None if it was aborted."""
 
     def abort(self) -> None:
@@ -65,6 +78,11 @@ def pages_for(tokens: int) -> int:
 
 def first_visible(position: int, window: int | None) -> int:
     return 0 if window is None else max(0, position + 1 - window)
+
+
+def furthest_stop(start: int, step_tokens: int) -> int:
+    """A chunk that starts inside a page ends early, so that it never holds more pages than a whole one."""
+    return min(start + step_tokens, (start // PAGE_TOKENS + pages_for(step_tokens)) * PAGE_TOKENS)
 
 
 def peak_pages(tokens: int, window: int | None, step_tokens: int, block_tokens: int = 0) -> int:

@@ -22,8 +22,8 @@ def assert_prefill_and_decode_match(model, reference, prompt):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_prefill_and_decode_match_transformers(tiny, name):
-    with gemmule.load(tiny(name).folder, precision="float32") as model:
+def test_prefill_and_decode_match_transformers(tiny, name, device):
+    with gemmule.load(tiny(name).folder, precision="float32", device=device) as model:
         assert_prefill_and_decode_match(model, tiny(name), random_ids(371))
 
 
@@ -38,7 +38,7 @@ def test_every_target_matches_transformers(tiny, name, compiler):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_shapes_match_transformers(tmp_path, seed):
+def test_random_shapes_match_transformers(tmp_path, seed, device):
     rng = np.random.default_rng(seed)
     kv_heads, group = int(rng.integers(1, 4)), int(rng.choice([1, 2, 5, 16]))
     reference = Tiny.build(
@@ -51,7 +51,7 @@ def test_random_shapes_match_transformers(tmp_path, seed):
         intermediate_size=int(rng.integers(1, 300)),
         sliding_window=int(rng.choice([2, 31, 32, 33, 128, 129])),
     )
-    with gemmule.load(tmp_path, precision="float32") as model:
+    with gemmule.load(tmp_path, precision="float32", device=device) as model:
         assert_prefill_and_decode_match(model, reference, random_ids(int(rng.integers(200, 300)), seed))
 
 
@@ -84,11 +84,11 @@ def test_recorded_logits(path):
         np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=0.18)
 
 
-def test_embeddings_enter_as_they_are(tiny):
+def test_embeddings_enter_as_they_are(tiny, device):
     reference, prompt = tiny("gemma3"), random_ids(300)
     with torch.inference_mode():
         embeddings = reference.reference.get_input_embeddings()(torch.tensor(prompt)).numpy()
-    with gemmule.load(reference.folder, precision="float32") as model:
+    with gemmule.load(reference.folder, precision="float32", device=device) as model:
         np.testing.assert_allclose(model.logits(embeddings), reference.logits(prompt), rtol=0, atol=1e-3)
         options = {"max_tokens": 5, "temperature": 0}
         assert model.generate(embeddings, **options).tokens == model.generate(prompt, **options).tokens

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,16 +11,29 @@ from hypothesis import strategies as st
 import gemmule
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.exponentials import Exponentials
-from gemmule.engine.sampler import Sampler, largest, logprob_of
+from gemmule.backends.torch.logits import TorchLogits
+from gemmule.engine.sampler import Sampler, logprob_of
 from gemmule.engine.sampling import Sampling
+from gemmule.logits import HostLogits, largest
 
 SIZE = 3001
 
 
-def sampler(prompt=(), **options):
-    return Sampler(
-        Sampling.resolve(options, {"seed": 0}, SIZE), prompt, Exponentials(Compiler.from_environment(), SIZE)
-    )
+@pytest.fixture
+def placed(device):
+    """A row of logits as the device's backend gives it."""
+    if device == "cpu":
+        return partial(HostLogits, exp=Exponentials(Compiler.from_environment(), SIZE))
+    return lambda values: TorchLogits.of(torch.from_numpy(values).to(device.removeprefix("torch:")))
+
+
+@pytest.fixture
+def sampler(placed):
+    def make(prompt=(), **options):
+        sample = Sampler(Sampling.resolve(options, {"seed": 0}, SIZE), prompt).sample
+        return lambda logits, *allowed: sample(placed(logits), *allowed)
+
+    return make
 
 
 def logits_of(seed):
@@ -46,36 +61,36 @@ def test_largest_equals_a_stable_sort(seed, size, count, levels):
     ],
     ids=str,
 )
-def test_the_distribution_is_that_of_transformers(options):
+def test_the_distribution_is_that_of_transformers(sampler, options):
     logits, draws = logits_of(1), 6000
     scores = torch.tensor(logits[None])
     warpers = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
     for name, value in options.items():
         scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
-    draw = sampler(**options).sample
+    draw = sampler(**options)
     counts = np.bincount([draw(logits) for _ in range(draws)], minlength=SIZE)
     assert not counts[expected == 0].any()
     assert np.abs(np.cumsum(counts / draws - expected)).max() < 0.025  # Kolmogorov-Smirnov, at p = 0.001
 
 
 @pytest.mark.parametrize("last_n", [-1, 0, 2])
-def test_repetition_penalty_is_that_of_transformers(last_n):
+def test_repetition_penalty_is_that_of_transformers(sampler, last_n):
     logits, history = logits_of(2) - 8, [0, 1023, 0]
     penalise = transformers.RepetitionPenaltyLogitsProcessor(1.7)
-    draw = sampler(list(history), repetition_penalty=1.7, repeat_last_n=last_n).sample
+    draw = sampler(list(history), repetition_penalty=1.7, repeat_last_n=last_n)
     for _ in range(12):
         recent = history if last_n < 0 else history[len(history) - last_n :]
         history.append(int(penalise(torch.tensor([recent], dtype=torch.long), torch.tensor(logits[None])).argmax()))
         assert draw(logits) == history[-1]
 
 
-def test_presence_frequency_and_bias():
+def test_presence_frequency_and_bias(sampler):
     logits = np.full(SIZE, -9, np.float32)
     logits[:3] = 3, 1.4, 0
 
     def five(**options):
-        draw = sampler([0, 0, 0], **options).sample
+        draw = sampler([0, 0, 0], **options)
         return [draw(logits) for _ in range(5)]
 
     assert five(presence_penalty=2) == [0, 1, 0, 0, 0]
@@ -85,28 +100,33 @@ def test_presence_frequency_and_bias():
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 2}, {"temperature": 1, "top_p": 0.999}])
-def test_the_filter_comes_before_top_k(options):
+def test_the_filter_comes_before_top_k(sampler, options):
     logits = logits_of(3)
     allowed = np.argsort(logits)[[5, 6]].tolist()
-    draw = sampler(accept_token=allowed.__contains__, **options).sample
+    draw = sampler(accept_token=allowed.__contains__, **options)
     assert {draw(logits) for _ in range(30)} == (set(allowed) if options else {allowed[1]})
     with pytest.raises(gemmule.OptionError, match="rule out every token"):
-        sampler(accept_token=lambda token: False, **options).sample(logits)
+        sampler(accept_token=lambda token: False, **options)(logits)
 
 
-def test_logprobs():
+def test_logprobs(placed):
     logits = logits_of(4)
-    result, expected = logprob_of(logits, 17, 3), log_softmax(logits)
+    result, expected = logprob_of(placed(logits), 17, 3), log_softmax(logits)
     assert result.logprob == pytest.approx(expected[17], abs=1e-5)
     assert list(result.top) == np.argsort(-logits)[:3].tolist()
     assert list(result.top.values()) == pytest.approx(np.sort(expected)[:-4:-1], abs=1e-5)
 
 
-def test_nan_logits_are_an_error():
+def test_only_allowed_tokens_are_drawn(sampler):
+    logits, draw = logits_of(6), sampler(temperature=9)
+    assert {draw(logits, np.array([5, 1700])) for _ in range(40)} == {5, 1700}
+
+
+def test_nan_logits_are_an_error(sampler):
     logits = logits_of(5)
     logits[77] = np.nan
     with pytest.raises(gemmule.ModelFileError, match="not finite"):
-        sampler().sample(logits)
+        sampler()(logits)
 
 
 @pytest.mark.parametrize(
@@ -123,4 +143,4 @@ def test_nan_logits_are_an_error():
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(gemmule.OptionError, match=next(iter(options))):
-        sampler(**options)
+        Sampling.resolve(options, {}, SIZE)

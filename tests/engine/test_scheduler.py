@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gemmule.engine.capacity import CacheShape
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input, Request
+from gemmule.logits import HostLogits
 from gemmule.step import PAGE_TOKENS, Capacity, PoolSize, first_visible, peak_pages
 
 CONTEXT, LONGEST_BLOCK = 300, 70
@@ -46,7 +47,7 @@ class HistoryBackend:
             for size, slots, table in zip(self.capacity.pools, self.slots, segment.page_tables, strict=True):
                 history = self._extend(size, slots, table, segment)
             outputs += [[history[position]] for position in segment.outputs]
-        return np.array(outputs, np.float32).reshape(-1, 1)
+        return [HostLogits(np.array(row, np.float32)) for row in outputs]
 
     def _extend(self, size, slots, table, segment):
         held, capacity = [page for page in table if page >= 0], self.capacity
@@ -91,7 +92,7 @@ class Job(Request):
         self.cached_tokens = cached_tokens
 
     def read(self, logits):
-        self.seen += [int(row[0]) for row in logits]
+        self.seen += [int(row.take()[0]) for row in logits]
         if len(self.seen) == self.cancel_at:
             self.engine.cancel(self)
         if len(self.generated) == self.new_tokens:

@@ -173,7 +173,7 @@ def test_bad_load_options(options):
 
 def test_the_context_shrinks_to_fit_and_says_so(tmp_path, monkeypatch, caplog):
     folder = copy_of(FIXTURE, tmp_path, max_position_embeddings=10**7)
-    monkeypatch.setattr("gemmule.api.footprint.available_memory", lambda: 310_000_000)
+    monkeypatch.setattr("gemmule.backends.cpu.device.available_memory", lambda: 310_000_000)
     context = gemmule.load(folder).context
     assert 10_000 < context < 100_000
     assert f"context of {context} tokens" in caplog.text

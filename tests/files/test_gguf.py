@@ -120,7 +120,7 @@ def test_ollamas_spelling_of_gemma3_keys(tmp_path):
 
 
 def test_a_model_too_big_for_memory_is_refused_before_loading(tmp_path, monkeypatch):
-    monkeypatch.setattr("gemmule.api.footprint.available_memory", lambda: 8 * 10**9)
+    monkeypatch.setattr("gemmule.backends.cpu.device.available_memory", lambda: 8 * 10**9)
     with pytest.raises(gemmule.OutOfMemoryError, match=r"big\.gguf needs 11\.\d+ GB.*8\.00 GB.*--quantize"):
         gemmule.load(header_only(tmp_path / "big.gguf", "gemma3", 62, 5376, 32, 128))
 

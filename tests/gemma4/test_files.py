@@ -44,8 +44,10 @@ def test_through_gguf_and_back_to_a_folder_that_transformers_loads(gemma4, tmp_p
     gemmule.convert(model, tmp_path / "back", mmproj=mmproj)
     assert_matches(tiny, tmp_path / "back")
     loader, inputs = transformers.AutoModelForImageTextToText, tiny.inputs("<|image|>a", IMAGES)
-    back = loader.from_pretrained(tmp_path / "back", attn_implementation="eager")
-    assert np.array_equal(tiny.logits(*inputs, back), tiny.logits(*inputs))
+    back = loader.from_pretrained(tmp_path / "back", attn_implementation="eager", experts_implementation="eager")
+    weights = (dict(each.named_parameters()) for each in (back, tiny.reference))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    np.testing.assert_allclose(tiny.logits(*inputs, back), tiny.logits(*inputs), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["e2b", "experts"])
@@ -125,7 +127,7 @@ def test_the_real_vocabulary_gives_the_ids_that_llama_cpp_records():
     path = Path(LLAMA_CPP) / "models" / "ggml-vocab-gemma-4.gguf"
     setup = read_text_setup(read_gguf(WeightFile.open(path)).metadata, GEMMA4, None)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, ids in zip(texts, Path(f"{path}.out").read_text().split("\n"), strict=True):
+    for text, ids in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert setup.tokenizer.encode(text) == list(map(int, ids.split()))
     assert setup.adds_bos and setup.end_tokens >= {1, 50, 106}
 
@@ -135,7 +137,11 @@ def test_the_real_vocabulary_gives_the_ids_that_llama_cpp_records():
 def test_the_files_of_llama_cpps_converter(gemma4, tmp_path, name):
     tiny = gemma4(name)
     audio = {"audio_embed_dim": 4} if name == "unified" else None
-    folder = copy_of(tiny.folder, tmp_path / "m", audio_config=audio)
+    text = {"moe_intermediate_size": None} | json.loads((tiny.folder / "config.json").read_text())["text_config"]
+    folder = copy_of(tiny.folder, tmp_path / "m", audio_config=audio, text_config=text)
+    # The tiny tokenizer lists its line break there, which the converter would make a control token.
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"extra_special_tokens": []}))
     script = Path(LLAMA_CPP) / "convert_hf_to_gguf.py"
     commands = [[str(script), str(folder), "--outtype", "f32", "--outfile", str(tmp_path / "m.gguf")]]
     commands.append([*commands[0][:-1], str(tmp_path / "mmproj.gguf"), "--mmproj"])
@@ -151,7 +157,8 @@ def test_llama_cpp_runs_our_file(gemma4, tmp_path, name):
     gemmule.convert(gemma4(name).folder, tmp_path / "m.gguf")
     prompt, model = "the keeper wrote down the weather " * 8, gemmule.load(gemma4(name).folder, precision="float32")
     expected = model.generate(prompt, max_tokens=24, temperature=0).tokens
-    options = ["-n", "24", "--temp", "0", "-no-cnv", "--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    # It writes more than is compared, since it can lose the end of its output when it exits.
+    options = ["-n", "48", "--temp", "0", "-no-cnv", "--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
     command = [LLAMA_COMPLETION, "-m", tmp_path / "m.gguf", "-p", prompt, *options]
     printed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
     assert len(expected) > 12 and printed.startswith(b"".join(map(model.token_bytes, expected)))

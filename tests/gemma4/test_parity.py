@@ -72,7 +72,6 @@ def test_results_do_not_depend_on_the_batch(gemma4, name, quantize):
 
     ids, wanted = random_ids(400), [3, 40, 41, 200, 399]
     expected = load(threads=1, step_tokens=1, step_outputs=1).logits(ids)
-    assert mean_kl(load(precision="float32").logits(ids), expected) < 0.003
     assert np.array_equal(load(threads=3, step_tokens=400, step_outputs=400).logits(ids), expected)
     assert np.array_equal(load().logits(ids, positions=wanted), expected[wanted])
     prompts = [random_ids(1 + 23 * index, seed=index) for index in range(8)]
@@ -81,12 +80,25 @@ def test_results_do_not_depend_on_the_batch(gemma4, name, quantize):
     assert [each.logprobs for each in together] == [load().generate(each, **options).logprobs for each in prompts]
 
 
+@pytest.mark.parametrize(("name", "quantize"), [("e2b", None), ("experts", None), ("experts", "q8_0")])
+def test_the_fast_path_stays_close(tmp_path, name, quantize):
+    """Every expert is chosen: between two that score alike, any rounding may pick the other."""
+    TinyGemma4.build(name, tmp_path, **{"top_k_experts": 7} if name == "experts" else {})
+    models = (gemmule.load(tmp_path, quantize=quantize, precision=each) for each in ("float32", "fast"))
+    assert mean_kl(*(model.logits(random_ids(200)) for model in models)) < 0.003
+
+
 def test_sharing_layers_take_no_pages_and_skip_unwanted_rows(gemma4):
     info = gemmule.inspect(gemma4("e2b").folder, context=32, precision="float32")
     assert info.cache_bytes == 32 * 4 * 2 * (3 * (40 + 64) + (56 + 64))  # three sliding layers and one global
     with gemmule.load(gemma4("e2b").folder) as model, recording(model._engine.backend().plan) as work:
         model.generate(random_ids(200), max_tokens=1)
     assert work.ops["matmul gate and up (f32)"].multiplications == 2 * 84 * 150 * (3 * 200 + 1 + 3 * 2)
+
+
+def test_a_token_reads_only_its_experts(gemma4):
+    info = gemmule.inspect(gemma4("experts").folder, precision="float32", device="torch:cpu")
+    assert info.weight_bytes - info.image_encoder_bytes - info.token_bytes == 4 * 4 * (7 - 3) * 3 * 45 * 84
 
 
 def test_the_second_table_stays_on_disk_and_outlives_its_file(tmp_path):

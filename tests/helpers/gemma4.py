@@ -22,7 +22,7 @@ TOWER = {"hidden_size": 60, "intermediate_size": 75, "num_hidden_layers": 2, "he
 TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "position_embedding_size": 300}
 VARIANTS = {
     "e2b": (
-        {"num_hidden_layers": 7, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, SLIDING, SLIDING, FULL]}
+        {"num_hidden_layers": 7, "layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, SLIDING, FULL]}
         | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 12},
         TOWER | {"use_clipped_linears": True},
     ),
@@ -71,7 +71,9 @@ class TinyGemma4:
             vision_config=dict(tower),
             **{f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in NAMED_TOKENS.items()},
         )
-        model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+        model = transformers.AutoModelForImageTextToText.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        )
         _randomise(model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         transformers.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70).save_pretrained(folder)

@@ -110,4 +110,6 @@ def reference_logits(model, ids):
 
 def load_reference(folder, **options):
     loader = transformers.AutoModelForCausalLM
-    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+    return loader.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", **options
+    )

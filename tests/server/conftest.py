@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from helpers import FIXTURE
@@ -18,9 +19,18 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def server(vision, decoder, tmp_path_factory):
-    """Tiny random models. `finder` is a PaliGemma that a schema makes give the same boxes every time."""
+def server(vision, gemma4, decoder, tmp_path_factory):
+    """Tiny random models. `finder` is a PaliGemma that a schema makes give the same boxes every time.
+
+    `thinker` is a Gemma 4 that says ZZZ, as a thought if it is asked to think.
+    """
     gemma3, paligemma = (json.dumps(str(vision(name).folder)) for name in ("gemma3", "paligemma2"))
+    thinker = shutil.copytree(gemma4("unified").folder, tmp_path_factory.mktemp("thinker") / "model")
+    opening = "{{ '<|channel>thought\\n' if enable_thinking }}"
+    (thinker / "chat_template.jinja").write_text(
+        "{{ messages[-1].content if messages[-1].content is string else '<|image|>' }}" + opening
+    )
+    letter = gemma4("unified").tokenizer.convert_tokens_to_ids("<0x5A>")
     (path := tmp_path_factory.mktemp("server") / "models.toml").write_text(f"""
         [[models]]
         name = "Tiny"
@@ -38,6 +48,11 @@ def server(vision, decoder, tmp_path_factory):
         [[models]]
         name = "seeing:4b"
         source = {gemma3}
+
+        [[models]]
+        name = "thinker"
+        source = {json.dumps(str(thinker))}
+        sampling = {{ temperature = 0, max_tokens = 3, logit_bias = {{ {letter} = 100 }} }}
 
         [[models]]
         name = "org/pali"

@@ -145,3 +145,14 @@ def test_the_page_asks_for_the_api_key(page):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(shown).to_be_visible()
+
+
+def test_thoughts_are_shown_apart(page):
+    expect(page.get_by_label("Think first")).to_be_hidden()
+    page.get_by_label("Model").select_option("thinker")
+    page.get_by_role("button", name="Options").click()
+    page.get_by_label("Think first").check()
+    say(page, "hi")
+    expect(page.locator(".assistant")).to_have_attribute("aria-busy", "false")
+    expect(page.locator(".thought")).to_contain_text("ZZZ")
+    expect(page.locator(".answer")).not_to_contain_text("ZZZ")

@@ -29,9 +29,9 @@ def assert_prefill_and_decode_match(model, tiny, prompt, images, **processor_opt
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("name", BUILDERS)
-def test_prefill_and_decode(vision, name, count):
+def test_prefill_and_decode(vision, name, count, device):
     tiny, images = vision(name), [picture(90 - 17 * index, 60, index) for index in range(count)]
-    with gemmule.load(tiny.folder, precision="float32") as model:
+    with gemmule.load(tiny.folder, precision="float32", device=device) as model:
         assert model.family == name
         assert_prefill_and_decode_match(model, tiny, tiny.prompt(TEXT, count), images)
         assert np.array_equal(model.logits(TEXT, images=images), model.logits(tiny.prompt(TEXT, count), images=images))

@@ -48,6 +48,7 @@ class Benchmark:
     decode_tokens: int
     decode_tokens_per_second: float
     weight_bytes: int  # those that text needs
+    token_bytes: int  # those that one token reads
     peak_memory_bytes: int
     read_bytes_per_second: float
     profile: dict[str, list[OpProfile]] | None = None  # of "prefill" and "decode", largest share first
@@ -81,13 +82,13 @@ def bench(
         rates = [[phase() for phase in phases.values()] for _ in range(runs)]
         recordings = {name: _record(model, phase) for name, phase in phases.items() if profile}
     peak, threads = peak_memory(), thread_count(options.get("threads"))
-    shaping = {name: options[name] for name in ("quantize", "config", "mmproj", "lora") if name in options}
+    shaping = {name: options[name] for name in ("quantize", "config", "mmproj", "lora", "device") if name in options}
     info = inspect(source, **shaping)
     bandwidth = read_bandwidth(threads, min(BANDWIDTH_BYTES, available_memory() // 2))
     limit = cache(partial(arithmetic_limit, threads))
     return Benchmark(
         model=str(source),
-        target=choose_target().name,
+        target=choose_target().name if options.get("device", "cpu") == "cpu" else options["device"],
         threads=threads,
         load_seconds=load_seconds,
         depth=depth,
@@ -96,6 +97,7 @@ def bench(
         decode_tokens=decode,
         decode_tokens_per_second=statistics.median(rate for _, rate in rates),
         weight_bytes=info.weight_bytes - info.image_encoder_bytes,
+        token_bytes=info.token_bytes,
         peak_memory_bytes=peak,
         read_bytes_per_second=bandwidth,
         profile={name: _profile(each, bandwidth, limit) for name, each in recordings.items()} or None,

@@ -1,6 +1,8 @@
 """Telling one model from another by its content, without reading all of it."""
 
+import contextlib
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +28,7 @@ class Identity:
 
 def identify(source: str, options: Mapping[str, Any]) -> Identity:
     """`options` are those of `load`."""
-    files = {name: options.get(name) for name in ("tokenizer", "config", "mmproj")}
+    files: dict[str, Any] = {name: options.get(name) for name in ("tokenizer", "config", "mmproj")}
     try:
         checkpoint = open_checkpoint(source, adapter=options.get("lora"), **files)
     except GemmuleError:
@@ -36,11 +38,19 @@ def identify(source: str, options: Mapping[str, Any]) -> Identity:
     paths = {place for place in checkpoint.places if place.is_file()}
     for folder in filter(Path.is_dir, checkpoint.places):
         paths |= {path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name)}
-    samples = sorted({sample_of(path, MODEL_SAMPLES) for path in paths})
+    samples = sorted({_content(path) for path in paths})
     fingerprint = hashlib.sha256(b"".join([*samples, str(options.get("config") or "").encode() * _is_preset(options)]))
     tuned, spec = options.get("tuned", checkpoint.tuned), checkpoint.spec
     is_base = tuned is False and spec.two_way != "prefix"
     return Identity(fingerprint.hexdigest(), spec.vocabulary_size, spec.vision is not None, is_base)
+
+
+def _content(path: Path) -> bytes:
+    """A config counts by its values, however it was saved."""
+    if path.name.endswith("config.json"):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            return hashlib.sha256(json.dumps(json.loads(path.read_bytes()), sort_keys=True).encode()).digest()
+    return sample_of(path, MODEL_SAMPLES)
 
 
 def _is_preset(options: Mapping[str, Any]) -> bool:

@@ -4,17 +4,15 @@ import re
 from dataclasses import dataclass
 
 from gemmule.api import notices
-from gemmule.backends.cpu.kv_cache import page_bytes
-from gemmule.backends.cpu.weights import loaded_bytes
+from gemmule.api.devices import open_device
+from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import QUANTIZATIONS, chosen_formats
 from gemmule.engine.capacity import CacheShape
 from gemmule.errors import OptionError, OutOfMemoryError
-from gemmule.machine import available_memory
-from gemmule.spec import VISION
+from gemmule.spec import EXPERT_MATRICES, VISION
 from gemmule.step import Capacity
 
-WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
 SHORTEST_CONTEXT = 256
 
 
@@ -27,14 +25,20 @@ def check_formats(quantize: str | None, precision: str) -> str | None:
     return quantize and quantize.lower()
 
 
-def usable_memory(limit: int | str | None) -> int:
+def usable_memory(limit: int | str | None, device: str = "cpu") -> int:
     """The bytes that are available, within a limit such as 6_000_000_000, "6GB" or "512 MiB"."""
+    available = open_device(device).available_memory()
     if limit is None:
-        return available_memory()
+        return available
     if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(limit).strip().lower())):
         raise OptionError(f"memory must be a number of bytes or a size such as '6GB', not {limit!r}.")
     unit = (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " ")
-    return min(available_memory(), int(float(size[1]) * unit))
+    return min(available, int(float(size[1]) * unit))
+
+
+def memory_of(device: str) -> str:
+    """The same name for devices that share their memory."""
+    return {"torch:cpu": "cpu", "torch:cuda": "torch:cuda:0"}.get(device, device)
 
 
 @dataclass(frozen=True)
@@ -43,20 +47,27 @@ class Footprint:
     own_context: int
     weight_bytes: int
     image_encoder_bytes: int  # among those
+    token_bytes: int  # those that one token of text reads
     working_bytes: int
     cache: CacheShape
+    cure: str  # when the weights do not fit
 
     @staticmethod
-    def of(name: str, checkpoint: Checkpoint, quantize: str | None, precision: str) -> "Footprint":
+    def of(name: str, checkpoint: Checkpoint, quantize: str | None, device: Device) -> "Footprint":
         spec = checkpoint.spec
-        sizes, working = loaded_bytes(checkpoint.tensors, chosen_formats(checkpoint.tensors, quantize)), WORKING_BYTES
+        sizes = device.weight_bytes(checkpoint.tensors, chosen_formats(checkpoint.tensors, quantize))
+        working = device.working_bytes(spec)
         encoder = sum(size for weight, size in sizes.items() if weight.startswith(VISION))
         if spec.vision:  # the float32 rows of one MLP, for a whole image
             rows = [(spec.vision.patches, spec.vision.mlp_size, spec.vision.hidden_size)]
             rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))
             working += max(4 * count * (wide + 6 * hidden) for count, wide, hidden in rows)
-        cache = CacheShape(page_bytes(spec, precision == "float32"), spec.longest_block)
-        return Footprint(name, spec.context, sum(sizes.values()), encoder, working, cache)
+        cache = CacheShape(device.page_bytes(spec), spec.longest_block, device.step_tokens)
+        total, idle = sum(sizes.values()), 0
+        if experts := spec.layers[0].experts:
+            idle = sum(size for weight, size in sizes.items() if weight.endswith(EXPERT_MATRICES))
+            idle -= idle * experts.chosen // experts.count
+        return Footprint(name, spec.context, total, encoder, total - encoder - idle, working, cache, device.cure)
 
     def cache_bytes(self, context: int) -> int:
         return self.cache.sequence_bytes(context)
@@ -71,7 +82,7 @@ class Footprint:
         if budget < self.cache_bytes(shortest):
             raise OutOfMemoryError(
                 f"{self.name} needs {_gb(self.total_bytes(shortest))} of memory, {_gb(self.weight_bytes)} of it for "
-                f"weights, but {_gb(available)} is available. Use --quantize q4_0 or a smaller model, or free memory."
+                f"weights, but {_gb(available)} is available. {self.cure}"
             )
         if context is None:
             context = max(shortest, self.cache.longest_context(self.own_context, budget * 4 // 5))

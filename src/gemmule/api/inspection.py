@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from gemmule.api.devices import open_device
 from gemmule.api.footprint import Footprint, check_formats
 from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
 from gemmule.engine.sampling import whole_number
-from gemmule.machine import available_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class ModelInfo:
     tensor_types: dict[str, int]  # how many tensors are stored in each
     weight_bytes: int  # once loaded
     image_encoder_bytes: int  # the part of those that is loaded with the first image
+    token_bytes: int  # the part that a token of text reads: without the experts that it does not choose
     cache_bytes: int  # for one sequence that fills the context
     memory_bytes: int  # weights, cache and working memory
     available_bytes: int
@@ -55,13 +56,14 @@ def inspect(
     config: PathLike | None = None,
     mmproj: PathLike | None = None,
     lora: PathLike | None = None,
+    device: str = "cpu",
 ) -> ModelInfo:
     """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
-    quantize = check_formats(quantize, precision)
+    quantize, place = check_formats(quantize, precision), open_device(device, precision == "float32")
     checkpoint = open_checkpoint(source, config=config, mmproj=mmproj, adapter=lora, weights=False)
     spec, tensors = checkpoint.spec, checkpoint.tensors
     context = spec.context if context is None else whole_number("context", context, 1, MAX_SIZE)
-    footprint, first = Footprint.of(str(source), checkpoint, quantize, precision), spec.layers[0]
+    footprint, first = Footprint.of(str(source), checkpoint, quantize, place), spec.layers[0]
     windows = [layer.attention.window for layer in spec.layers if layer.attention.window]
     described = [
         TensorInfo(name=name, shape=list(tensor.shape), type=(tensor.origin.type or tensor.format.name).upper())
@@ -91,8 +93,9 @@ def inspect(
         tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
         weight_bytes=footprint.weight_bytes,
         image_encoder_bytes=footprint.image_encoder_bytes,
+        token_bytes=footprint.token_bytes,
         cache_bytes=footprint.cache_bytes(context),
         memory_bytes=footprint.total_bytes(context),
-        available_bytes=available_memory(),
+        available_bytes=place.available_memory(),
         tensors=described,
     )

@@ -3,27 +3,28 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gemmule.api import notices
 from gemmule.api.cached import through_cache
+from gemmule.api.devices import check_device, open_device
 from gemmule.api.footprint import Footprint, check_formats, draft_capacity, usable_memory
 from gemmule.api.images import check_budget, with_budget
 from gemmule.api.model import Model
-from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
-from gemmule.backends.cpu.exponentials import Exponentials
-from gemmule.backends.cpu.ops import Machine
+from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import chosen_formats, quantized, with_sfp
 from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
+from gemmule.codecs.recoding import Recoder
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.drafts import DraftModel
 from gemmule.engine.engine import Engine
 from gemmule.engine.sampling import Sampling, whole_number
-from gemmule.errors import GemmuleError, ModelFileError, OptionError, UnsupportedError
+from gemmule.errors import GemmuleError, ModelFileError, OptionError
 from gemmule.machine import default_threads
 from gemmule.spec import LAYER_TABLE
 from gemmule.step import Backend, Capacity
@@ -54,8 +55,8 @@ def load(
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
     check_load_options(locals())
     quantize, threads = check_formats(quantize, precision), thread_count(threads)
-    compiler, name = Compiler.from_environment(), str(source)
-    coder = recoder(compiler, threads)
+    place = open_device(device, precision == "float32")
+    coder, name = recoder(Compiler.from_environment(), threads), str(source)
 
     def open_source() -> Checkpoint:
         opened = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
@@ -71,19 +72,19 @@ def load(
     checkpoint = _with_choices(checkpoint, tuned, pan_and_scan)
     if image_tokens is not None:
         checkpoint = replace(checkpoint, images=with_budget(checkpoint.images, image_tokens))
-    spec, machine, room = checkpoint.spec, Machine(compiler, threads, precision == "float32"), usable_memory(memory)
-    footprint = Footprint.of(name, checkpoint, quantize, precision)
+    spec, room = checkpoint.spec, usable_memory(memory, device)
+    footprint, start = Footprint.of(name, checkpoint, quantize, place), partial(_start, place, coder, quantize, threads)
     if draft is not None:
         try:
             small = open_checkpoint(draft).without_duplicate_head()
         except GemmuleError as error:
             raise type(error)(f"The draft cannot be opened. {error}") from error
         small_capacity, taken = draft_capacity(
-            Footprint.of(str(draft), small, quantize, precision), context or spec.context
+            Footprint.of(str(draft), small, quantize, place), context or spec.context
         )
         room -= taken
     capacity = footprint.capacity(context and int(context), room)
-    backend, text = _start(checkpoint, quantize, capacity, machine)
+    backend, text = start(checkpoint, capacity)
 
     if isinstance(text.tokenizer, MissingTokenizer):
         notices.warning("%s", text.tokenizer.message)
@@ -93,23 +94,22 @@ def load(
         raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
     drafting = None
     if draft is not None:
-        small_backend, small_text = _start(small, quantize, small_capacity, machine)
+        small_backend, small_text = start(small, small_capacity)
         shared = min(spec.vocabulary_size, small.spec.vocabulary_size)
         if not _same_vocabulary(text.tokenizer, small_text.tokenizer, shared):
             raise OptionError(f"The draft {draft} has another vocabulary than {name}. Use a model of the same family.")
         drafting = DraftModel(small_backend, small_capacity, shared, PagedCache(small_capacity))
-    exp = Exponentials(compiler, spec.vocabulary_size)
-    return Model(name, checkpoint, text, Engine(backend, capacity, drafting), exp, capacity.context)
+    return Model(name, checkpoint, text, Engine(backend, capacity, drafting), capacity.context)
 
 
 def _start(
-    checkpoint: Checkpoint, quantize: str | None, capacity: Capacity, machine: Machine
+    device: Device, coder: Recoder, quantize: str | None, threads: int, checkpoint: Checkpoint, capacity: Capacity
 ) -> tuple[Backend, TextSetup]:
     with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
         text, formats = background.submit(checkpoint.load_text), chosen_formats(checkpoint.tensors, quantize)
         formats.pop(LAYER_TABLE, None)  # it stays on disk as it is
-        tensors = with_sfp(checkpoint.tensors, formats, recoder(machine.compiler, machine.threads))
-        return CpuBackend(checkpoint.spec, tensors, capacity, machine, formats), text.result()
+        tensors = with_sfp(checkpoint.tensors, formats, coder)
+        return device.start(checkpoint.spec, tensors, formats, capacity, threads), text.result()
 
 
 def _same_vocabulary(one: Tokenizer, other: Tokenizer, size: int) -> bool:
@@ -129,8 +129,7 @@ def check_load_options(options: Mapping[str, Any]) -> None:
     for name in ("tuned", "pan_and_scan"):
         if options.get(name) not in (None, True, False):
             raise OptionError(f"{name} must be True, False or None, not {options[name]!r}.")
-    if (device := options.get("device", "cpu")) != "cpu":
-        raise UnsupportedError(f"device={device!r} is not supported. Use 'cpu'.")
+    check_device(options.get("device", "cpu"))
     if options.get("draft") is not None:
         as_path(options["draft"], "draft")
 

@@ -20,7 +20,6 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.sources import PathLike, as_path
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input
-from gemmule.engine.sampler import Exp
 from gemmule.engine.sampling import Sampling
 from gemmule.errors import OptionError, OutOfMemoryError, PromptError, StateError, UnsupportedError
 from gemmule.machine import available_memory
@@ -44,9 +43,7 @@ LARGE_RESULT_BYTES = 1 << 28
 class Model:
     """Made by `gemmule.load`. Any number of threads may call it at once; their requests are batched."""
 
-    def __init__(
-        self, name: str, checkpoint: Checkpoint, text: TextSetup, engine: Engine, exp: Exp, context: int
-    ) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, text: TextSetup, engine: Engine, context: int) -> None:
         spec, setup = checkpoint.spec, checkpoint.images
         self.name = name
         self.family = checkpoint.name
@@ -55,7 +52,7 @@ class Model:
         self.takes_images = spec.vision is not None
         self.tuned = checkpoint.tuned  # None: neither the files nor the caller said
         self._tuned_is_guess = (checkpoint.tuned_is_guess or self.tuned is None) and spec.two_way != "prefix"
-        self._text, self._engine, self._exp = text, engine, exp
+        self._text, self._engine = text, engine
 
         cure = "name its mmproj file with --mmproj (mmproj= in Python)" if checkpoint.format == "gguf" else "use that"
         no_encoder = f"{name} has no image encoder, so it takes text only. If it has a vision version, {cure}."
@@ -320,7 +317,7 @@ class Model:
         else:
             reply = Reply(decoder, sampling.stop, may_call=toolbox is not None)
             grammar = None if is_free else self._grammars.grammar(schema, toolbox)
-        return Generation(prompt, sampling, self._exp, reply, grammar, end_tokens, room)
+        return Generation(prompt, sampling, reply, grammar, end_tokens, room)
 
     @cached_property
     def _grammars(self) -> "Grammars":

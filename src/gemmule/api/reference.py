@@ -48,6 +48,7 @@ class Reference:
     def _load(self, with_images: bool) -> Any:
         checkpoint, transformers = self._checkpoint, self._transformers
         options = {"dtype": self._torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+        options["experts_implementation"] = "eager"
         if checkpoint.format == "hf":
             kind = transformers.AutoModelForImageTextToText if checkpoint.images else transformers.AutoModelForCausalLM
             return kind.from_pretrained(checkpoint.path, use_safetensors=True, **options)

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from gemmule.api.results import Completion, FinishReason, Piece
 from gemmule.api.stream import Channel
 from gemmule.engine.request import Input, Request
-from gemmule.engine.sampler import Exp, Sampler, TokenLogprob, logprob_of, require_finite
+from gemmule.engine.sampler import Sampler, TokenLogprob, logprob_of, require_finite
 from gemmule.engine.sampling import Sampling
+from gemmule.logits import Logits
 from gemmule.prompts.reply import Reply
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ class Generation(Request):
         self,
         prompt: Input,
         sampling: Sampling,
-        exp: Exp,
         reply: Reply,
         grammar: Grammar | None,
         end_tokens: frozenset[int],
@@ -37,7 +37,7 @@ class Generation(Request):
         self.channel = Channel()
         self.on_end: Callable[[Completion | None], None] = lambda _: None  # runs before the reader hears of the end
         self._sampling, self._reply, self._grammar, self._end_tokens = sampling, reply, grammar, end_tokens
-        self._sampler = Sampler(sampling, prompt.tokens, exp)
+        self._sampler = Sampler(sampling, prompt.tokens)
         self._limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         self.guess_until = len(prompt.tokens) + self._limit - 1 if sampling.speculate else 0
         self._tokens: list[int] = []
@@ -56,13 +56,13 @@ class Generation(Request):
         if self._sampling.on_prefill:
             self._sampling.on_prefill(done, total)
 
-    def read(self, logits: NDArray[np.float32]) -> int | None:
+    def read(self, logits: Sequence[Logits]) -> int | None:
         scored = self._scored_tokens[len(self._scores) : len(self._scores) + len(logits)]
         for row, token in zip(logits, scored, strict=False):
             self._scores.append(logprob_of(row, token, self._sampling.prompt_logprobs or 0))
         return self._generate(logits[-1]) if len(scored) < len(logits) else None
 
-    def _generate(self, logits: NDArray[np.float32]) -> int | None:
+    def _generate(self, logits: Logits) -> int | None:
         if not self._limit:
             self._reason = "length"
             return None
@@ -128,10 +128,11 @@ class Scoring(Request):
         self._ended = threading.Event()
         self._error: BaseException | None = None
 
-    def read(self, logits: NDArray[np.float32]) -> None:
-        require_finite(logits.max())
-        self._logits[self._filled : self._filled + len(logits)] = logits
-        self._filled += len(logits)
+    def read(self, logits: Sequence[Logits]) -> None:
+        for row in logits:
+            self._logits[self._filled] = values = row.take()
+            require_finite(values.max())
+            self._filled += 1
 
     def finish(self, error: BaseException | None) -> None:
         self._error = error

@@ -127,6 +127,4 @@ def _summarise(tally: "Tally", seconds: float, out: Path) -> None:
     note(summary + f"; {tally.cut_off:,} answers were cut off" * bool(tally.cut_off))
     if tally.failed:
         example = f" For example, {tally.first_error}" if tally.first_error else ""
-        fail(
-            f'{tally.failed:,} of {tally.rows:,} rows failed; see "error" in each. --retry-failed repeats them.{example}'
-        )
+        fail(f"{tally.failed:,} of {tally.rows:,} rows failed, each with its error. --retry-failed repeats.{example}")

@@ -53,7 +53,7 @@ Precision = Annotated[str, _loading("fast, or float32 for float32 activations an
 Context = Annotated[int | None, _loading("Tokens of prompt and answer. Default: the model's own, or what fits.")]
 Memory = Annotated[str | None, _loading("The most to use, such as 6GB. Default: what is available.", metavar="SIZE")]
 Threads = Annotated[int | None, _loading("Default: the physical cores that this process may use.")]
-Device = Annotated[str, _loading("Where to run.", metavar="NAME")]
+Device = Annotated[str, _loading("cpu, or with the torch extra: torch:cuda, torch:mps or torch:cpu.", metavar="NAME")]
 Lora = Annotated[str | None, _loading("A PEFT adapter: a folder or a hub name.", metavar="PATH")]
 Draft = Annotated[str | None, _loading("A small model of the same vocabulary, to guess ahead.", metavar="MODEL")]
 Mmproj = Annotated[str | None, _loading("The image encoder of a GGUF.", metavar="PATH")]

@@ -16,6 +16,7 @@ def inspect(
     quantize: options.Quantize = None,
     precision: options.Precision = "fast",
     context: options.Context = None,
+    device: options.Device = "cpu",
     lora: options.Lora = None,
     mmproj: options.Mmproj = None,
     config: options.Config = None,
@@ -124,7 +125,7 @@ def bench(
     if as_json:
         print_json(result)
         return
-    streamed = result.decode_tokens_per_second * result.weight_bytes
+    streamed = result.decode_tokens_per_second * result.token_bytes
     print_table(
         {
             "Target": f"{result.target}, {result.threads} threads",

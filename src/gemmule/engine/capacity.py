@@ -4,9 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gemmule.step import Capacity, PoolSize, pages_for, peak_pages
+from gemmule.step import STEP_TOKENS, Capacity, PoolSize, pages_for, peak_pages
 
-STEP_TOKENS = 256
 STEP_OUTPUTS = 64
 IDLE_BYTES = 256 << 20
 
@@ -15,6 +14,7 @@ IDLE_BYTES = 256 << 20
 class CacheShape:
     page_bytes: Mapping[int | None, int]  # the size of a page, by its pool's window
     longest_block: Callable[[int], int]  # in a context of this length
+    step_tokens: int = STEP_TOKENS
 
     def sequence_bytes(self, context: int) -> int:
         """What one sequence needs to fill a context."""
@@ -33,7 +33,7 @@ class CacheShape:
             # Enough to resume a conversation of any length, even after its last answer is replaced.
             idle = max(IDLE_BYTES // size, min(pages_for(context), 2 * one))
             pools.append(PoolSize(window, int(copies * one) + min(idle, spare // size), idle))
-        return Capacity(context, tuple(pools), STEP_TOKENS, STEP_OUTPUTS, self.longest_block(context))
+        return Capacity(context, tuple(pools), self.step_tokens, STEP_OUTPUTS, self.longest_block(context))
 
     def _pages(self, context: int, window: int | None) -> int:
-        return peak_pages(context, window, STEP_TOKENS, self.longest_block(context))
+        return peak_pages(context, window, self.step_tokens, self.longest_block(context))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.ngrams import LEARNING_RATE, WORTHWHILE
 from gemmule.engine.sequence import Sequence
-from gemmule.step import PAGE_TOKENS, Backend, Capacity, Segment, pages_for
+from gemmule.step import Backend, Capacity, Segment, furthest_stop
 
 RETRY_EVERY = 16  # steps, for a draft that has been missing
 
@@ -39,7 +39,9 @@ class DraftGuesser:
                 model.cache.commit(own, stop)
             if not len(logits):  # a long prompt is read a chunk at a time, so that other answers go on
                 break
-            guesses.append(int(logits[0, : model.vocabulary_size].argmax()))
+            if (best := int(logits[0].largest(1)[0][0])) >= model.vocabulary_size:
+                break
+            guesses.append(best)
             segment = Segment(stop, guesses[-1:], own.page_tables, [stop]) if len(guesses) < wanted else None
         self._last = (length, guesses)
         return guesses
@@ -51,10 +53,7 @@ class DraftGuesser:
         model, own = self._model, self._own
         own.wanted = [len(own.tokens) - 1]
         self._attached = self._attached or model.cache.attach(own, model.cache.reusable_pages(own))
-        chunk = model.capacity.step_tokens
-        stop = min(
-            len(own.tokens), own.computed + chunk, (own.computed // PAGE_TOKENS + pages_for(chunk)) * PAGE_TOKENS
-        )
+        stop = min(len(own.tokens), furthest_stop(own.computed, model.capacity.step_tokens))
         if not self._attached or stop <= own.computed or max(own.tokens[own.computed : stop]) >= model.vocabulary_size:
             return None
         return own.segment(stop)

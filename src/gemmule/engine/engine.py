@@ -6,15 +6,13 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-import numpy as np
-from numpy.typing import NDArray
-
 from gemmule.engine.drafts import DraftModel
 from gemmule.engine.request import Request
 from gemmule.engine.scheduler import Batch, Scheduler
 from gemmule.engine.sequence import Sequence
 from gemmule.engine.speculation import Speculator
 from gemmule.errors import StateError
+from gemmule.logits import Logits
 from gemmule.step import Backend, Capacity, Segment
 
 THREAD_NAME = "gemmule-engine"
@@ -123,7 +121,7 @@ class Engine:
                 if not sequence.wanted:
                     self._finish(sequence, None)
 
-    def _advance(self, sequence: Sequence, segment: Segment, logits: NDArray[np.float32]) -> None:
+    def _advance(self, sequence: Sequence, segment: Segment, logits: list[Logits]) -> None:
         """A wrong guess stays in its page until the right token is written over it."""
         guesses = segment.tokens[len(sequence.tokens) - segment.start :]
         certain = len(logits) - len(guesses)
@@ -137,7 +135,7 @@ class Engine:
             self._deliver(sequence, logits[row : row + 1])
 
     @staticmethod
-    def _deliver(sequence: Sequence, logits: NDArray[np.float32]) -> None:
+    def _deliver(sequence: Sequence, logits: list[Logits]) -> None:
         request = sequence.request
         if len(sequence.tokens) == len(request.prompt.tokens):
             request.prefilled(sequence.computed, len(request.prompt.tokens))

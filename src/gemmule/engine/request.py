@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.logits import Logits
 from gemmule.step import Block
 
 
@@ -36,7 +37,7 @@ class Request(ABC):
         """Another chunk of the prompt has been read."""
 
     @abstractmethod
-    def read(self, logits: NDArray[np.float32]) -> int | None:
+    def read(self, logits: Sequence[Logits]) -> int | None:
         """Take the next wanted rows. Returning a token appends it and asks for its logits."""
 
     @abstractmethod

@@ -4,7 +4,7 @@ from collections import deque
 
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.sequence import Sequence
-from gemmule.step import PAGE_TOKENS, Capacity, Segment, pages_for
+from gemmule.step import PAGE_TOKENS, Capacity, Segment, furthest_stop
 
 Batch = list[tuple[Sequence, Segment]]
 
@@ -23,7 +23,7 @@ class Scheduler:
         batch: Batch = []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
         if any(len(sequence.tokens) > len(sequence.request.prompt.tokens) for sequence in self.running):
-            tokens = min(tokens, max(outputs, SHARED_STEP_TOKENS))
+            tokens = min(tokens, max(outputs, SHARED_STEP_TOKENS, tokens // 2))
         preempted = False
         while len(batch) < len(self.running) or (tokens and outputs and not preempted and self._admit(batch)):
             sequence, later = self.running[len(batch)], len(self.running) - len(batch) - 1
@@ -43,9 +43,8 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
 
     def _chunk_end(self, sequence: Sequence, tokens: int, outputs: int) -> int:
-        # A chunk that starts inside a page ends early, so that it never holds more pages than a whole one.
-        last_page = sequence.computed // PAGE_TOKENS + pages_for(self._capacity.step_tokens)
-        stop = min(sequence.wanted[-1] + 1, sequence.computed + tokens, last_page * PAGE_TOKENS)
+        furthest = furthest_stop(sequence.computed, self._capacity.step_tokens)
+        stop = min(sequence.wanted[-1] + 1, sequence.computed + tokens, furthest)
         if len(sequence.wanted) > outputs:
             stop = min(stop, sequence.wanted[outputs])
         # The tokens of a two-way block need each other's keys, so one step takes them all.

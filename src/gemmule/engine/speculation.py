@@ -11,18 +11,15 @@ from gemmule.engine.drafts import DraftGuesser, DraftModel
 from gemmule.engine.ngrams import NgramGuesser
 from gemmule.engine.scheduler import Batch
 from gemmule.engine.sequence import Sequence
-from gemmule.step import Capacity
+from gemmule.step import Capacity, furthest_stop
 
 STEP_TOKENS = 8  # up to here, a step mostly waits for memory
 
 
 class Speculator:
     def __init__(self, capacity: Capacity, cache: PagedCache, draft: DraftModel | None) -> None:
-        self._most, self._cache, self.draft = (
-            min(STEP_TOKENS, capacity.step_tokens, capacity.step_outputs),
-            cache,
-            draft,
-        )
+        self._step_tokens, self._cache, self.draft = capacity.step_tokens, cache, draft
+        self._most = min(STEP_TOKENS, capacity.step_tokens, capacity.step_outputs)
         self._ngrams: dict[Sequence, NgramGuesser] = {}
         self._drafts: dict[Sequence, DraftGuesser] = {}
         self.guessed = self.confirmed = 0
@@ -33,7 +30,8 @@ class Speculator:
         for sequence, segment in batch:
             stop = segment.start + len(segment.tokens)
             is_answering = stop == len(sequence.tokens) > len(sequence.request.prompt.tokens)
-            most = min(share, sequence.request.guess_until - stop) if is_answering else 0
+            until = min(sequence.request.guess_until, furthest_stop(segment.start, self._step_tokens))
+            most = min(share, until - stop) if is_answering else 0
             if (
                 most > 0
                 and (guesses := self._guess(sequence, most))

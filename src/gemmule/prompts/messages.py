@@ -146,7 +146,7 @@ def _part(part: Any, where: str) -> Part:
             return Attachment(image)
         case {"type": str(kind)} if kind not in ("text", "refusal", "image", "image_url"):
             raise UnsupportedError(
-                f"{where} has type {kind!r}, but gemmule takes text and images only, and no audio or video. Leave it out."
+                f"{where} has type {kind!r}, but gemmule takes text and images, and no audio or video. Leave it out."
             )
     raise PromptError(f"{where} must look like {{'type': 'text', 'text': ...}} or {{'type': 'image', 'image': ...}}.")
 

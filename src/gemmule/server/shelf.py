@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TypeVar
 
 import gemmule
-from gemmule.api.footprint import usable_memory
+from gemmule.api.footprint import memory_of, usable_memory
 from gemmule.api.loading import check_sampling
 from gemmule.server.errors import Refusal, log
 from gemmule.server.settings import ModelSettings, Settings, name_key
 
 Result = TypeVar("Result")
 
-_INSPECTED = ("quantize", "precision", "context", "config", "mmproj", "lora")
+_INSPECTED = ("quantize", "precision", "context", "config", "mmproj", "lora", "device")
 
 
 class Served:
@@ -31,8 +31,9 @@ class Served:
             check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
         except gemmule.OptionError as error:
             raise gemmule.OptionError(f"The settings of {self.name}: {error}") from None
-        draft = settings.options.get("draft")
-        extra = gemmule.inspect(draft, quantize=settings.options.get("quantize")).memory_bytes if draft else 0
+        draft, quantize, device = (settings.options.get(name) for name in ("draft", "quantize", "device"))
+        extra = gemmule.inspect(draft, quantize=quantize, device=device or "cpu").memory_bytes if draft else 0
+        self.memory = memory_of(device or "cpu")
         self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2 + extra
         self.is_paligemma = self.info.family.startswith("pali")
         path = Path(self.info.path)
@@ -74,15 +75,17 @@ def _inspect(settings: ModelSettings) -> gemmule.ModelInfo:
     except gemmule.GemmuleError:
         if not Path(cache := settings.options.get("weights_cache") or "").expanduser().is_file():
             raise
-        return gemmule.inspect(cache, **{name: options[name] for name in ("precision", "context") if name in options})
+        return gemmule.inspect(
+            cache, **{name: options[name] for name in ("precision", "context", "device") if name in options}
+        )
 
 
 class Shelf:
     """One model is loaded or unloaded at a time. A model that must make room finishes its requests first."""
 
     def __init__(self, settings: Settings) -> None:
-        self._budget = usable_memory(settings.memory)
         self.models = [Served(model) for model in settings.models]
+        self._budgets = {each.memory: usable_memory(settings.memory, each.memory) for each in self.models}
         self._names = {name_key(each.settings.source.rstrip("/")): each for each in reversed(self.models)}
         self._names |= {name_key(each.name): each for each in self.models}
         self._changing = asyncio.Lock()
@@ -130,16 +133,17 @@ class Shelf:
     async def _load(self, served: Served) -> None:
         if served.model:
             return
-        options, needed = served.settings.options, min(self._budget, served.wanted_bytes)
+        budget, rivals = self._budgets[served.memory], [each for each in self.models if each.memory == served.memory]
+        options, needed = served.settings.options, min(budget, served.wanted_bytes)
         if "memory" in options:
-            needed = min(self._budget, usable_memory(options["memory"]))
-        while loaded := [each for each in self.models if each.model]:
-            if needed <= min(self._budget - sum(each.share for each in loaded), usable_memory(None)):
+            needed = min(budget, usable_memory(options["memory"], served.memory))
+        while loaded := [each for each in rivals if each.model]:
+            if needed <= min(budget - sum(each.share for each in loaded), usable_memory(None, served.memory)):
                 break
             await self._unload(min(loaded, key=lambda each: (each.users > 0, each.last_used)))
         # What all the models together leave over lets each of them batch more requests.
-        spare = max(0, self._budget - sum(each.wanted_bytes for each in self.models))
-        share = needed if "memory" in options else needed + spare // len(self.models)
+        spare = max(0, budget - sum(each.wanted_bytes for each in rivals))
+        share = needed if "memory" in options else needed + spare // len(rivals)
         start = time.perf_counter()
         served.model = await in_background(lambda: gemmule.load(served.settings.source, **{**options, "memory": share}))
         served.share, served.last_used = share, time.monotonic()

@@ -113,7 +113,7 @@ def from_merges(
     user_defined: Iterable[int],
     splitter: str | None,
 ) -> HuggingFaceTokenizer:
-    """Byte-level; or without a splitter, as Gemma 4 has it: on the whole text, with SentencePiece's spaces and bytes."""
+    """Byte-level; or with no splitter, as in Gemma 4: on the whole text, with SentencePiece's spaces and bytes."""
     vocabulary, pieces = dict[str, int](), list(pieces)
     for token, piece in enumerate(pieces):
         if vocabulary.setdefault(piece, token) != token:  # only the first of its twins is ever produced

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gemmule.backends.cpu.decoder_ops import RecordingDecoderOps
 from gemmule.backends.cpu.expert_ops import with_whole_bands
+from gemmule.backends.cpu.exponentials import Exponentials
 from gemmule.backends.cpu.inputs import StepInputs
 from gemmule.backends.cpu.kv_cache import allocate_cache
 from gemmule.backends.cpu.ops import Machine
@@ -18,6 +19,7 @@ from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import Weights, load_weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
+from gemmule.logits import HostLogits, Logits
 from gemmule.models.decoder import decode
 from gemmule.models.vision import image_tokens
 from gemmule.spec import LAYER_TABLE, VISION, ModelSpec
@@ -52,8 +54,13 @@ class CpuBackend:
         self._weights = self._load(vision=False)
         self._caches = allocate_cache(spec, capacity, machine.exact)
         self._usual = self._running = _Program(*self._ops(capacity.step_tokens, capacity.step_outputs), spec)
+        self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
 
-    def step(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+    def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
+        rows = self._run(segments)
+        return None if rows is None else [HostLogits(row, self._exp) for row in rows]
+
+    def _run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
         tokens, outputs = sum(len(each.tokens) for each in segments), sum(len(each.outputs) for each in segments)
         if tokens <= self._capacity.step_tokens and outputs <= self._capacity.step_outputs:
             return self._usual.run(segments)

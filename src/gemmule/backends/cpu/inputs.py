@@ -10,7 +10,7 @@ from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.tables import StoredTable
 from gemmule.spec import Blocks, ModelSpec
-from gemmule.step import EMBEDDED, PAGE_TOKENS, Capacity, Segment, first_visible, pages_for
+from gemmule.step import EMBEDDED, PAGE_TOKENS, Capacity, Segment, pages_for
 
 SPARE_PARTIALS = 1024  # for rows whose spans are shared among threads
 
@@ -31,21 +31,13 @@ class PoolInputs:
         self.tasks = np.zeros((self.partial_capacity, Task.SIZE), np.int32)
         self.task_count = np.zeros(1, np.int64)
 
-    def _visible(self, segment: Segment) -> list[tuple[int, int]]:
-        positions = range(segment.start, segment.start + len(segment.tokens))
-        visible = [(first_visible(position, self._window), position + 1) for position in positions]
-        for start, stop in () if self._blocks == "ignored" else segment.blocks:
-            for row in range(max(0, start - segment.start), stop - segment.start):
-                visible[row] = (min(start, visible[row][0]) if self._blocks == "override" else visible[row][0], stop)
-        return visible
-
     def fill(self, segments: Sequence[Segment], pool: int, wanted_only: bool = False) -> None:
         tasks: list[tuple[int, int, int, int, int]] = []
         table_starts: list[int] = []
         partial_starts: list[int] = []
         table_end = partials = 0
         for segment in segments:
-            visible = self._visible(segment)
+            visible = segment.visible(self._window, self._blocks)
             if wanted_only and not (visible := [visible[position - segment.start] for position in segment.outputs]):
                 continue
             row, count = len(table_starts), len(visible)

@@ -109,7 +109,7 @@ class _Rules:
             start, *keys = (unquote(key).replace("~1", "/").replace("~0", "~") for key in pointer.split("/"))
             if start != "#":
                 raise self._refusal(f"{pointer!r:.100} lies outside it")
-            target: Any = reduce(lambda node, key: node[int(key) if isinstance(node, list) else key], keys, self._root)  # type: ignore[index]
+            target: Any = reduce(lambda node, key: node[int(key) if isinstance(node, list) else key], keys, self._root)
             line, self._references[pointer] = len(self.lines), self._name()
             body = self._rule(target)
             self.lines[line] += body

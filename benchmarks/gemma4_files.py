@@ -1,0 +1,83 @@
+"""Write Gemma 4 GGUFs of published shapes with random Q4_0 weights, for against_llama_cpp.py.
+
+    python benchmarks/gemma4_files.py FOLDER --vocabulary LLAMA_CPP/models/ggml-vocab-gemma-4.gguf
+
+e2b.gguf has E2B's shapes. experts.gguf has those of 26B-A4B, cut down from 30 layers to 6.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from gemmule.checkpoints.gemma4.gguf import STILL, as_stored, written_keys
+from gemmule.checkpoints.gemma4.layers import LayerSizes, build_spec
+from gemmule.checkpoints.gguf_model import stored_name
+from gemmule.checkpoints.settings import Settings
+from gemmule.codecs.tensor import Origin, Tensor
+from gemmule.spec import ExpertsSpec, ModelSpec, RopeSpec
+
+Q4_0, VOCABULARY = gguf.GGMLQuantizationType.Q4_0, 262144
+LOCAL, GLOBAL = RopeSpec(1e4), RopeSpec(1e6, still=192)
+
+
+def spec_of(sizes: list[LayerSizes], **shape: object) -> ModelSpec:
+    fixed = {"activation": "gelu_tanh", "bias": False, "norm_epsilon": 1e-6, "logit_cap": 30.0, "tied_head": True}
+    tables = {"vocabulary_size": VOCABULARY, "table_rows": VOCABULARY, "pad_token": 0, "context": 131072}
+    return build_spec(Settings(Path(), {}), sizes, **fixed, **tables, **shape)
+
+
+def e2b() -> ModelSpec:
+    def layer(index: int) -> LayerSizes:
+        mlp = 12288 if index >= 15 else 6144
+        return (
+            LayerSizes(None, 512, 1, mlp, GLOBAL, False)
+            if index % 5 == 4
+            else LayerSizes(512, 256, 1, mlp, LOCAL, False)
+        )
+
+    return spec_of(
+        list(map(layer, range(35))), hidden_size=1536, heads=8, shared_layers=20, experts=None, input_size=256
+    )
+
+
+def experts() -> ModelSpec:
+    sizes = [LayerSizes(1024, 256, 8, 2112, LOCAL, False)] * 5 + [LayerSizes(None, 512, 2, 2112, GLOBAL, True)]
+    return spec_of(sizes, hidden_size=2816, heads=16, shared_layers=0, experts=ExpertsSpec(128, 8, 704), input_size=0)
+
+
+def write(path: Path, spec: ModelSpec, vocabulary: Path) -> None:
+    writer, rng = gguf.GGUFWriter(path, "gemma4"), np.random.default_rng(0)
+    keys = written_keys(spec) | {"context_length": spec.context, "embedding_length": spec.hidden_size}
+    keys |= {"block_count": len(spec.layers), "attention.head_count": spec.layers[0].attention.heads}
+    for key, value in (keys | {"attention.layer_norm_rms_epsilon": spec.norm_epsilon}).items():
+        {list: writer.add_array, int: writer.add_uint32, float: writer.add_float32}[type(value)](f"gemma4.{key}", value)
+    for name, field in gguf.GGUFReader(vocabulary).fields.items():
+        if name.startswith("tokenizer."):
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    writer.add_tensor("rope_freqs.weight", np.array([1] * 64 + [STILL] * 192, np.float32))
+    blocks = gguf.quants.quantize(rng.normal(0, 0.02, (1 << 16, 32)).astype(np.float32), Q4_0)
+    for name, shape in spec.weight_shapes().items():
+        shape = as_stored(name, Tensor.computed(shape, np.empty(0).copy, Origin()), spec).shape
+        if len(shape) == 1:
+            writer.add_tensor(stored_name(name), np.full(shape, 0.25 if "query" in name else 1, np.float32))
+        elif name.endswith("router"):
+            writer.add_tensor(stored_name(name), rng.normal(0, 1, shape).astype(np.float32))
+        else:
+            picked = blocks[rng.integers(0, len(blocks), math.prod(shape) // 32, np.uint16)]
+            writer.add_tensor(stored_name(name), picked.reshape(*shape[:-1], -1), raw_dtype=Q4_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--vocabulary", required=True, type=Path)
+    arguments = parser.parse_args()
+    for model in (e2b, experts):
+        write(arguments.folder / f"{model.__name__}.gguf", model(), arguments.vocabulary)

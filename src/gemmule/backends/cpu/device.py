@@ -1,0 +1,45 @@
+"""This machine's CPU, as a `Device`."""
+
+from collections.abc import Mapping
+
+from gemmule.backends.cpu.backend import CpuBackend
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.kv_cache import page_bytes
+from gemmule.backends.cpu.ops import Machine
+from gemmule.backends.cpu.weights import loaded_bytes
+from gemmule.codecs.tensor import Tensor
+from gemmule.machine import available_memory
+from gemmule.spec import ModelSpec
+from gemmule.step import STEP_TOKENS, Backend, Capacity
+
+WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
+
+
+class CpuDevice:
+    step_tokens = STEP_TOKENS
+    cure = "Use --quantize q4_0 or a smaller model, or free memory."
+
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact
+
+    def available_memory(self) -> int:
+        return available_memory()
+
+    def weight_bytes(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> dict[str, int]:
+        return loaded_bytes(tensors, formats)
+
+    def page_bytes(self, spec: ModelSpec) -> dict[int | None, int]:
+        return page_bytes(spec, self._exact)
+
+    def working_bytes(self, spec: ModelSpec) -> int:
+        return WORKING_BYTES
+
+    def start(
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, Tensor],
+        formats: Mapping[str, str],
+        capacity: Capacity,
+        threads: int,
+    ) -> Backend:
+        return CpuBackend(spec, tensors, capacity, Machine(Compiler.from_environment(), threads, self._exact), formats)

@@ -1,0 +1,32 @@
+"""Where a model can run: what it costs there, known before anything is loaded, and how to start it."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from gemmule.codecs.tensor import Tensor
+from gemmule.spec import ModelSpec
+from gemmule.step import Backend, Capacity
+
+
+class Device(Protocol):
+    step_tokens: int
+    cure: str  # for weights that do not fit
+
+    def available_memory(self) -> int: ...
+
+    def weight_bytes(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> dict[str, int]:
+        """`formats` names the matrices to convert, and to what. A tensor that has two names counts once."""
+
+    def page_bytes(self, spec: ModelSpec) -> dict[int | None, int]:
+        """By the window of the page's pool."""
+
+    def working_bytes(self, spec: ModelSpec) -> int: ...
+
+    def start(
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, Tensor],
+        formats: Mapping[str, str],
+        capacity: Capacity,
+        threads: int,
+    ) -> Backend: ...

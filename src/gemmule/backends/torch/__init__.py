@@ -1,0 +1,1 @@
+"""The PyTorch backend. Nothing imports it until a `torch:` device is asked for."""

@@ -1,0 +1,88 @@
+"""Paged attention from PyTorch's own ops, for all sequences at once.
+
+Rows go in tiles of one sequence each. The keys of all tiles are read a slice at a time, with a running softmax, so
+memory does not grow with the context, and a tile drops out after its last key.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gemmule.backends.torch.inputs import Reach
+from gemmule.backends.torch.place import Place
+from gemmule.spec import AttentionSpec
+from gemmule.step import PAGE_TOKENS
+
+TILE_ROWS = 128
+SLICE_PAGES = 8
+WORKING_BYTES = 128 << 20  # of one temporary
+HIDDEN = -1e30  # finite, since a row may see nothing of a slice
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: torch.Tensor  # [K/V head, page, token, dimension]
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
+class _Slice:
+    pages: torch.Tensor  # [tile, page], of the first so many tiles
+    positions: torch.Tensor  # [tile, 1, 1, key]
+
+
+class _Tiles:
+    def __init__(self, tiles: NDArray[np.int64], reach: Reach, tables: NDArray[np.int64], place: Place) -> None:
+        # A short tile repeats its last row.
+        rows = tiles[:, :1] + np.minimum(np.arange(tiles[:, 1].max()), tiles[:, 1:] - 1)
+        first, last = reach.columns[0, rows].min(1) // PAGE_TOKENS, (reach.columns[1, rows].max(1) - 1) // PAGE_TOKENS
+        order = np.argsort(first - last, kind="stable")
+        rows, first, last = rows[order], first[order, None], last[order, None]
+        self.rows, self.slices = place.put(rows), list[_Slice]()
+        self.starts, self.stops = (place.put(column[rows][:, :, None, None]) for column in reach.columns[:2])
+        for start in range(0, longest := int((last - first).max()) + 1, SLICE_PAGES):
+            live = int((first + start <= last).sum())
+            pages = first[:live] + np.arange(start, min(longest, start + SLICE_PAGES))
+            stored = tables[reach.columns[2, rows[:live, :1]] + np.minimum(pages, last[:live])]
+            positions = (pages[:, :, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).reshape(live, 1, 1, -1)
+            self.slices.append(_Slice(place.put(stored), place.put(positions)))
+
+    def attend(self, query: torch.Tensor, cache: LayerCache, cap: float | None) -> torch.Tensor:
+        """From and to [K/V head, tile, row, head of the group, dimension]."""
+        tops = torch.full((*query.shape[:-1], 1), HIDDEN, device=query.device)
+        totals, sums = torch.zeros_like(tops), torch.zeros_like(query)
+        for part in self.slices:
+            live = len(part.pages)
+            keys, values = (side[:, part.pages].flatten(2, 3).float() for side in (cache.keys, cache.values))
+            scores = (query[:, :live].flatten(2, 3) @ keys.mT).unflatten(2, query.shape[2:4])
+            if cap:
+                scores.div_(cap).tanh_().mul_(cap)
+            scores.masked_fill_((part.positions < self.starts[:live]) | (part.positions >= self.stops[:live]), HIDDEN)
+            top = torch.maximum(tops[:, :live], scores.amax(-1, keepdim=True))
+            fade, weights = (tops[:, :live] - top).exp_(), scores.sub_(top).exp_()
+            totals[:, :live].mul_(fade).add_(weights.sum(-1, keepdim=True))
+            sums[:, :live].mul_(fade).add_((weights.flatten(2, 3) @ values).unflatten(2, query.shape[2:4]))
+            tops[:, :live] = top
+        return sums.div_(totals)
+
+
+class PlainAttention:
+    """For one step, and all layers of one pool."""
+
+    def __init__(self, reach: Reach, tables: NDArray[np.int64], place: Place, heads: int) -> None:
+        most = max(1, WORKING_BYTES // (4 * heads * TILE_ROWS * SLICE_PAGES * PAGE_TOKENS))
+        self._groups = [
+            _Tiles(tiles[start : start + most], reach, tables, place)
+            for tiles in reach.tiles(TILE_ROWS)
+            for start in range(0, len(tiles), most)
+        ]
+
+    def __call__(self, query: torch.Tensor, cache: LayerCache, spec: AttentionSpec) -> torch.Tensor:
+        """From and to [row, head, dimension]."""
+        grouped = (query * spec.scale).unflatten(1, (spec.kv_heads, -1)).transpose(0, 1)
+        out = torch.empty_like(grouped)
+        for tiles in self._groups:
+            out[:, tiles.rows] = tiles.attend(grouped[:, tiles.rows].contiguous(), cache, spec.soft_cap)
+        return out.transpose(0, 1).flatten(1, 2)

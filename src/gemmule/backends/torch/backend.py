@@ -1,0 +1,117 @@
+"""The `Backend` that runs a model through PyTorch."""
+
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gemmule.backends.tables import StoredTable
+from gemmule.backends.torch.attention import LayerCache, PlainAttention
+from gemmule.backends.torch.decoder_ops import AbortedError, Attend, Decoder, TorchDecoderOps
+from gemmule.backends.torch.inputs import StepInputs
+from gemmule.backends.torch.logits import StepLogits, TorchLogits
+from gemmule.backends.torch.ops import TorchOps
+from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.vision_ops import TorchVisionOps
+from gemmule.backends.torch.weights import Weights
+from gemmule.errors import OutOfMemoryError
+from gemmule.logits import Logits
+from gemmule.models.decoder import decode
+from gemmule.models.ops import rope_frequencies
+from gemmule.models.vision import image_tokens
+from gemmule.spec import LAYER_TABLE, ModelSpec
+from gemmule.step import PAGE_TOKENS, Capacity, Segment
+
+if TYPE_CHECKING:
+    from gemmule.backends.torch.cuda.graphs import Graphs
+
+
+class TorchBackend:
+    def __init__(self, spec: ModelSpec, weights: Weights, capacity: Capacity, place: Place) -> None:
+        self._spec, self._weights, self._place = spec, weights, place
+        self._table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
+        with place.working():
+            weights.load(vision=False)
+            ropes = {(layer.attention.rope, layer.attention.head_size) for layer in spec.layers}
+            frequencies = {key: place.put(rope_frequencies(*key)) for key in ropes}
+            self._decoder = Decoder(
+                spec, weights, place, _caches(spec, capacity, place), frequencies, threading.Event()
+            )
+            self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" else None
+
+    def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
+        self._decoder.aborted.clear()
+        with self._place.working():
+            if self._graphs and self._graphs.takes(segments):
+                rows, wanted = self._graphs.run(segments)
+            else:
+                inputs = StepInputs(self._spec, segments, self._table, self._place.put)
+                try:
+                    rows = decode(self._ops(inputs), self._spec)
+                except AbortedError:
+                    return None
+                wanted = list(range(len(rows)))
+        logits = StepLogits(rows)
+        return [TorchLogits(logits, row) for row in wanted]
+
+    def abort(self) -> None:
+        self._decoder.aborted.set()
+
+    def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        with self._place.working():
+            ops = TorchOps(self._weights, self._place, self._spec.norm_epsilon)
+            rows = ops.look_up("embedding", self._place.put(np.maximum(tokens, 0))) * self._spec.embedding_scale
+            return np.asarray(rows.cpu().numpy())
+
+    def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
+        spec = self._spec.vision
+        assert spec is not None
+        with self._place.working():
+            self._weights.load(vision=True)
+            tokens = [image_tokens(TorchVisionOps(spec, self._weights, self._place, view), spec) for view in views]
+            return np.asarray(torch.cat(tokens).cpu().numpy())
+
+    def _ops(self, inputs: StepInputs) -> TorchDecoderOps:
+        place, attends = self._place, dict[tuple[int | None, bool], Attend]()
+        if self._graphs is None:
+            heads = max(layer.attention.heads for layer in self._spec.layers)
+            attends |= {
+                key: PlainAttention(each, inputs.host_tables, place, heads) for key, each in inputs.reaches.items()
+            }
+            return TorchDecoderOps(self._decoder, inputs, attends)
+        from gemmule.backends.torch.cuda import attention, fused
+
+        for key, reach in inputs.reaches.items():
+            attends[key] = partial(
+                attention.attend, inputs.columns[key], inputs.tables, attention.tiles_of(reach, place)
+            )
+        return fused.FusedDecoderOps(self._decoder, inputs, attends)
+
+    def _tried_graphs(self, capacity: Capacity) -> "Graphs | None":
+        try:
+            from gemmule.backends.torch.cuda.graphs import Graphs
+
+            graphs = Graphs(self._decoder, capacity, self._table)
+            with self._place.working():
+                graphs.run([graphs.spare])
+        except OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton is not on Windows, and wants a C compiler and a recent GPU
+            logging.getLogger("gemmule").warning("Decoding will be slower, since Triton cannot run: %.300s", error)
+            return None
+        return graphs
+
+
+def _caches(spec: ModelSpec, capacity: Capacity, place: Place) -> list[LayerCache]:
+    """With a spare page after the engine's."""
+    pages, caches = {pool.window: pool.pages + 1 for pool in capacity.pools}, list[LayerCache]()
+    for attention in (layer.attention for layer in spec.layers):
+        shape = (attention.kv_heads, pages[attention.window], PAGE_TOKENS, attention.head_size)
+        shared = attention.reads_layer
+        caches.append(LayerCache(place.zeros(*shape), place.zeros(*shape)) if shared is None else caches[shared])
+    return caches

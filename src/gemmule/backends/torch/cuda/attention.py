@@ -1,0 +1,138 @@
+"""Paged attention for CUDA, in Triton. Its launches depend on the number of rows alone, so a graph can replay them."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from gemmule.backends.torch.attention import LayerCache
+from gemmule.backends.torch.inputs import Reach
+from gemmule.backends.torch.place import Place
+from gemmule.spec import AttentionSpec
+from gemmule.step import PAGE_TOKENS
+
+TILE_ROWS = 32
+SPLITS = 16  # a lone row's keys are shared among so many programs, or most of the GPU would idle
+
+
+@triton.jit(do_not_specialize=["row_count", "head_stride"])
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    columns: tl.tensor,
+    tables: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    row_count: tl.tensor,
+    head_stride: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    capped: tl.constexpr,
+    heads: tl.constexpr,
+    group: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    lanes: tl.constexpr,
+    page_tokens: tl.constexpr,
+    splits: tl.constexpr,
+) -> None:
+    """A lane is one head of one row. The lanes of a program share a K/V head, and read each page once."""
+    tile, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, rows_here = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    lane = part // splits * lanes + tl.arange(0, lanes)
+    is_used = lane < rows_here * group
+    row, head = first_row + tl.minimum(lane // group, rows_here - 1), kv_head * group + lane % group
+    start, stop = tl.load(columns + row).to(tl.int32), tl.load(columns + row_count + row).to(tl.int32)
+    table = tables + tl.load(columns + 2 * row_count + first_row)
+    dimension, token = tl.arange(0, width), tl.arange(0, page_tokens)
+    is_inside = dimension[None, :] < size
+    query = tl.load(queries + (row * heads + head)[:, None] * size + dimension[None, :], is_inside, 0.0)
+    query = query.to(keys.dtype.element_ty)
+
+    first_page, end_page = tl.min(start) // page_tokens, tl.cdiv(tl.max(stop), page_tokens)
+    share = tl.cdiv(end_page - first_page, splits)
+    first_page += part % splits * share
+    top, total = tl.full([lanes], -1e30, tl.float32), tl.zeros([lanes], tl.float32)
+    sums = tl.zeros([lanes, width], tl.float32)
+    for page in range(first_page, tl.minimum(end_page, first_page + share)):
+        slots = kv_head.to(tl.int64) * head_stride + tl.load(table + page) * page_tokens + token
+        at, position = slots[:, None] * size + dimension[None, :], (page * page_tokens + token)[None, :]
+        scores = tl.dot(query, tl.trans(tl.load(keys + at, is_inside, 0.0)), input_precision="ieee") * scale
+        if capped:
+            scores = cap * libdevice.tanh(scores / cap)
+        scores = tl.where((position >= start[:, None]) & (position < stop[:, None]), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+        value = tl.load(values + at, is_inside, 0.0)
+        sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+
+    total = tl.maximum(total, 1e-30)  # a split may hold no keys
+    place = ((row if splits == 1 else tile) * heads + head) * splits + part % splits
+    tl.store(out + place[:, None] * size + dimension[None, :], sums / total[:, None], is_used[:, None] & is_inside)
+    if splits > 1:
+        tl.store(log_totals + place, top + tl.log(total), is_used)
+
+
+@triton.jit
+def _join(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    splits: tl.constexpr,
+) -> None:
+    tile, head, dimension = tl.program_id(0), tl.program_id(1), tl.arange(0, width)
+    place = (tile * heads + head) * splits + tl.arange(0, splits)
+    logs = tl.load(log_totals + place)
+    weights = tl.exp(logs - tl.max(logs))
+    results = tl.load(parts + place[:, None] * size + dimension[None, :], dimension[None, :] < size, 0.0)
+    joined = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (tl.load(tiles + 2 * tile) * heads + head) * size + dimension, joined, dimension < size)
+
+
+def tiles_of(reach: Reach, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
+    lone, tall = reach.tiles(TILE_ROWS)
+    return place.put(lone), place.put(tall)
+
+
+def attend(
+    columns: torch.Tensor,
+    tables: torch.Tensor,
+    tiles: tuple[torch.Tensor, torch.Tensor],
+    query: torch.Tensor,
+    cache: LayerCache,
+    spec: AttentionSpec,
+) -> torch.Tensor:
+    """From and to [row, head, dimension]. The result has the cache's type, which the next matmul takes."""
+    (lone, tall), query, group = tiles, query.contiguous(), spec.heads // spec.kv_heads
+    out, width = torch.empty_like(query, dtype=cache.keys.dtype), max(16, triton.next_power_of_2(spec.head_size))
+    sizes = {"heads": spec.heads, "size": spec.head_size, "width": width}
+    row_bytes = width * cache.keys.element_size()
+
+    def launch(these: torch.Tensor, rows: int, lanes: int, splits: int, *results: torch.Tensor) -> None:
+        _attend[len(these), spec.kv_heads, triton.cdiv(rows * group, lanes) * splits](
+            *(query, cache.keys, cache.values, columns, tables, these, *results),
+            *(len(query), cache.keys.shape[1] * PAGE_TOKENS, float(spec.scale), float(spec.soft_cap or 0)),
+            capped=bool(spec.soft_cap),
+            group=group,
+            lanes=lanes,
+            page_tokens=PAGE_TOKENS,
+            splits=splits,
+            num_stages=2 if row_bytes <= 512 else 1,  # within the shared memory of consumer cards
+            **sizes,
+        )
+
+    if len(tall):
+        launch(tall, TILE_ROWS, 64 if row_bytes <= 512 else 16, 1, out, out)
+    if len(lone):
+        parts = query.new_empty((len(lone), spec.heads, SPLITS, spec.head_size))
+        log_totals = query.new_empty(parts.shape[:-1])
+        launch(lone, 1, 16, SPLITS, parts, log_totals)
+        _join[len(lone), spec.heads](parts, log_totals, lone, out, splits=SPLITS, **sizes)
+    return out

@@ -1,0 +1,127 @@
+"""The decoder's ops, for one step. None of them reads a tensor back to the host."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gemmule.backends.torch.attention import WORKING_BYTES, LayerCache
+from gemmule.backends.torch.inputs import StepInputs
+from gemmule.backends.torch.ops import TorchOps, multiply, turned, turns
+from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.weights import Weights
+from gemmule.models.ops import DecoderOps
+from gemmule.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
+
+Attend = Callable[[torch.Tensor, LayerCache, AttentionSpec], torch.Tensor]
+EXPERT_TILE_ROWS = 128
+
+
+class AbortedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """What lasts from step to step."""
+
+    spec: ModelSpec
+    weights: Weights
+    place: Place
+    caches: Sequence[LayerCache]
+    frequencies: Mapping[tuple[RopeSpec, int], torch.Tensor]  # by head size too
+    aborted: threading.Event
+
+
+class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
+    def __init__(self, decoder: Decoder, inputs: StepInputs, attends: Mapping[tuple[int | None, bool], Attend]) -> None:
+        """`attends` has the keys of the inputs' reaches."""
+        super().__init__(decoder.weights, decoder.place, decoder.spec.norm_epsilon)
+        self._decoder, self._spec, self._inputs, self._attends = decoder, decoder.spec, inputs, attends
+        self._turns: dict[tuple[RopeSpec, int, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def embed(self, table: str, scale: float) -> torch.Tensor:
+        rows, given = self.look_up(table, self._inputs.ids) * scale, self._inputs.embeddings
+        return rows if given is None else rows.index_copy_(0, *given)
+
+    def attention(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int, norms: tuple[str, str] | None
+    ) -> torch.Tensor:
+        if self._decoder.aborted.is_set():
+            raise AbortedError
+        spec, query = self._spec.layers[layer].attention, self._rotate_and_cache(query, key, value, layer, norms)
+        return self._attends[spec.window, False](query, self._decoder.caches[layer], spec).flatten(1)
+
+    def _rotate_and_cache(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int, norms: tuple[str, str] | None
+    ) -> torch.Tensor:
+        """Returns the queries."""
+        spec, cache = self._spec.layers[layer].attention, self._decoder.caches[layer]
+        key, value = self._rotated(key, spec, norms[1] if norms else None), value.unflatten(1, (-1, spec.head_size))
+        # A hidden key's value is multiplied by zero, so a NaN in a page would reach the page's next user.
+        value = (self.rms_norm(value, None) if spec.value_norm else value).nan_to_num(0, 0, 0)
+        slots = self._inputs.columns[spec.window, False][3]
+        for pages, rows in ((cache.keys, key), (cache.values, value)):
+            pages.flatten(1, 2).index_copy_(1, slots, rows.to(pages.dtype).transpose(0, 1))
+        return self._rotated(query, spec, norms[0] if norms else None)
+
+    def shared_attention(self, query: torch.Tensor, layer: int, norm: str) -> torch.Tensor:
+        spec, cache = self._spec.layers[layer].attention, self._decoder.caches[layer]
+        attend = self._attends[spec.window, self._inputs.outputs is not None]
+        return attend(self._rotated(query, spec, norm), cache, spec).flatten(1) if len(query) else query
+
+    def _rotated(self, x: torch.Tensor, spec: AttentionSpec, norm: str | None) -> torch.Tensor:
+        heads = x.unflatten(1, (-1, spec.head_size))
+        return turned(self.rms_norm(heads, norm) if norm else heads, *self._turns_for(spec))
+
+    def _turns_for(self, spec: AttentionSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        if (key := (spec.rope, spec.head_size, spec.reads_layer is not None)) not in self._turns:
+            positions = self._inputs.positions if spec.reads_layer is None else self.wanted_rows(self._inputs.positions)
+            counted = (positions + self._spec.first_position).float()
+            self._turns[key] = turns(counted[:, None, None] * self._decoder.frequencies[key[:2]])
+        return self._turns[key]
+
+    def wanted_rows(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self._inputs.outputs is None else x.index_select(0, self._inputs.outputs)
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def stored_rows(self, table: str) -> torch.Tensor:
+        return self._inputs.table_rows
+
+    def columns(self, x: torch.Tensor, start: int, count: int) -> torch.Tensor:
+        return x[:, start : start + count]
+
+    def experts(self, x: torch.Tensor, scores: torch.Tensor, layer: int) -> torch.Tensor:
+        """Rows are sorted into tiles of one expert each, so that no size depends on what the router chose."""
+        if not len(x):
+            return x
+        spec, at = self._spec.layers[layer], f"layers.{layer}."
+        assert spec.experts
+        count, chosen = spec.experts.count, spec.experts.chosen
+        best, picks = scores.topk(chosen)
+        height = min(EXPERT_TILE_ROWS, max(1, picks.numel() // count))
+        places, owners = _tiled(picks.flatten(), count, height)
+        tiles = x.new_zeros((len(owners), height, x.shape[1]))
+        tiles.flatten(0, 1).index_copy_(0, places, x[:, None].expand(-1, chosen, -1).flatten(0, 1))
+        gate, up, down = (self._tensors[at + name].unflatten(0, (count, -1)) for name in EXPERT_MATRICES)
+        most = max(1, WORKING_BYTES // gate[0].nbytes)
+        for rows, these in zip(tiles.split(most), owners.split(most), strict=True):
+            hidden = self.activate(multiply(rows, gate[these]), spec.activation, times=multiply(rows, up[these]))
+            rows.copy_(multiply(hidden, down[these]))
+        weights = best.softmax(-1) * self._tensors[at + "expert_scales"][picks]
+        return (tiles.flatten(0, 1)[places.view_as(picks)] * weights[:, :, None]).sum(1)
+
+
+def _tiled(picks: torch.Tensor, experts: int, height: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each pick's row among all tiles, and each tile's expert."""
+    ordered, order = picks.sort(stable=True)
+    bounds = torch.searchsorted(ordered, torch.arange(experts + 1, device=picks.device))
+    tile_counts = (bounds.diff() + height - 1) // height
+    tile_ends = tile_counts.cumsum(0)
+    rows = ((tile_ends - tile_counts) * height - bounds[:-1])[ordered] + torch.arange(len(picks), device=picks.device)
+    tiles = torch.arange(min(len(picks), len(picks) // height + experts), device=picks.device)
+    owners = torch.searchsorted(tile_ends, tiles, right=True).clamp_(max=experts - 1)
+    return torch.empty_like(rows).index_copy_(0, order, rows), owners

@@ -1,0 +1,95 @@
+"""A PyTorch device, as a `Device`."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.converter import recoder
+from gemmule.backends.cpu.targets import choose_target
+from gemmule.backends.torch.attention import WORKING_BYTES
+from gemmule.backends.torch.backend import TorchBackend
+from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.weights import Weights, loaded_bytes
+from gemmule.codecs.tensor import Tensor
+from gemmule.errors import UnsupportedError
+from gemmule.machine import available_memory
+from gemmule.spec import ModelSpec
+from gemmule.step import PAGE_TOKENS, STEP_TOKENS, Backend, Capacity
+
+CUDA_STEP_TOKENS = 2048  # launching a step's kernels takes as long as a thousand tokens do
+
+
+class TorchDevice:
+    def __init__(self, name: str, exact: bool) -> None:
+        device = _present(torch.device(name))
+        self._place = Place(device, torch.float32 if exact or not has_bfloat16(device) else torch.bfloat16)
+        self.step_tokens = CUDA_STEP_TOKENS if device.type == "cuda" else STEP_TOKENS
+        self._expansion = f"On torch:{name}, weights are expanded to {str(self._place.dtype).removeprefix('torch.')}"
+        self.cure = f"{self._expansion}. Use a smaller model, free memory, or use --device cpu --quantize q4_0."
+
+    def available_memory(self) -> int:
+        device = self._place.device
+        if device.type == "cuda":  # what PyTorch holds and does not use is free too
+            held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            return int(torch.cuda.mem_get_info(device)[0] + held)
+        if device.type == "mps":
+            return min(
+                available_memory(), int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+            )
+        return available_memory()
+
+    def weight_bytes(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> dict[str, int]:
+        return loaded_bytes(tensors, self._place)
+
+    def page_bytes(self, spec: ModelSpec) -> dict[int | None, int]:
+        sizes = dict.fromkeys(spec.windows, 0)
+        for attention in (layer.attention for layer in spec.layers if layer.attention.reads_layer is None):
+            sizes[attention.window] += 2 * PAGE_TOKENS * attention.kv_heads * attention.head_size
+        return {window: size * self._place.dtype.itemsize for window, size in sizes.items()}
+
+    def working_bytes(self, spec: ModelSpec) -> int:
+        """A step's widest rows, some copies of its logits, and the slices of attention and experts."""
+        widest = max(layer.mlp_size for layer in spec.layers) + 2 * spec.hidden_size
+        return 4 * (4 * self.step_tokens * widest + 4 * 64 * spec.vocabulary_size) + 4 * WORKING_BYTES
+
+    def start(
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, Tensor],
+        formats: Mapping[str, str],
+        capacity: Capacity,
+        threads: int,
+    ) -> Backend:
+        if formats and not {"bf16", "f32"}.issuperset(formats.values()):
+            logging.getLogger("gemmule").warning("%s, so quantizing saves no memory there.", self._expansion)
+        if self._place.device.type == "cpu":
+            torch.set_num_threads(threads)
+        weights = Weights(tensors, formats, self._place, recoder(Compiler.from_environment(), threads))
+        return TorchBackend(spec, weights, capacity, self._place)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.get_device_capability(device)[0] >= 8)
+    return bool(torch.backends.mps.is_macos_or_newer(14, 0)) if device.type == "mps" else "bf16" in choose_target().name
+
+
+def _present(device: torch.device) -> torch.device:
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UnsupportedError("torch:mps needs a Mac with Apple silicon, and PyTorch finds none. Use --device cpu.")
+    if device.type != "cuda":
+        return device
+    if not torch.backends.cuda.is_built():
+        raise UnsupportedError(
+            f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build from pytorch.org, or use "
+            "--device cpu."
+        )
+    if (index := device.index or 0) >= (count := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        raise UnsupportedError(
+            f"torch:{device} is not there: PyTorch finds {count} CUDA devices. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    return torch.device("cuda", index)

@@ -1,0 +1,92 @@
+"""A step's segments as tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gemmule.backends.tables import StoredTable
+from gemmule.spec import Blocks, ModelSpec
+from gemmule.step import EMBEDDED, PAGE_TOKENS, Segment, pages_for
+
+Put = Callable[[NDArray[Any]], torch.Tensor]
+
+
+class Reach:
+    """What some rows see of one pool. Position p of a row lies in page `tables[table_start + p // PAGE_TOKENS]`."""
+
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        pool: int,
+        window: int | None,
+        blocks: Blocks,
+        wanted_only: bool,
+        tables: list[int],
+    ) -> None:
+        """It adds its pages to `tables`."""
+        rows: list[tuple[int, int, int, int]] = []
+        self.counts: list[int] = []  # the rows of each sequence
+        for segment in segments:
+            visible, stop = segment.visible(window, blocks), segment.start + len(segment.tokens)
+            if not (positions := segment.outputs if wanted_only else range(segment.start, stop)):
+                continue
+            first_page, pages = min(visible)[0] // PAGE_TOKENS, segment.page_tables[pool]
+            rows += [
+                (
+                    *visible[at - segment.start],
+                    len(tables) - first_page,
+                    pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS,
+                )
+                for at in positions
+            ]
+            tables += pages[first_page : pages_for(stop)]
+            self.counts.append(len(positions))
+        # The start and stop of what each row sees, its table's start, and its own place in the cache.
+        self.columns = np.array(rows, np.int64).reshape(-1, 4).T.copy()
+
+    def tiles(self, height: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """[tile, (first row, rows)], each of one sequence: those of its only row, and the others."""
+        lone, tall, row = [], [], 0
+        for count in self.counts:
+            if count == 1:
+                lone.append((row, 1))
+            else:
+                tall += [(row + offset, min(height, count - offset)) for offset in range(0, count, height)]
+            row += count
+        return np.array(lone, np.int64).reshape(-1, 2), np.array(tall, np.int64).reshape(-1, 2)
+
+
+class StepInputs:
+    """Page tables are put last, so that steps of as many rows leave every tensor at the same place."""
+
+    def __init__(self, spec: ModelSpec, segments: Sequence[Segment], table: StoredTable | None, put: Put) -> None:
+        ids: list[int] = []
+        positions: list[int] = []
+        outputs: list[int] = []
+        for segment in segments:
+            outputs += [len(ids) + position - segment.start for position in segment.outputs]
+            ids += segment.tokens
+            positions += range(segment.start, segment.start + len(segment.tokens))
+        self.ids, self.positions = put(np.maximum(ids, 0)), put(np.array(positions))
+        self.outputs = None if len(outputs) == len(ids) else put(np.array(outputs, np.int64))  # None: all rows
+        self.table_rows = put(table.rows(ids)) if table else None
+        given = [segment.embeddings for segment in segments if segment.embeddings is not None]
+        self.embeddings = (
+            (put(np.flatnonzero(np.equal(ids, EMBEDDED))), put(np.concatenate(given))) if EMBEDDED in ids else None
+        )
+
+        blocks = {layer.attention.window: layer.attention.blocks for layer in spec.layers}
+        # Layers that share another's keys and values work on the wanted rows alone.
+        has_readers = self.outputs is not None and spec.layers[-1].attention.reads_layer is not None
+        tables: list[int] = []
+        self.reaches = {
+            (window, wanted_only): Reach(segments, pool, window, blocks[window], wanted_only, tables)
+            for pool, window in enumerate(spec.windows)
+            for wanted_only in (False, True)[: 1 + has_readers]
+        }
+        self.columns = {key: put(reach.columns) for key, reach in self.reaches.items()}
+        self.host_tables = np.array(tables, np.int64)
+        self.tables = put(self.host_tables)

@@ -1,0 +1,75 @@
+"""`Ops` that run at once, on [rows, width] tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.weights import Weights
+from gemmule.models.ops import Ops
+from gemmule.spec import LORA_DOWN, LORA_UP, Activation
+
+FEW_ROWS = 64
+
+
+def multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """x · matrixᵀ in float32, or a batch of such."""
+    product, operands = torch.mm if matrix.ndim == 2 else torch.bmm, (x.to(matrix.dtype), matrix.mT)
+    if matrix.is_cuda and matrix.dtype != torch.float32:  # the sums need no rounding there
+        return product(*operands, out_dtype=torch.float32)
+    if matrix.is_cpu and x.shape[-2] <= FEW_ROWS:  # MKL is up to twice as fast this way round
+        return product(matrix, operands[0].mT).mT.contiguous().float()
+    return product(*operands).float()
+
+
+def turned(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """RoPE along the last axis, by `turns`."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def turns(angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+class TorchOps(Ops[torch.Tensor]):
+    def __init__(self, weights: Weights, place: Place, epsilon: float) -> None:
+        self._weights, self._tensors, self._place, self._epsilon = weights, weights.tensors, place, epsilon
+
+    def linear(self, x: torch.Tensor, matrix: str) -> torch.Tensor:
+        return self._completed(multiply(x, self._tensors[matrix]), x, matrix)
+
+    def project(self, x: torch.Tensor, matrices: Sequence[str]) -> list[torch.Tensor]:
+        products = multiply(x, self._weights.joined(matrices)).split([len(self._tensors[m]) for m in matrices], -1)
+        return [self._completed(product, x, matrix) for product, matrix in zip(products, matrices, strict=True)]
+
+    def _completed(self, product: torch.Tensor, x: torch.Tensor, matrix: str) -> torch.Tensor:
+        if (bias := self._tensors.get(f"{matrix}.bias")) is not None:
+            product = product + bias
+        if matrix + LORA_DOWN in self._tensors:
+            product = product + self.linear(self.linear(x, matrix + LORA_DOWN), matrix + LORA_UP)
+        return product
+
+    def rms_norm(self, x: torch.Tensor, weight: str | None) -> torch.Tensor:
+        return functional.rms_norm(x, x.shape[-1:], self._tensors[weight] if weight else None, self._epsilon)
+
+    def add(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x + y
+
+    def activate(self, x: torch.Tensor, activation: Activation, times: torch.Tensor | None = None) -> torch.Tensor:
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        x = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate=approximate)
+        return x if times is None else x.mul_(times)
+
+    def number(self, weight: str) -> float:
+        return self._weights.numbers[weight]
+
+    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
+        return x * factor
+
+    def look_up(self, table: str, ids: torch.Tensor) -> torch.Tensor:
+        rows = self._tensors[table].index_select(0, ids).float()
+        if table + LORA_DOWN in self._tensors:
+            return rows + self.linear(self.look_up(table + LORA_DOWN, ids), table + LORA_UP)
+        return rows

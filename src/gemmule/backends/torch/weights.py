@@ -1,0 +1,62 @@
+"""Weights as PyTorch tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from gemmule.backends.torch.place import Place
+from gemmule.codecs.recoding import Recoder
+from gemmule.codecs.tensor import Tensor
+from gemmule.spec import LAYER_TABLE, VISION
+
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def _dtype(name: str, tensor: Tensor, place: Place) -> torch.dtype:
+    """Rounding a router's input would change its choices."""
+    return torch.float32 if len(tensor.shape) == 1 or name.endswith(".router") else place.dtype
+
+
+def loaded_bytes(tensors: Mapping[str, Tensor], place: Place) -> dict[str, int]:
+    names = {id(tensor): name for name, tensor in reversed(list(tensors.items())) if name != LAYER_TABLE}.values()
+    return {name: math.prod(tensors[name].shape) * _dtype(name, tensors[name], place).itemsize for name in names}
+
+
+class Weights:
+    def __init__(
+        self, stored: Mapping[str, Tensor], formats: Mapping[str, str], place: Place, recoder: Recoder
+    ) -> None:
+        self.stored, self._formats, self._place, self._recoder = stored, formats, place, recoder
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.numbers: dict[str, float] = {}  # on the host, so that using one waits for nothing
+        self._joined: dict[tuple[str, ...], torch.Tensor] = {}
+
+    def load(self, vision: bool) -> None:
+        loaded: dict[int, torch.Tensor] = {}
+        for name, tensor in self.stored.items():
+            if name.startswith(VISION) == vision and name != LAYER_TABLE and name not in self.tensors:
+                self.tensors[name] = loaded[id(tensor)] if id(tensor) in loaded else self._load(name, tensor)
+                loaded[id(tensor)] = self.tensors[name]
+                if tensor.shape == (1,):
+                    self.numbers[name] = float(tensor.values()[0])
+
+    def joined(self, names: Sequence[str]) -> torch.Tensor:
+        """Matrices one below another, for a single matmul. They become views of the result."""
+        if (key := tuple(names)) not in self._joined:
+            parts = [self.tensors[name] for name in names]
+            self._joined[key] = torch.cat(parts)
+            self.tensors |= zip(names, self._joined[key].split([len(part) for part in parts]), strict=True)
+        return self._joined[key]
+
+    def _load(self, name: str, tensor: Tensor) -> torch.Tensor:
+        if len(tensor.shape) == 1:
+            return self._place.put(tensor.values())
+        if (chosen := self._formats.get(name, "sfp")) != "sfp" and (chosen in _FLOATS or tensor.shape[-1] % 32 == 0):
+            tensor = self._recoder.to(tensor, chosen)
+        if tensor.format.name not in _FLOATS or tensor.scale != 1:
+            tensor = self._recoder.to(tensor, "f32")
+        out = torch.empty(tensor.shape, dtype=_dtype(name, tensor, self._place), device=self._place.device)
+        for row, slab in tensor.slabs():
+            out[row : row + len(slab)] = self._place.put(slab).view(_FLOATS[tensor.format.name])
+        return out

@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,9 @@ os.environ["GEMMULE_CHECKED"] = "1"
 os.environ["GEMMULE_HISTORY"] = ""
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.pop("GEMMULE_TARGET", None)
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the tests' workers fill the cores
+# A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICES = os.environ.get("GEMMULE_TEST_DEVICES", "cpu torch:cpu").split()
 
@@ -73,10 +77,17 @@ def gemma4(tmp_path_factory):
 
 
 @pytest.fixture(params=DEVICES)
-def device(request):
-    return request.param
+def device(request, monkeypatch):
+    return _on_one_thread(request.param, monkeypatch)
 
 
 @pytest.fixture(params=[name for name in DEVICES if name != "cpu"])
-def torch_device(request):
-    return request.param
+def torch_device(request, monkeypatch):
+    return _on_one_thread(request.param, monkeypatch)
+
+
+def _on_one_thread(device, monkeypatch):
+    """PyTorch's thread count is the whole process's, and its idle threads spin."""
+    if device == "torch:cpu":
+        monkeypatch.setattr("gemmule.api.loading.default_threads", lambda: 1)
+    return device

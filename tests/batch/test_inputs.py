@@ -106,6 +106,7 @@ def test_json_lines_keep_the_type_of_each_id(tmp_path):
     rows = read(tmp_path, "".join(lines).encode("utf-8-sig"), None, name="data.txt")
     assert [repr(row.id) for row in rows] == ["1", "'1'", "2.5", "{'a': [1]}", "False", "6", "7", "8", "9"]
     assert [row.prompt for row in rows] == ["p\u2028"] * 6 + [""] * 3
+    assert "must be text" in read(tmp_path, '{"prompt": [1]}', None)[0].fault
     assert "line 13: It is not valid JSON" in rows[6].fault
     assert [row.id for row in read(tmp_path, '{"text": "a"}\n{"id": 1, "text": "b"}')] == ["row 1", 1]
 

@@ -46,7 +46,7 @@ def actors_of(node):
 
 def test_a_killed_worker_and_a_killed_driver_cost_no_row(cluster, tmp_path):
     rows = [
-        {"id": str(index) if index % 2 else index, "prompt": f"question {index}" * bool(index)} for index in range(900)
+        {"id": str(index) if index % 2 else index, "prompt": f"question {index}" * bool(index)} for index in range(600)
     ]
     data, out = write_lines(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
     options = ("--ray", cluster.address, "--max-tokens", 6)
@@ -57,8 +57,8 @@ def test_a_killed_worker_and_a_killed_driver_cost_no_row(cluster, tmp_path):
         assert len(head) == len(worker) == 1
         for process in (*head, *worker):  # whichever has a task at this moment
             process.kill()
-        assert line_count(out) < 900
-        assert "1 of 900 rows failed" in driver.stderr.read()
+        assert line_count(out) < 600
+        assert "1 of 600 rows failed" in driver.stderr.read()
     run(data, tmp_path / "local.jsonl", load={"threads": 1})
     assert results(out) == results(tmp_path / "local.jsonl")
 

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 import transformers
 from helpers import HARD_TEXTS, copy_of, mean_kl, random_ids
 from helpers.gemma4 import VARIANTS, TinyGemma4
+from helpers.ggufs import converted_by_llama_cpp
 from helpers.vision import picture
 from safetensors.torch import load_file, save_file
 
@@ -142,13 +142,8 @@ def test_the_files_of_llama_cpps_converter(gemma4, tmp_path, name):
     # The tiny tokenizer lists its line break there, which the converter would make a control token.
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"extra_special_tokens": []}))
-    script = Path(LLAMA_CPP) / "convert_hf_to_gguf.py"
-    commands = [[str(script), str(folder), "--outtype", "f32", "--outfile", str(tmp_path / "m.gguf")]]
-    commands.append([*commands[0][:-1], str(tmp_path / "mmproj.gguf"), "--mmproj"])
-    code = f"import runpy, sys\nfor sys.argv in {commands}: runpy.run_path(sys.argv[0], run_name='__main__')"
-    result = subprocess.run([sys.executable, "-c", code], cwd=LLAMA_CPP, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-2000:]
-    assert_matches(tiny, tmp_path / "m.gguf", mmproj=tmp_path / "mmproj.gguf", image_tokens=70)
+    decoder, mmproj = converted_by_llama_cpp(Path(LLAMA_CPP), folder, tmp_path)
+    assert_matches(tiny, decoder, mmproj=mmproj, image_tokens=70)
 
 
 @pytest.mark.skipif(not LLAMA_COMPLETION, reason="GEMMULE_TEST_LLAMA_COMPLETION is not set")

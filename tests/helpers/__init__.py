@@ -66,5 +66,5 @@ def log_softmax(logits):
 
 
 def mean_kl(reference, other):
-    rows = [(log_softmax(p), log_softmax(q)) for p, q in zip(reference, other, strict=True)]
-    return float(np.mean([(np.exp(p) * (p - q)).sum() for p, q in rows]))
+    rows = ((log_softmax(p), log_softmax(q)) for p, q in zip(reference, other, strict=True))
+    return float(np.mean([np.exp(p) @ (p - q) for p, q in rows]))

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 from sentencepiece import sentencepiece_model_pb2
 
-from helpers import DATA, TOKENIZER
+from helpers import DATA, TOKENIZER, run_python
 
 Type = gguf.GGMLQuantizationType
 
@@ -103,3 +103,13 @@ def finish(writer):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def converted_by_llama_cpp(source, folder, to):
+    """The decoder and the mmproj that its converter makes, in one process: its imports take most of the time."""
+    command = [str(source / "convert_hf_to_gguf.py"), str(folder), "--outtype", "f32", "--outfile"]
+    commands = [[*command, str(to / "m.gguf")], [*command, str(to / "mmproj.gguf"), "--mmproj"]]
+    run_python(
+        f"import runpy, sys\nfor sys.argv in {commands}: runpy.run_path(sys.argv[0], run_name='__main__')", cwd=source
+    )
+    return to / "m.gguf", to / "mmproj.gguf"

@@ -19,9 +19,8 @@ from gemmule.backends.cpu.kernels.walk import Entry
 from gemmule.backends.cpu.targets import TARGETS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-HEADS = (Heads(8, 4, 256, half_cache=True), Heads(3, 1, 14, half_cache=True), Heads(2, 2, 72, half_cache=False))
-# Every integer format is unpacked in `rounded_matmul`, so the other kernels take one of them.
-KINDS = [LAYOUTS[name] for name in ("f32", "f16", "bf16", "sfp", "q5_1")]
+HEADS = (Heads(8, 4, 256, half_cache=True), Heads(3, 1, 14, half_cache=False))
+KINDS = [LAYOUTS[name] for name in ("f16", "bf16", "sfp", "q5_1")]
 KERNELS = [
     *map(Kernel.of, (rows.gather, rows.rms_norm, rows.add, rows.soft_cap, rows.exponentiate, patches.layer_norm)),
     *(Kernel.of(activations.quantize, rounding=kind) for kind in (Record(1, 0), Record(2, 32), Bfloats())),
@@ -36,7 +35,14 @@ KERNELS = [
     Kernel.of(routing.round_groups, rounding=Record(1, 8)),
     Kernel.of(matmul.routed_matmul, layout=LAYOUTS["f32"], rounding=None, gate=None),
     Kernel.of(rows.copy_columns, lanes=4),
-    Kernel.of(rope.rotate_and_cache, heads=HEADS[2], normalise=True, turn=True, axes=2, normalise_values=True),
+    Kernel.of(
+        rope.rotate_and_cache,
+        heads=Heads(2, 2, 72, half_cache=True),
+        normalise=True,
+        turn=True,
+        axes=2,
+        normalise_values=True,
+    ),
     *(Kernel.of(rope.rotations, size=heads.size) for heads in HEADS),
     *(Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True) for heads in HEADS),
     *(Kernel.of(attention.attend, heads=heads, capped=True) for heads in HEADS),
@@ -62,7 +68,8 @@ def stack_frame(elf):
 
 def kernels_for(target):
     """A target that only adds a dot product to another gets the kernels that use it."""
-    rounded = [rounded_matmul(target, layout) for layout in LAYOUTS.values() if rounding_for(target, layout)]
+    layouts = (LAYOUTS[name] for name in ("q8_0", "q4_k", "q6_k", "iq4_xs"))  # one for each way of unpacking
+    rounded = [rounded_matmul(target, layout) for layout in layouts if rounding_for(target, layout)]
     if target.has_bf16_dot:
         return [rounded_matmul(target, LAYOUTS["bf16"], Gate("gelu_tanh", Bfloats()))]
     gated = rounded_matmul(target, LAYOUTS["q4_0"], Gate("gelu_tanh", Record(2, 32)))

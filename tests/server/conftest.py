@@ -50,13 +50,13 @@ def server(vision, gemma4, decoder, tmp_path_factory):
         source = {gemma3}
 
         [[models]]
+        name = "org/pali"
+        source = {paligemma}
+
+        [[models]]
         name = "thinker"
         source = {json.dumps(str(thinker))}
         sampling = {{ temperature = 0, max_tokens = 3, logit_bias = {{ {letter} = 100 }} }}
-
-        [[models]]
-        name = "org/pali"
-        source = {paligemma}
 
         [[models]]
         name = "finder"

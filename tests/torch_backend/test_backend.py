@@ -124,8 +124,8 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_sequences(gemma4, torch_
         return steps[-1]
 
     backend.step = watched
-    last_step(4), last_step(16)  # the first steps also join matrices and capture graphs
-    assert len(last_step(4)) == len(last_step(16))
+    last_step(6), last_step(16)  # the first steps also join matrices and capture graphs
+    assert len(last_step(6)) == len(last_step(16))
     assert not [op for ops in steps for op in ops if any(word in op for word in ("item", "scalar_dense", "nonzero"))]
 
 

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import gguf
@@ -11,7 +9,7 @@ import numpy as np
 import pytest
 import transformers
 from helpers import TOKENIZER, copy_of
-from helpers.ggufs import finish, write_gguf
+from helpers.ggufs import converted_by_llama_cpp, finish, write_gguf
 from helpers.vision import picture
 from safetensors.torch import load_file, save_file
 
@@ -111,22 +109,6 @@ def test_a_missing_or_wrong_mmproj(vision, tmp_path):
             gemmule.load(decoder, mmproj=mmproj)
 
 
-def convert(folder, out, *options):
-    command = [
-        sys.executable,
-        LLAMA_CPP / "convert_hf_to_gguf.py",
-        folder,
-        "--outtype",
-        "f32",
-        "--outfile",
-        out,
-        *options,
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return out
-
-
 @pytest.mark.skipif(not LLAMA_CPP.name, reason="GEMMULE_TEST_LLAMA_CPP does not name llama.cpp's source")
 @pytest.mark.parametrize("name", ["gemma3", "smolvlm"])
 def test_files_from_llama_cpps_converter(vision, tmp_path, name):
@@ -141,7 +123,7 @@ def test_files_from_llama_cpps_converter(vision, tmp_path, name):
     settings = json.loads((path := folder / "preprocessor_config.json").read_text())
     path.write_text(json.dumps(settings | {"image_seq_length": 49}))
     (folder / "tokenizer.model").write_bytes(TOKENIZER.read_bytes())
-    decoder, mmproj = convert(folder, tmp_path / "m.gguf"), convert(folder, tmp_path / "mmproj.gguf", "--mmproj")
+    decoder, mmproj = converted_by_llama_cpp(LLAMA_CPP, folder, tmp_path)
     # The converter always rounds Gemma 3's projector to float16.
     # And it gives every Llama's SentencePiece model a leading space, which this one does not have.
     options = {"atol": 1e-2} if name == "gemma3" else {"tokenizer": tiny.folder}

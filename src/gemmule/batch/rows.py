@@ -49,7 +49,8 @@ class DataSet:
         self._records = open_records(path, self._template.columns)
         self.count = self.with_images = 0
         self._numbers_clash = False
-        self._survey(has_prompt=prompt is not None)
+        self._has_prompt = prompt is not None
+        self._survey()
 
     def __iter__(self) -> Iterator[Row]:
         for number, record in enumerate(self._records(), 1):
@@ -60,7 +61,7 @@ class DataSet:
             except PromptError as error:
                 yield Row(row_id, fault=f"{self.path.name}, {record.place}: {error}")
 
-    def _survey(self, has_prompt: bool) -> None:
+    def _survey(self) -> None:
         ids: set[bytes] = set()
         numbered: list[int] = []
         columns: dict[str, None] = {}
@@ -87,7 +88,7 @@ class DataSet:
         if not columns and first_fault:
             raise PromptError(f"No row of {self.path} can be read; {first_fault}")
         if missing := [name for name in self._template.columns if name not in columns]:
-            cure = "Correct --prompt; {{ and }} give plain braces" if has_prompt else 'Name one: --prompt "{column}"'
+            cure = "Correct --prompt; {{ and }} give braces" if self._has_prompt else 'Name one: --prompt "{column}"'
             names = ", ".join(filter(None, columns))[:500]
             raise PromptError(f"{self.path} has no column {missing[0]!r}. Its columns are: {names}. {cure}.")
         if not (self._template.columns or self.with_images):
@@ -96,6 +97,8 @@ class DataSet:
     def _question(self, record: Record) -> tuple[str, tuple[str | bytes, ...]]:
         if record.fault:
             raise PromptError(record.fault)
+        if not self._has_prompt and isinstance(record.cells.get("prompt"), list | dict):
+            raise PromptError("Its prompt must be text, and no list of messages or ids.")
         prompt, given = self._template.fill(record.cells), record.cells.get("image")
         images = tuple(self._image(each) for each in (given if isinstance(given, list) else [given]) if _is_set(each))
         if is_undecoded(prompt):

@@ -151,6 +151,8 @@ def _spec(values: Any) -> ModelSpec:
     def layer(fields: Any) -> LayerSpec:
         rope = RopeSpec(**_with_tuples(fields["attention"]["rope"]))
         experts = ExpertsSpec(**fields["experts"]) if fields.get("experts") else None
+        if fields["attention"].pop("blocks_override_window", False):  # the earlier name of this choice
+            fields["attention"]["blocks"] = "override"
         attention = AttentionSpec(**fields["attention"] | {"rope": rope})
         return LayerSpec(**fields | {"attention": attention, "experts": experts})
 

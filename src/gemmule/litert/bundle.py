@@ -25,6 +25,12 @@ _FLATTENED = (
     "{% endif %}{% endset %}{% set flat.all = flat.all + [{'role': turn.role, 'content': text}] %}{% endfor %}"
     "{% set messages = flat.all %}"
 )
+# For a later turn, the runtime reads what the template adds to the history. The line break after an answer's end token
+# must be part of that, since the model never wrote it.
+_UNTIL_THE_END_TOKEN = (
+    "{% set whole_text %}TEMPLATE{% endset %}"
+    "{{ whole_text[:-1] if not add_generation_prompt and whole_text[-1:] == '\\n' else whole_text }}"
+)
 _RAW = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
 _IMAGES = (
     "{% for turn in messages %}{% if turn.content is not string %}{% for part in turn.content %}"
@@ -90,6 +96,7 @@ class Bundle:
         pieces = {"bos_token": "" if text.adds_bos else self._piece(text.bos), "eos_token": self._piece(text.eos)}
         names = "".join(f"{{% set {name} = {json.dumps(piece)} %}}" for name, piece in pieces.items())
         template = re.sub(r"(\{%-?) *(?:end)?generation *(-?%\})", r"\1 set _ = 0 \2", text.template or _RAW)
+        template = _UNTIL_THE_END_TOKEN.replace("TEMPLATE", template.removesuffix("\n")) if text.template else template
         description.jinja_prompt_template = _FLATTENED + names + template
         return description
 

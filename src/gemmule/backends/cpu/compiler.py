@@ -48,7 +48,7 @@ class Compiler:
             return address
 
     def object_code(self, emitter: Emitter, symbol: str, triple: str | None = None) -> bytes:
-        machine = _machine(triple or llvm.get_process_triple(), self.target.features)
+        machine = _machine(triple or llvm.get_process_triple(), self.target.features, quick=self.checked)
         return bytes(machine.emit_object(self.optimised(emitter, symbol, machine)))
 
     def optimised(self, emitter: Emitter, symbol: str, machine: Any) -> Any:
@@ -71,12 +71,13 @@ class Compiler:
 
 
 @cache
-def _machine(triple: str, features: tuple[str, ...]) -> Any:
+def _machine(triple: str, features: tuple[str, ...], quick: bool = False) -> Any:
+    """`quick` compiles ten times as fast, to slower code."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     enabled = ",".join(f"+{feature}" for feature in features)
-    return llvm.Target.from_triple(triple).create_target_machine(features=enabled, opt=2, jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(features=enabled, opt=0 if quick else 2, jit=True)
 
 
 @cache

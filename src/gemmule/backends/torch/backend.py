@@ -84,13 +84,13 @@ class TorchBackend:
                 key: PlainAttention(each, inputs.host_tables, place, heads) for key, each in inputs.reaches.items()
             }
             return TorchDecoderOps(self._decoder, inputs, attends)
-        from gemmule.backends.torch.cuda import attention, fused
+        from gemmule.backends.torch.cuda import attention
 
         for key, reach in inputs.reaches.items():
             attends[key] = partial(
                 attention.attend, inputs.columns[key], inputs.tables, attention.tiles_of(reach, place)
             )
-        return fused.FusedDecoderOps(self._decoder, inputs, attends)
+        return TorchDecoderOps(self._decoder, inputs, attends)
 
     def _tried_graphs(self, capacity: Capacity) -> "Graphs | None":
         try:

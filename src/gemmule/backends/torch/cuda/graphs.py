@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.cuda import attention
-from gemmule.backends.torch.cuda.fused import FusedDecoderOps
-from gemmule.backends.torch.decoder_ops import Decoder
+from gemmule.backends.torch.decoder_ops import Decoder, TorchDecoderOps
 from gemmule.backends.torch.inputs import StepInputs
 from gemmule.models.decoder import decode
 from gemmule.step import EMBEDDED, Capacity, Segment, pages_for
@@ -81,7 +80,7 @@ class Graphs:
         attends = {key: partial(attention.attend, each, inputs.tables, tiles) for key, each in inputs.columns.items()}
 
         def step() -> torch.Tensor:
-            return decode(FusedDecoderOps(self._decoder, inputs, attends), self._decoder.spec)
+            return decode(TorchDecoderOps(self._decoder, inputs, attends), self._decoder.spec)
 
         with _capturing:
             self._stream.wait_stream(torch.cuda.current_stream())

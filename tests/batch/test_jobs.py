@@ -16,6 +16,8 @@ from helpers.masks import CAT
 from helpers.vision import picture
 
 import gemmule
+from gemmule.batch.answers import IDLE_PAGES, Answerer, Task
+from gemmule.batch.rows import Row
 
 ROWS = [{"id": index, "prompt": f"question {index}"} for index in range(12)]
 
@@ -149,6 +151,12 @@ def test_a_common_prefix_is_computed_once(model, data, out):
     first, last = (model.tokenize_chat(prefix + row["prompt"]) for row in (ROWS[0], ROWS[9]))
     shared = next(index for index, pair in enumerate(zip(first, last, strict=False)) if len(set(pair)) > 1)
     assert run(data, out, prompt=prefix + "{prompt}").cached_tokens >= 11 * (shared // 32 * 32) > 0
+
+
+def test_finished_rows_leave_few_pages_behind():
+    answerer = Answerer(Task(str(FIXTURE), {"threads": 1}, {"max_tokens": 1}, raw=True))
+    assert len(list(answerer.answers(Row(index, f"{index} " + "a b c d " * 40) for index in range(100)))) == 100
+    assert 0 < answerer._model.status().reusable_pages <= 2 * IDLE_PAGES
 
 
 def test_any_id_stays_on_one_line(tmp_path, out):

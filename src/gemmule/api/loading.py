@@ -134,6 +134,12 @@ def check_load_options(options: Mapping[str, Any]) -> None:
         as_path(options["draft"], "draft")
 
 
+def keep_few_pages(model: Model, count: int) -> None:
+    """Lower how many finished pages each pool keeps for reuse, before the first request."""
+    for pool in model._engine.scheduler.cache.pools:
+        pool.idle_limit = min(pool.idle_limit, count)
+
+
 def check_sampling(options: Mapping[str, Any], vocabulary_size: int) -> None:
     Sampling.resolve(options, {}, vocabulary_size)
 

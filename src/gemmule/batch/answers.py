@@ -9,9 +9,13 @@ from typing import Any
 
 import gemmule
 from gemmule.api.detection import GEOMETRY_SAMPLING, read_detections
+from gemmule.api.images import MAX_IMAGES
+from gemmule.api.loading import keep_few_pages
 from gemmule.batch.rows import Row
 
 ROWS_AT_ONCE = 96  # more than a step takes, so that a row is ready whenever another ends
+IMAGE_GROUP = 8
+IDLE_PAGES = 256  # for a prefix that rows share. The rest of a finished row is of no more use
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,9 @@ class Answer:
 class Answerer:
     def __init__(self, task: Task) -> None:
         self._task, self._model = task, gemmule.load(task.source, **task.load_options)
-        self._preparing = threading.Lock()  # one decoded image is in memory at a time
-        self._is_closed = False
+        keep_few_pages(self._model, IDLE_PAGES)
+        self._encoding = threading.Lock()  # one decoded image is in memory at a time
+        self._group, self._unencoded, self._encoded, self._is_closed = threading.Condition(), 0, 0, False
 
     def answers(self, rows: Iterable[Row]) -> Iterator[Answer]:
         """As they end. An error that every row would have is raised, and closes the model."""
@@ -62,8 +67,7 @@ class Answerer:
         try:
             if row.fault:
                 raise gemmule.PromptError(row.fault)
-            with self._preparing:
-                stream, size = self._start(row)
+            stream, size = self._start(row)
             completion = stream.result()
         except (gemmule.StateError, gemmule.OutOfMemoryError):
             raise
@@ -83,15 +87,30 @@ class Answerer:
         result |= {"completion_tokens": len(completion.tokens), "error": completion.error}
         return Answer(result, digest, completion.cached_tokens)
 
+    def _features(self, row: Row) -> list[gemmule.ImageFeatures]:
+        """Rows leave in groups. One by one, each would write its answer alone while the next image is encoded."""
+        with self._group:
+            self._unencoded += 1
+        try:
+            with self._encoding:
+                if self._is_closed:
+                    raise gemmule.StateError("The job has ended.")
+                return [self._model.encode_image(image) for image in row.images[: MAX_IMAGES + 1]]
+        finally:
+            with self._group:
+                self._unencoded, self._encoded = self._unencoded - 1, self._encoded + 1
+                if self._unencoded and self._encoded < IMAGE_GROUP:
+                    self._group.wait()
+                else:
+                    self._encoded = 0
+                    self._group.notify_all()
+
     def _start(self, row: Row) -> tuple[gemmule.Stream, tuple[int, int] | None]:
         """With the image's size, if the answer will be boxes."""
         model, task = self._model, self._task
-        if self._is_closed:
-            raise gemmule.StateError("The job has ended.")
-        images: list[Any] = list(row.images)
+        images = self._features(row) if row.images else []
         sampling, size = task.sampling, None
         if model.family.startswith("pali") and images and row.prompt.split()[:1] in (["detect"], ["segment"]):
-            images[-1] = model.encode_image(images[-1])
             sampling, size = {**GEOMETRY_SAMPLING, **sampling}, images[-1].size
         if task.raw:
             return model.stream(row.prompt, images=images, **sampling), size

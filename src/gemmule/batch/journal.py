@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -43,7 +43,12 @@ class Journal:
             self._open.enter_context(filelock.FileLock(f"{self._path}.lock", timeout=0))
         except filelock.Timeout:
             raise OutputError(f"Another job is writing {self._path}. Wait for it, or name another output.") from None
+        self._open.callback(self._remove_lock)
         return self
+
+    def _remove_lock(self) -> None:
+        with suppress(OSError):
+            Path(f"{self._path}.lock").unlink()
 
     def __exit__(self, *_: object) -> None:
         with self._open:

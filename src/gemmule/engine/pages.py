@@ -7,7 +7,7 @@ from gemmule.step import PoolSize
 
 class PagePool:
     def __init__(self, size: PoolSize) -> None:
-        self.window = size.window
+        self.window, self.idle_limit = size.window, size.idle_pages
         self._size = size
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -67,7 +67,7 @@ class PagePool:
             self._free.append(page)
             return
         self._idle[page] = None
-        if len(self._idle) > self._size.idle_pages:
+        if len(self._idle) > self.idle_limit:
             self._evict()
 
     def _evict(self) -> None:

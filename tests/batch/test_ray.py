@@ -11,6 +11,7 @@ import psutil
 import pytest
 from helpers import FIXTURE, run_cli
 from helpers.batch import line_count, results, run, start, write_lines
+from helpers.server import eventually
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -52,11 +53,14 @@ def test_a_killed_worker_and_a_killed_driver_cost_no_row(cluster, tmp_path):
     options = ("--ray", cluster.address, "--max-tokens", 6)
     with start(data, out, *options, until_lines=70) as driver:
         driver.kill()
-    with start(data, out, *options, until_lines=line_count(out) + 1) as driver:
-        head, worker = map(actors_of, cluster.list_all_nodes())
-        assert len(head) == len(worker) == 1
-        for process in (*head, *worker):  # whichever has a task at this moment
-            process.kill()
+    nodes, written = cluster.list_all_nodes(), line_count(out)
+    eventually(lambda: not any(map(actors_of, nodes)))
+    with start(data, out, *options, until_lines=0) as driver:
+        actors = eventually(lambda: all(found := list(map(actors_of, nodes))) and found)  # one on each node
+        eventually(lambda: line_count(out) > written)
+        for (process,) in actors:  # whichever has a task at this moment
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         assert line_count(out) < 600
         assert "1 of 600 rows failed" in driver.stderr.read()
     run(data, tmp_path / "local.jsonl", load={"threads": 1})

@@ -72,6 +72,18 @@ class Backend(Protocol):
         """The image tokens of normalised [y, x, channel] arrays, one after another. One thread at a time."""
 
 
+def flattened(segments: Sequence[Segment]) -> tuple[list[int], list[int], list[int]]:
+    """A step's rows: their token ids, their positions, and the numbers of those whose logits are wanted."""
+    ids: list[int] = []
+    positions: list[int] = []
+    outputs: list[int] = []
+    for segment in segments:
+        outputs += [len(ids) + position - segment.start for position in segment.outputs]
+        ids += segment.tokens
+        positions += range(segment.start, segment.start + len(segment.tokens))
+    return ids, positions, outputs
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 

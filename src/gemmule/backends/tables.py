@@ -1,11 +1,18 @@
 """A table that is too large to load, and of which a step needs only its tokens' rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.codecs.tensor import Tensor
+from gemmule.spec import LAYER_TABLE
+
+
+def loaded_names(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Of the tensors that take memory: all but the table on disk, and one with two names under its first."""
+    names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+    return [name for name in names.values() if name != LAYER_TABLE]
 
 
 class StoredTable:

@@ -20,7 +20,7 @@ from gemmule.machine import default_threads
 # The driver holds one wave of rows, and the actors load the model again for each.
 WAVE_ROWS, WAVE_BYTES = 100_000, 256 << 20
 # A task's results come together, and a lost task is done again whole.
-TASK_ROWS, IMAGE_ROW_WEIGHT = 48, 6
+TASK_ROWS, IMAGE_TASK_ROWS = 48, 8
 TASKS_AT_ONCE = 2  # in one actor, so that its engine stays full while a task ends
 CONNECT_SECONDS = 10
 
@@ -138,7 +138,7 @@ def _next_wave(rows: Iterator[Row]) -> list[Row]:
 
 
 def _parts(wave: list[Row], actors: int) -> list[list[Row]]:
-    most = TASK_ROWS // IMAGE_ROW_WEIGHT if any(row.images for row in wave) else TASK_ROWS
+    most = IMAGE_TASK_ROWS if any(row.images for row in wave) else TASK_ROWS
     size = max(1, min(most, len(wave) // (2 * TASKS_AT_ONCE * actors)))
     return [wave[start : start + size] for start in range(0, len(wave), size)]
 

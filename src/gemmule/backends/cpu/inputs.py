@@ -10,7 +10,7 @@ from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.tables import StoredTable
 from gemmule.spec import Blocks, ModelSpec
-from gemmule.step import EMBEDDED, PAGE_TOKENS, Capacity, Segment, pages_for
+from gemmule.step import EMBEDDED, PAGE_TOKENS, Capacity, Segment, flattened, pages_for
 
 SPARE_PARTIALS = 1024  # for rows whose spans are shared among threads
 
@@ -92,16 +92,9 @@ class StepInputs:
         self.table_rows = allocate(tokens * width * 4).view(np.float32).reshape(tokens, width)
 
     def fill(self, segments: Sequence[Segment]) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        outputs: list[int] = []
-        for segment in segments:
-            outputs += [len(ids) + position - segment.start for position in segment.outputs]
-            if segment.embeddings is not None:
-                rows = [len(ids) + index for index, token in enumerate(segment.tokens) if token == EMBEDDED]
-                self.embeddings[rows, : segment.embeddings.shape[1]] = segment.embeddings
-            ids += segment.tokens
-            positions += range(segment.start, segment.start + len(segment.tokens))
+        ids, positions, outputs = flattened(segments)
+        if given := [segment.embeddings for segment in segments if segment.embeddings is not None]:
+            self.embeddings[np.flatnonzero(np.equal(ids, EMBEDDED)), : given[0].shape[1]] = np.concatenate(given)
         self.ids[: len(ids)], self.positions[: len(ids)] = ids, positions
         self.output_rows[: len(outputs)] = outputs
         self.token_count[0], self.output_count[0] = len(ids), len(outputs)

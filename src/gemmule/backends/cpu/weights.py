@@ -12,6 +12,7 @@ from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.layouts import BAND, LAYOUTS, STRIP, Layout, padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Call, Plan
+from gemmule.backends.tables import loaded_names
 from gemmule.codecs.tensor import Tensor
 from gemmule.spec import LAYER_TABLE
 
@@ -38,9 +39,7 @@ class Weights:
 def loaded_bytes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> dict[str, int]:
     """The memory that each tensor takes once it is loaded. One that has two names counts under the first."""
     sizes = {}
-    for name in {id(tensor): name for name, tensor in reversed(list(tensors.items()))}.values():
-        if name == LAYER_TABLE:
-            continue
+    for name in loaded_names(tensors):
         tensor = tensors[name]
         strips, layout = padded(tensor.shape[-1]) // STRIP, LAYOUTS[formats.get(name, tensor.format.name)]
         sizes[name] = strips * (

@@ -74,7 +74,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.get_device_capability(device)[0] >= 8)
-    return bool(torch.backends.mps.is_macos_or_newer(14, 0)) if device.type == "mps" else "bf16" in choose_target().name
+    return bool(torch.backends.mps.is_macos_or_newer(14, 0)) if device.type == "mps" else choose_target().has_bf16_dot
 
 
 def _present(device: torch.device) -> torch.device:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gemmule.backends.tables import StoredTable
 from gemmule.spec import Blocks, ModelSpec
-from gemmule.step import EMBEDDED, PAGE_TOKENS, Segment, pages_for
+from gemmule.step import EMBEDDED, PAGE_TOKENS, Segment, flattened, pages_for
 
 Put = Callable[[NDArray[Any]], torch.Tensor]
 
@@ -63,13 +63,7 @@ class StepInputs:
     """Page tables are put last, so that steps of as many rows leave every tensor at the same place."""
 
     def __init__(self, spec: ModelSpec, segments: Sequence[Segment], table: StoredTable | None, put: Put) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        outputs: list[int] = []
-        for segment in segments:
-            outputs += [len(ids) + position - segment.start for position in segment.outputs]
-            ids += segment.tokens
-            positions += range(segment.start, segment.start + len(segment.tokens))
+        ids, positions, outputs = flattened(segments)
         self.ids, self.positions = put(np.maximum(ids, 0)), put(np.array(positions))
         self.outputs = None if len(outputs) == len(ids) else put(np.array(outputs, np.int64))  # None: all rows
         self.table_rows = put(table.rows(ids)) if table else None

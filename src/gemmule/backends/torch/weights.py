@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from gemmule.backends.tables import loaded_names
 from gemmule.backends.torch.place import Place
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
@@ -19,7 +20,7 @@ def _dtype(name: str, tensor: Tensor, place: Place) -> torch.dtype:
 
 
 def loaded_bytes(tensors: Mapping[str, Tensor], place: Place) -> dict[str, int]:
-    names = {id(tensor): name for name, tensor in reversed(list(tensors.items())) if name != LAYER_TABLE}.values()
+    names = loaded_names(tensors)
     return {name: math.prod(tensors[name].shape) * _dtype(name, tensors[name], place).itemsize for name in names}
 
 

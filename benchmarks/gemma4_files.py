@@ -17,7 +17,7 @@ from gemmule.checkpoints.gemma4.layers import LayerSizes, build_spec
 from gemmule.checkpoints.gguf_model import stored_name
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Origin, Tensor
-from gemmule.spec import ExpertsSpec, ModelSpec, RopeSpec
+from gemmule.core.spec import ExpertsSpec, ModelSpec, RopeSpec
 
 Q4_0, VOCABULARY = gguf.GGMLQuantizationType.Q4_0, 262144
 LOCAL, GLOBAL = RopeSpec(1e4), RopeSpec(1e6, still=192)

@@ -7,9 +7,9 @@ import sys
 import time
 
 import gemmule
+from gemmule.core.logits import HostLogits
+from gemmule.core.sampling import Sampling
 from gemmule.engine.sampler import Sampler
-from gemmule.engine.sampling import Sampling
-from gemmule.logits import HostLogits
 
 SETTINGS = [
     {"temperature": 0},

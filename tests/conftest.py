@@ -76,6 +76,13 @@ def gemma4(tmp_path_factory):
     return functools.cache(lambda name: TinyGemma4.build(name, tmp_path_factory.mktemp("gemma4") / name))
 
 
+@pytest.fixture(scope="session")
+def styles(tiny, tmp_path_factory):
+    from helpers.styles import load_styles
+
+    return load_styles(tiny, tmp_path_factory)
+
+
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     return _on_one_thread(request.param, monkeypatch)
@@ -89,5 +96,5 @@ def torch_device(request, monkeypatch):
 def _on_one_thread(device, monkeypatch):
     """PyTorch's thread count is the whole process's, and its idle threads spin."""
     if device == "torch:cpu":
-        monkeypatch.setattr("gemmule.api.loading.default_threads", lambda: 1)
+        monkeypatch.setattr("gemmule.runtime.loading.default_threads", lambda: 1)
     return device

@@ -1,20 +1,6 @@
 """Run Gemma on your own machine. The names listed here are the public interface; every submodule is private."""
 
-from gemmule.api.bench import Benchmark, OpProfile, bench
-from gemmule.api.comparison import Verification
-from gemmule.api.conversation import Conversation
-from gemmule.api.conversion import Conversion, convert
-from gemmule.api.detection import Detection, Detections
-from gemmule.api.drawing import draw
-from gemmule.api.images import ImageFeatures, open_image
-from gemmule.api.inspection import ModelInfo, inspect
-from gemmule.api.loading import load
-from gemmule.api.model import Model
-from gemmule.api.results import Completion, Piece, Status
-from gemmule.api.stream import Stream
-from gemmule.api.verification import verify
-from gemmule.engine.sampler import TokenLogprob
-from gemmule.errors import (
+from gemmule.core.errors import (
     ContextError,
     GemmuleError,
     HubError,
@@ -27,7 +13,21 @@ from gemmule.errors import (
     StateError,
     UnsupportedError,
 )
+from gemmule.engine.sampler import TokenLogprob
+from gemmule.runtime.conversation import Conversation
+from gemmule.runtime.detection import Detection, Detections
+from gemmule.runtime.drawing import draw
+from gemmule.runtime.images import ImageFeatures, open_image
+from gemmule.runtime.loading import load
+from gemmule.runtime.model import Model
+from gemmule.runtime.results import Completion, Piece, Status
+from gemmule.runtime.stream import Stream
 from gemmule.server.asgi import asgi_app
+from gemmule.tools.bench import Benchmark, OpProfile, bench
+from gemmule.tools.comparison import Verification
+from gemmule.tools.conversion import Conversion, convert
+from gemmule.tools.inspection import ModelInfo, inspect
+from gemmule.tools.verification import verify
 
 __version__ = "0.1.0"
 

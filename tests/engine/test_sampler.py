@@ -12,9 +12,9 @@ import gemmule
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.exponentials import Exponentials
 from gemmule.backends.torch.logits import TorchLogits
+from gemmule.core.logits import HostLogits, largest
+from gemmule.core.sampling import Sampling
 from gemmule.engine.sampler import Sampler, logprob_of
-from gemmule.engine.sampling import Sampling
-from gemmule.logits import HostLogits, largest
 
 SIZE = 3001
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gemmule.core.logits import HostLogits
+from gemmule.core.step import PAGE_TOKENS, Capacity, PoolSize, first_visible, peak_pages
 from gemmule.engine.capacity import CacheShape
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input, Request
-from gemmule.logits import HostLogits
-from gemmule.step import PAGE_TOKENS, Capacity, PoolSize, first_visible, peak_pages
 
 CONTEXT, LONGEST_BLOCK = 300, 70
 

@@ -84,7 +84,7 @@ def test_run_gives_the_greedy_text_of_transformers(reference):
 def test_peak_memory():
     code = """
 import sys, gemmule
-from gemmule.machine import peak_memory
+from gemmule.core.machine import peak_memory
 gemmule.load(sys.argv[1]).generate(list(range(1000, 2000)), max_tokens=24, ignore_eos=True)
 print(peak_memory())
 """

@@ -21,9 +21,9 @@ from gemmule.checkpoints.families import GEMMA
 from gemmule.checkpoints.files import WeightFile
 from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
-from gemmule.models import siglip
-from gemmule.prompts.views import views_of
-from gemmule.spec import ModelSpec
+from gemmule.core.spec import ModelSpec
+from gemmule.media.views import views_of
+from gemmule.nn import siglip
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from gemmule.codecs.tensor import Tensor
-from gemmule.spec import ModelSpec
-from gemmule.step import Backend, Capacity
+from gemmule.core.spec import ModelSpec
+from gemmule.core.step import Backend, Capacity
 
 
 class Device(Protocol):

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import gemmule
-from gemmule.api.detection import GEOMETRY_SAMPLING, read_detections
-from gemmule.api.images import MAX_IMAGES
-from gemmule.api.loading import keep_few_pages
 from gemmule.batch.rows import Row
+from gemmule.runtime.detection import GEOMETRY_SAMPLING, read_detections
+from gemmule.runtime.images import MAX_IMAGES
+from gemmule.runtime.loading import keep_few_pages
 
 ROWS_AT_ONCE = 96  # more than a step takes, so that a row is ready whenever another ends
 IMAGE_GROUP = 8

@@ -14,8 +14,8 @@ from typing import Any
 import gemmule
 from gemmule.batch.answers import Answer, Answerer, Task
 from gemmule.batch.rows import Row
-from gemmule.errors import missing_extra
-from gemmule.machine import default_threads
+from gemmule.core.errors import missing_extra
+from gemmule.core.machine import default_threads
 
 # The driver holds one wave of rows, and the actors load the model again for each.
 WAVE_ROWS, WAVE_BYTES = 100_000, 256 << 20

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import gemmule
-from gemmule.api import notices
-from gemmule.api.fingerprint import identify
-from gemmule.api.loading import check_load_options, check_sampling
 from gemmule.batch.answers import Answer, Answerer, Task
 from gemmule.batch.journal import Journal
 from gemmule.batch.rows import DataSet, Row, key_of
+from gemmule.core.notices import notices
+from gemmule.runtime.fingerprint import identify
+from gemmule.runtime.loading import check_load_options, check_sampling
 
 # The files of the others are in the model's fingerprint, or they change no answer.
 _SHAPING_OPTIONS = ("quantize", "precision", "pan_and_scan", "image_tokens")

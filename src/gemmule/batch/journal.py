@@ -15,9 +15,9 @@ from typing import Any, BinaryIO, Self
 
 import filelock
 
-from gemmule.atomic import replacing
 from gemmule.batch.rows import DataSet, key_of
-from gemmule.errors import OutputError
+from gemmule.core.atomic import replacing
+from gemmule.core.errors import OutputError
 
 VERSION = 1
 SYNC_SECONDS = 5  # the most work that a power cut loses

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gemmule.api import notices
 from gemmule.batch.text_tables import Cells, column_name, csv_cells, encoding_of, lines_of
-from gemmule.errors import PromptError, missing_extra
+from gemmule.core.errors import PromptError, missing_extra
+from gemmule.core.notices import notices
 
 # With some that Pillow cannot read, which are then reported and not passed over.
 IMAGE_SUFFIXES = {

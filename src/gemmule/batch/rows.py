@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gemmule.api import notices
-from gemmule.api.fingerprint import sample_of
 from gemmule.batch.records import Record, open_records
 from gemmule.batch.template import Template
 from gemmule.batch.text_tables import is_undecoded
-from gemmule.errors import OptionError, PromptError
+from gemmule.core.errors import OptionError, PromptError
+from gemmule.core.notices import notices
+from gemmule.runtime.fingerprint import sample_of
 
 IMAGE_SAMPLES = 4  # a resume reads this many blocks of every finished image
 

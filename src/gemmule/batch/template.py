@@ -4,7 +4,7 @@ import json
 import re
 
 from gemmule.batch.text_tables import Cells, column_name
-from gemmule.errors import PromptError
+from gemmule.core.errors import PromptError
 
 # Quotes, colons and commas mark JSON, which prompts often hold as an example.
 _COLUMN = r"""\{(\s*[^{}"':,\s][^{}"':,\n]*)\}"""

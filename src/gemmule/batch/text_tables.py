@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from gemmule.api import notices
-from gemmule.errors import PromptError
+from gemmule.core.errors import PromptError
+from gemmule.core.notices import notices
 
 Cells = dict[str, Any]
 

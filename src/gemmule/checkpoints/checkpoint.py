@@ -11,8 +11,9 @@ import numpy as np
 from gemmule.checkpoints.families import Family
 from gemmule.checkpoints.files import DOWNLOAD_AGAIN
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import ModelFileError
-from gemmule.spec import ImageSetup, ModelSpec, Shape
+from gemmule.core.capabilities import Capabilities, Capability
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import ImageSetup, ModelSpec, Shape
 from gemmule.tokenizer.base import TextSetup, Tokenizer
 
 TURN_ENDS: tuple[str, ...] = (
@@ -48,6 +49,15 @@ class Checkpoint:
         if self.spec.two_way == "prefix":
             return "pali" + self.family.name
         return "smolvlm" if self.images and self.images.style == "idefics3" else self.family.name
+
+    @property
+    def capabilities(self) -> Capabilities:
+        found: set[Capability] = {"detection"} if self.spec.two_way == "prefix" else {"chat", "tools"}
+        if self.spec.vision:
+            found.add("vision")
+        if self.family.name == "gemma4":
+            found.add("thinking")
+        return frozenset(found | {"completion"})
 
     def without_duplicate_head(self) -> "Checkpoint":
         """Fine-tunes often store a tied head twice. A stored head that differs from the table is used."""

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from gemmule.checkpoints import lora
 from gemmule.checkpoints.gguf_model import SPLIT_SUFFIX
 from gemmule.checkpoints.hf_folder import INDEX_FILE, SHARD, SINGLE_FILE
-from gemmule.errors import ModelFileError, UnsupportedError
+from gemmule.core.errors import ModelFileError, UnsupportedError
 
 DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import ModelFileError
-from gemmule.spec import Activation, AttentionSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import Activation, AttentionSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
 
 MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE = 1024, 128, 1024
 MAX_IMAGE_SIZE = 4096

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from gemmule.codecs.formats import NumberFormat
 from gemmule.codecs.tensor import Origin, Tensor
-from gemmule.errors import ModelFileError, UnsupportedError
-from gemmule.spec import Shape
-from gemmule.typed_text import decode_text
+from gemmule.core.errors import ModelFileError, UnsupportedError
+from gemmule.core.spec import Shape
+from gemmule.core.text import decode_text
 
 MAX_TEXT_FILE_BYTES = 256 << 20
 MAP_FROM_BYTES = 1 << 18

@@ -11,7 +11,7 @@ from gemmule.checkpoints.files import WeightFile, damaged
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import UnsupportedError
+from gemmule.core.errors import UnsupportedError
 
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_ARRAY_ITEMS, MAX_NESTING = 256 << 20, 1 << 16, 1 << 22, 4
 FIRST_READ_BYTES = 8 << 20

@@ -19,8 +19,8 @@ from gemmule.checkpoints.gguf_text import read_text_setup
 from gemmule.checkpoints.gguf_vision import VISION_PREFIXES, with_vision
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import GemmuleError, ModelFileError
-from gemmule.spec import ModelSpec, RopeSpec
+from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.spec import ModelSpec, RopeSpec
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 

@@ -14,8 +14,8 @@ from gemmule.checkpoints.files import damaged
 from gemmule.checkpoints.gemma4 import gguf as gemma4
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import ModelFileError
-from gemmule.spec import VISION, VisionSpec
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import VISION, VisionSpec
 
 VISION_PREFIXES = ("v.", "mm.")
 

@@ -6,7 +6,7 @@ from typing import Any
 from gemmule.checkpoints import families
 from gemmule.checkpoints.families import GEMMA, GEMMA2, GEMMA3, GEMMA4, LLAMA, Family
 from gemmule.checkpoints.settings import Settings
-from gemmule.spec import Activation, ModelSpec, RopeSpec
+from gemmule.core.spec import Activation, ModelSpec, RopeSpec
 
 LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 

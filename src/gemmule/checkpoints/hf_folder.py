@@ -15,8 +15,8 @@ from gemmule.checkpoints.hf_names import stored_name
 from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import GemmuleError, ModelFileError
-from gemmule.spec import ModelSpec
+from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.spec import ModelSpec
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")

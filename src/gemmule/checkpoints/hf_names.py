@@ -7,7 +7,7 @@ from gemmule.checkpoints.checkpoint import translate
 from gemmule.checkpoints.families import Family
 from gemmule.checkpoints.gemma4 import names as gemma4
 from gemmule.codecs.tensor import Tensor
-from gemmule.spec import VISION, ModelSpec
+from gemmule.core.spec import VISION, ModelSpec
 
 # Buffers that old versions of transformers saved, SigLIP's pooling head, which no decoder reads, and audio.
 HARMLESS = re.compile(

@@ -10,7 +10,7 @@ from gemmule.checkpoints.families import Family
 from gemmule.checkpoints.files import damaged, read_bytes, read_text
 from gemmule.checkpoints.hf_config import text_config
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import GemmuleError, ModelFileError
+from gemmule.core.errors import GemmuleError, ModelFileError
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 

@@ -10,7 +10,7 @@ from gemmule.checkpoints.gemma4 import hf as gemma4
 from gemmule.checkpoints.gemma4.layers import checked_budget
 from gemmule.checkpoints.hf_config import read_activation, read_spec
 from gemmule.checkpoints.settings import Settings
-from gemmule.spec import ImageSetup, ModelSpec, VisionSpec
+from gemmule.core.spec import ImageSetup, ModelSpec, VisionSpec
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 STYLES = {"paligemma": "paligemma", "gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}

@@ -18,7 +18,7 @@ from gemmule.checkpoints.hf_folder import INDEX_FILE, shard_names
 from gemmule.checkpoints.hf_text import SETTINGS_FILES, TOKENIZER_FILES
 from gemmule.checkpoints.hf_vision import PROCESSOR_FILES
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import GemmuleError, HubError
+from gemmule.core.errors import GemmuleError, HubError
 
 TIMEOUT_SECONDS = 10
 

@@ -16,8 +16,8 @@ from gemmule.checkpoints.gemma4.layers import unused_weights
 from gemmule.checkpoints.safetensors_file import read_safetensors
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import ModelFileError
-from gemmule.spec import LAYER_TABLE, LORA_DOWN, LORA_UP, is_table
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import LAYER_TABLE, LORA_DOWN, LORA_UP, is_table
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 

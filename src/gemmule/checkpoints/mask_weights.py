@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.checkpoints.files import read_bytes
-from gemmule.errors import HubError, ModelFileError
+from gemmule.core.errors import HubError, ModelFileError
 
 SPACE, FILE = "google/paligemma-hf", "vae-oid.npz"
 MAX_UNPACKED_BYTES = 256 << 20

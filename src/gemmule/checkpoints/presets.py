@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import OptionError
+from gemmule.core.errors import OptionError
 
 _KEYS = (
     "num_hidden_layers",

@@ -11,7 +11,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
-from gemmule.spec import LORA_DOWN, LORA_UP, VISION, is_table
+from gemmule.core.spec import LORA_DOWN, LORA_UP, VISION, is_table
 
 QUANTIZATIONS = ("q4_0", "q8_0", "sfp", "bf16", "f32")
 

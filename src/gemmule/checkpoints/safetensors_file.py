@@ -6,7 +6,7 @@ import re
 from gemmule.checkpoints.files import WeightFile, damaged, identify, parse_json_object
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import UnsupportedError
+from gemmule.core.errors import UnsupportedError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FLOATS = {"F32": FORMATS["f32"], "F16": FORMATS["f16"], "BF16": FORMATS["bf16"]}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gemmule.checkpoints.files import parse_json_object, read_text
-from gemmule.errors import ModelFileError, UnsupportedError
+from gemmule.core.errors import ModelFileError, UnsupportedError
 
 T = TypeVar("T")
 MAX_SIZE = 1 << 24

@@ -18,7 +18,7 @@ from gemmule.checkpoints.sbs.reader import read_raw, read_sbs
 from gemmule.checkpoints.settings import Settings
 from gemmule.checkpoints.stores import OllamaModel, download_from_kaggle
 from gemmule.checkpoints.weights_cache import read_cache, read_index
-from gemmule.errors import GemmuleError, ModelFileError, OptionError
+from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
 
 PathLike = str | os.PathLike[str]
 

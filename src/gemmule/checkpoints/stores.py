@@ -11,7 +11,7 @@ from typing import Any
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.files import Located, damaged, read_text, reading
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import HubError, ModelFileError, UnsupportedError
+from gemmule.core.errors import HubError, ModelFileError, UnsupportedError
 from gemmule.tokenizer.base import TextSetup
 
 _SYSTEM_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama")

@@ -12,15 +12,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gemmule.atomic import replacing
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.families import FAMILIES
 from gemmule.checkpoints.files import CACHE_MAGIC, MAX_TEXT_FILE_BYTES, WeightFile, damaged, parse_json_object
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import check_finite
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import UnsupportedError
-from gemmule.spec import AttentionSpec, ExpertsSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.core.atomic import replacing
+from gemmule.core.errors import UnsupportedError
+from gemmule.core.spec import AttentionSpec, ExpertsSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
 VERSION = 1

@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import gemmule
-from gemmule.atomic import replacing
 from gemmule.cli import options
 from gemmule.cli.options import LOAD_OPTIONS, pick
 from gemmule.cli.output import note
+from gemmule.core.atomic import replacing
 
 DRAWING_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gemmule import OptionError
-from gemmule.prompts.schemas import MAX_CHARACTERS, Schema, plain_schema
-from gemmule.typed_text import decode_text
+from gemmule.chat.schemas import MAX_CHARACTERS, Schema, plain_schema
+from gemmule.core.text import decode_text
 
 LOAD_OPTIONS = (
     "quantize",

@@ -13,7 +13,7 @@ import gemmule
 from gemmule.cli import options
 from gemmule.cli.options import LOAD_OPTIONS, pick
 from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
-from gemmule.typed_text import decode_text
+from gemmule.core.text import decode_text
 
 MAX_INPUT_BYTES = 64 << 20
 

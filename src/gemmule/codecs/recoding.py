@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gemmule.codecs import bf16, sfp
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Bytes, Tensor
-from gemmule.errors import ModelFileError
+from gemmule.core.errors import ModelFileError
 
 CHUNK = 1 << 16  # values at a time, so that NumPy's temporaries stay in the CPU's cache
 

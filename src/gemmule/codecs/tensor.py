@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.codecs.formats import FORMATS, NumberFormat
-from gemmule.spec import Shape
+from gemmule.core.spec import Shape
 
 SLAB_BYTES = 32 << 20
 

@@ -1,8 +1,8 @@
 """The paged cache's bookkeeping: which pages each sequence holds in each pool."""
 
+from gemmule.core.step import PAGE_TOKENS, Capacity, pages_for, peak_pages
 from gemmule.engine.pages import PagePool
 from gemmule.engine.sequence import NO_PAGE, Sequence
-from gemmule.step import PAGE_TOKENS, Capacity, pages_for, peak_pages
 
 
 class PagedCache:

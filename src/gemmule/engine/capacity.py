@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gemmule.step import STEP_TOKENS, Capacity, PoolSize, pages_for, peak_pages
+from gemmule.core.step import STEP_TOKENS, Capacity, PoolSize, pages_for, peak_pages
 
 STEP_OUTPUTS = 64
 IDLE_BYTES = 256 << 20

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from gemmule.core.step import Backend, Capacity, Segment, furthest_stop
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.ngrams import LEARNING_RATE, WORTHWHILE
 from gemmule.engine.sequence import Sequence
-from gemmule.step import Backend, Capacity, Segment, furthest_stop
 
 RETRY_EVERY = 16  # steps, for a draft that has been missing
 

@@ -6,14 +6,14 @@ import threading
 import weakref
 from collections.abc import Iterable
 
+from gemmule.core.errors import StateError
+from gemmule.core.logits import Logits
+from gemmule.core.step import Backend, Capacity, Segment
 from gemmule.engine.drafts import DraftModel
 from gemmule.engine.request import Request
 from gemmule.engine.scheduler import Batch, Scheduler
 from gemmule.engine.sequence import Sequence
 from gemmule.engine.speculation import Speculator
-from gemmule.errors import StateError
-from gemmule.logits import Logits
-from gemmule.step import Backend, Capacity, Segment
 
 THREAD_NAME = "gemmule-engine"
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from gemmule.step import PoolSize
+from gemmule.core.step import PoolSize
 
 
 class PagePool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.logits import Logits
-from gemmule.step import Block
+from gemmule.core.logits import Logits
+from gemmule.core.step import Block
 
 
 @dataclass(frozen=True)

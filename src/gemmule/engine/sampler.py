@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmule.engine.sampling import Sampling
-from gemmule.errors import ModelFileError, OptionError
-from gemmule.logits import Floats, HostLogits, Ids, Logits
+from gemmule.core.errors import ModelFileError, OptionError
+from gemmule.core.logits import Floats, HostLogits, Ids, Logits
+from gemmule.core.sampling import Sampling
 
 
 @dataclass(frozen=True)

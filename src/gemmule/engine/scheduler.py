@@ -2,9 +2,9 @@
 
 from collections import deque
 
+from gemmule.core.step import PAGE_TOKENS, Capacity, Segment, furthest_stop
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.sequence import Sequence
-from gemmule.step import PAGE_TOKENS, Capacity, Segment, furthest_stop
 
 Batch = list[tuple[Sequence, Segment]]
 

@@ -7,8 +7,8 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
+from gemmule.core.step import EMBEDDED, PAGE_TOKENS, Block, Segment, first_visible
 from gemmule.engine.request import Request
-from gemmule.step import EMBEDDED, PAGE_TOKENS, Block, Segment, first_visible
 
 NO_PAGE = -1
 

@@ -6,12 +6,12 @@ guess was that token. So no answer changes, greedy or not.
 
 from dataclasses import replace
 
+from gemmule.core.step import Capacity, furthest_stop
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.drafts import DraftGuesser, DraftModel
 from gemmule.engine.ngrams import NgramGuesser
 from gemmule.engine.scheduler import Batch
 from gemmule.engine.sequence import Sequence
-from gemmule.step import Capacity, furthest_stop
 
 STEP_TOKENS = 8  # up to here, a step mostly waits for memory
 

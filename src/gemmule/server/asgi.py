@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from gemmule.errors import OptionError
+from gemmule.core.errors import OptionError
 
 
 def asgi_app(

@@ -8,8 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
 import gemmule
-from gemmule.api.detection import GEOMETRY_SAMPLING, load_mask_decoder, read_detections, task_prompt
-from gemmule.prompts.masks import MaskDecoder
+from gemmule.runtime.detection import GEOMETRY_SAMPLING, MaskDecoder, load_mask_decoder, read_detections, task_prompt
 from gemmule.server.errors import Json, Refusal, log
 from gemmule.server.jobs import Chat, Job, message
 from gemmule.server.shelf import in_background

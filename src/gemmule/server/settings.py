@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import gemmule
-from gemmule.api.loading import check_load_options
-from gemmule.typed_text import decode_text
+from gemmule.core.text import decode_text
+from gemmule.runtime.loading import check_load_options
 
 MAX_FILE_BYTES = 1 << 20
 LOAD_OPTIONS = [name for name in inspect.signature(gemmule.load).parameters if name != "source"]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import gemmule
-from gemmule.api.footprint import memory_of, usable_memory
-from gemmule.api.loading import check_sampling
+from gemmule.runtime.footprint import memory_of, usable_memory
+from gemmule.runtime.loading import check_sampling
 from gemmule.server.errors import Refusal, log
 from gemmule.server.settings import ModelSettings, Settings, name_key
 

@@ -11,10 +11,10 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 from starlette.responses import StreamingResponse
 
+from gemmule.core.text import decode_text
 from gemmule.server.errors import Refusal
 from gemmule.server.gate import Exchange
 from gemmule.server.jobs import Service
-from gemmule.typed_text import decode_text
 
 Item = TypeVar("Item")
 

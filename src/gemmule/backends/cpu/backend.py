@@ -19,11 +19,11 @@ from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import Weights, load_weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
-from gemmule.logits import HostLogits, Logits
-from gemmule.models.decoder import decode
-from gemmule.models.vision import image_tokens
-from gemmule.spec import LAYER_TABLE, VISION, ModelSpec
-from gemmule.step import Capacity, Segment
+from gemmule.core.logits import HostLogits, Logits
+from gemmule.core.spec import LAYER_TABLE, VISION, ModelSpec
+from gemmule.core.step import Capacity, Segment
+from gemmule.nn.decoder import decode
+from gemmule.nn.vision import image_tokens
 
 
 class _Program:

@@ -92,6 +92,6 @@ def _toolchain() -> str:
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info} {llvm.get_process_triple()}".encode())
     here = Path(__file__).parent
     package = here.parents[1]
-    for path in (*sorted(here.rglob("*.py")), package / "codecs" / "formats.py", package / "step.py"):
+    for path in (*sorted(here.rglob("*.py")), package / "codecs" / "formats.py", package / "core" / "step.py"):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -12,8 +12,8 @@ from gemmule.backends.cpu.kv_cache import LayerCache
 from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, Rows
 from gemmule.backends.cpu.plan import Argument, Call, Temporary
 from gemmule.backends.cpu.weights import Weights
-from gemmule.models.ops import DecoderOps, rope_frequencies
-from gemmule.spec import LORA_DOWN, Activation, AttentionSpec, ModelSpec, RopeSpec
+from gemmule.core.spec import LORA_DOWN, Activation, AttentionSpec, ModelSpec, RopeSpec
+from gemmule.nn.ops import DecoderOps, rope_frequencies
 
 
 class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):

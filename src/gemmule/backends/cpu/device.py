@@ -8,9 +8,9 @@ from gemmule.backends.cpu.kv_cache import page_bytes
 from gemmule.backends.cpu.ops import Machine
 from gemmule.backends.cpu.weights import loaded_bytes
 from gemmule.codecs.tensor import Tensor
-from gemmule.machine import available_memory
-from gemmule.spec import ModelSpec
-from gemmule.step import STEP_TOKENS, Backend, Capacity
+from gemmule.core.machine import available_memory
+from gemmule.core.spec import ModelSpec
+from gemmule.core.step import STEP_TOKENS, Backend, Capacity
 
 WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
 

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.memory import allocate
-from gemmule.spec import AttentionSpec, ModelSpec
-from gemmule.step import Capacity
+from gemmule.core.spec import AttentionSpec, ModelSpec
+from gemmule.core.step import Capacity
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.errors import OutOfMemoryError
+from gemmule.core.errors import OutOfMemoryError
 
 HUGE_PAGE = 2 << 20
 

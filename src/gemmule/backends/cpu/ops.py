@@ -20,9 +20,9 @@ from gemmule.backends.cpu.kernels.layouts import STRIP, padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Argument, Call, Plan, Temporary, Work
 from gemmule.backends.cpu.weights import Matrix, Weights
-from gemmule.models.ops import Ops
-from gemmule.spec import LORA_DOWN, LORA_UP, Activation
-from gemmule.step import PAGE_TOKENS
+from gemmule.core.spec import LORA_DOWN, LORA_UP, Activation
+from gemmule.core.step import PAGE_TOKENS
+from gemmule.nn.ops import Ops
 
 UNUSED = np.zeros(0, np.float32)  # for an argument that a kernel's options leave unread
 

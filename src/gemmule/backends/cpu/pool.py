@@ -16,7 +16,7 @@ from gemmule.backends.cpu.kernels.kernel import SCRATCH_BYTES, Job, Seat
 from gemmule.backends.cpu.kernels.walk import Board, Entry
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.targets import runnable_targets
-from gemmule.errors import StateError
+from gemmule.core.errors import StateError
 
 _NativeEntry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # calls release the GIL
 

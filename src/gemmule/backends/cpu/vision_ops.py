@@ -13,10 +13,10 @@ from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, RecordingOps, Rows
 from gemmule.backends.cpu.plan import Temporary
 from gemmule.backends.cpu.weights import Weights
-from gemmule.models.ops import VisionOps
-from gemmule.models.vision import patch_angles, patch_places, patch_rows
-from gemmule.spec import VisionSpec
-from gemmule.step import Segment, pages_for
+from gemmule.core.spec import VisionSpec
+from gemmule.core.step import Segment, pages_for
+from gemmule.nn.ops import VisionOps
+from gemmule.nn.vision import patch_angles, patch_places, patch_rows
 
 
 class RecordingVisionOps(RecordingOps, VisionOps[Rows]):

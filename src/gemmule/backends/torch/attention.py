@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from gemmule.backends.torch.inputs import Reach
 from gemmule.backends.torch.place import Place
-from gemmule.spec import AttentionSpec
-from gemmule.step import PAGE_TOKENS
+from gemmule.core.spec import AttentionSpec
+from gemmule.core.step import PAGE_TOKENS
 
 TILE_ROWS = 128
 SLICE_PAGES = 8

@@ -19,13 +19,13 @@ from gemmule.backends.torch.ops import TorchOps
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.vision_ops import TorchVisionOps
 from gemmule.backends.torch.weights import Weights
-from gemmule.errors import OutOfMemoryError
-from gemmule.logits import Logits
-from gemmule.models.decoder import decode
-from gemmule.models.ops import rope_frequencies
-from gemmule.models.vision import image_tokens
-from gemmule.spec import LAYER_TABLE, ModelSpec
-from gemmule.step import PAGE_TOKENS, Capacity, Segment
+from gemmule.core.errors import OutOfMemoryError
+from gemmule.core.logits import Logits
+from gemmule.core.spec import LAYER_TABLE, ModelSpec
+from gemmule.core.step import PAGE_TOKENS, Capacity, Segment
+from gemmule.nn.decoder import decode
+from gemmule.nn.ops import rope_frequencies
+from gemmule.nn.vision import image_tokens
 
 if TYPE_CHECKING:
     from gemmule.backends.torch.cuda.graphs import Graphs

@@ -11,8 +11,8 @@ from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.ops import TorchOps, multiply, turned, turns
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
-from gemmule.models.ops import DecoderOps
-from gemmule.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
+from gemmule.core.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
+from gemmule.nn.ops import DecoderOps
 
 Attend = Callable[[torch.Tensor, LayerCache, AttentionSpec], torch.Tensor]
 EXPERT_TILE_ROWS = 128

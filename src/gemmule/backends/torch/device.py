@@ -13,10 +13,10 @@ from gemmule.backends.torch.backend import TorchBackend
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights, loaded_bytes
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import UnsupportedError
-from gemmule.machine import available_memory
-from gemmule.spec import ModelSpec
-from gemmule.step import PAGE_TOKENS, STEP_TOKENS, Backend, Capacity
+from gemmule.core.errors import UnsupportedError
+from gemmule.core.machine import available_memory
+from gemmule.core.spec import ModelSpec
+from gemmule.core.step import PAGE_TOKENS, STEP_TOKENS, Backend, Capacity
 
 CUDA_STEP_TOKENS = 2048  # launching a step's kernels takes as long as a thousand tokens do
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from gemmule.backends.tables import StoredTable
-from gemmule.spec import Blocks, ModelSpec
-from gemmule.step import EMBEDDED, PAGE_TOKENS, Segment, flattened, pages_for
+from gemmule.core.spec import Blocks, ModelSpec
+from gemmule.core.step import EMBEDDED, PAGE_TOKENS, Segment, flattened, pages_for
 
 Put = Callable[[NDArray[Any]], torch.Tensor]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from gemmule.logits import Floats, Ids
+from gemmule.core.logits import Floats, Ids
 
 SHARED_CANDIDATES = 256  # up to here, one search serves every row of a step
 WEIGHT_UNIT = 2.0**40  # whole numbers add up exactly in any order, and not every device has float64

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
-from gemmule.models.ops import Ops
-from gemmule.spec import LORA_DOWN, LORA_UP, Activation
+from gemmule.core.spec import LORA_DOWN, LORA_UP, Activation
+from gemmule.nn.ops import Ops
 
 FEW_ROWS = 64
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gemmule.errors import OutOfMemoryError
+from gemmule.core.errors import OutOfMemoryError
 
 
 @dataclass(frozen=True)

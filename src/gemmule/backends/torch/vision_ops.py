@@ -8,9 +8,9 @@ from torch.nn import functional
 from gemmule.backends.torch.ops import TorchOps, turned, turns
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
-from gemmule.models.ops import VisionOps
-from gemmule.models.vision import patch_angles, patch_places, patch_rows
-from gemmule.spec import VisionSpec
+from gemmule.core.spec import VisionSpec
+from gemmule.nn.ops import VisionOps
+from gemmule.nn.vision import patch_angles, patch_places, patch_rows
 
 
 class TorchVisionOps(TorchOps, VisionOps[torch.Tensor]):

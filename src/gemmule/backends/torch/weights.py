@@ -9,7 +9,7 @@ from gemmule.backends.tables import loaded_names
 from gemmule.backends.torch.place import Place
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
-from gemmule.spec import LAYER_TABLE, VISION
+from gemmule.core.spec import LAYER_TABLE, VISION
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 

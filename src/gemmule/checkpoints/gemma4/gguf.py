@@ -14,8 +14,17 @@ from gemmule.checkpoints.gemma4 import layers, names
 from gemmule.checkpoints.gemma4.layers import LayerSizes
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Origin, Tensor
-from gemmule.errors import ModelFileError
-from gemmule.spec import EXPERT_MATRICES, MAX_EXPERTS, VISION, ExpertsSpec, ImageSetup, ModelSpec, RopeSpec, VisionSpec
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import (
+    EXPERT_MATRICES,
+    MAX_EXPERTS,
+    VISION,
+    ExpertsSpec,
+    ImageSetup,
+    ModelSpec,
+    RopeSpec,
+    VisionSpec,
+)
 
 PROJECTORS = {"gemma4v": "rotary", "gemma4uv": "direct"}
 STILL = 1e30  # the divisor of a frequency that does not turn

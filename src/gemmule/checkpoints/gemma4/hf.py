@@ -10,7 +10,7 @@ from gemmule.checkpoints.gemma4 import layers, names
 from gemmule.checkpoints.gemma4.layers import LayerSizes
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor, stacked
-from gemmule.spec import CLAMPS, EXPERT_MATRICES, MAX_EXPERTS, ExpertsSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.core.spec import CLAMPS, EXPERT_MATRICES, MAX_EXPERTS, ExpertsSpec, ModelSpec, RopeSpec, VisionSpec
 
 _KINDS = {True: "sliding_attention", False: "full_attention"}
 _HALVES = (names.FUSED_EXPERTS[0], names.PER_LAYER["expert_gate"][0], names.PER_LAYER["expert_up"][0])

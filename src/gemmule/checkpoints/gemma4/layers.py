@@ -9,8 +9,8 @@ import numpy as np
 from gemmule.checkpoints.families import MAX_HEAD_SIZE
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor, stacked
-from gemmule.errors import ModelFileError
-from gemmule.spec import (
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import (
     CLAMPS,
     IMAGE_BUDGETS,
     Activation,

@@ -2,7 +2,7 @@
 
 import re
 
-from gemmule.spec import CLAMPS, VISION, VisionSpec
+from gemmule.core.spec import CLAMPS, VISION, VisionSpec
 
 Names = tuple[str, str]
 

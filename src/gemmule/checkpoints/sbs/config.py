@@ -13,8 +13,8 @@ from gemmule.checkpoints.hf_vision import describe
 from gemmule.checkpoints.presets import PRESETS, preset
 from gemmule.checkpoints.sbs.records import LayerRecord, ModelRecord, VitRecord
 from gemmule.checkpoints.settings import Settings
-from gemmule.errors import UnsupportedError
-from gemmule.spec import ModelSpec
+from gemmule.core.errors import UnsupportedError
+from gemmule.core.spec import ModelSpec
 
 TUNED, PRETRAINED, GEMMA3_VLM, PALIGEMMA = range(4)  # values of `wrapping`
 

@@ -19,8 +19,8 @@ from gemmule.checkpoints.sbs.records import ModelRecord
 from gemmule.checkpoints.sbs.stored import Stored, read_blob, read_records, stored_tensors
 from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Tensor
-from gemmule.errors import ModelFileError
-from gemmule.spec import VISION, ModelSpec
+from gemmule.core.errors import ModelFileError
+from gemmule.core.spec import VISION, ModelSpec
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
 EARLY_VOCABULARY = 256128

@@ -15,7 +15,7 @@ from gemmule.checkpoints.sbs.layout import PREFIXES, SCALED, TYPE_NUMBERS
 from gemmule.codecs import i8, nuq
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Origin, Tensor
-from gemmule.spec import Shape
+from gemmule.core.spec import Shape
 
 T = TypeVar("T")
 MAX_RECORD_BYTES = 4 << 20

@@ -21,7 +21,7 @@ from gemmule.checkpoints.writers.vocabulary import complete_sentencepiece
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import with_shift
 from gemmule.codecs.tensor import Origin, Tensor
-from gemmule.spec import VISION
+from gemmule.core.spec import VISION
 from gemmule.tokenizer.huggingface import HuggingFaceTokenizer
 from gemmule.tokenizer.sentencepiece_proto import PieceType, read_pieces
 

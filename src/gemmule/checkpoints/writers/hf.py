@@ -16,7 +16,7 @@ from gemmule.checkpoints.writers.output import Job, OutputFile, Written
 from gemmule.checkpoints.writers.vocabulary import find_sentencepiece
 from gemmule.codecs.recoding import with_shift
 from gemmule.codecs.tensor import Tensor
-from gemmule.spec import VISION, RopeSpec
+from gemmule.core.spec import VISION, RopeSpec
 from gemmule.tokenizer.huggingface import HuggingFaceTokenizer
 from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 

@@ -11,8 +11,8 @@ from typing import Any
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Origin, Tensor
-from gemmule.errors import UnsupportedError
-from gemmule.spec import ModelSpec
+from gemmule.core.errors import UnsupportedError
+from gemmule.core.spec import ModelSpec
 from gemmule.tokenizer.base import TextSetup
 
 

@@ -3,7 +3,7 @@
 from gemmule.checkpoints import hf_text
 from gemmule.checkpoints.files import read_bytes
 from gemmule.checkpoints.writers.output import Job
-from gemmule.errors import ModelFileError
+from gemmule.core.errors import ModelFileError
 from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 from gemmule.tokenizer.sentencepiece_proto import Piece, PieceType, append_pieces, read_pieces
 

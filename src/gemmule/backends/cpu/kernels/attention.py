@@ -14,7 +14,7 @@ from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import STRIP
 from gemmule.backends.cpu.lang import F32, I32, Buffer, Index, Var, Vec, const, loop, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
-from gemmule.step import PAGE_TOKENS
+from gemmule.core.step import PAGE_TOKENS
 
 SPAN = 4 * PAGE_TOKENS
 TASK_QUERIES = 48  # queries that share one reading of the keys and values

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gemmule.backends.cpu.kernels.layouts import STRIP, padded
 from gemmule.backends.cpu.lang import F32, U16, Buffer, DType, Index, Vec, maximum, minimum
 from gemmule.backends.cpu.targets import Target
-from gemmule.step import PAGE_TOKENS
+from gemmule.core.step import PAGE_TOKENS
 
 HALF_MAX = 65504.0
 

@@ -18,7 +18,7 @@ from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float,
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, IntegerLayout, Layout, Panel
 from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, loop, minimum
 from gemmule.backends.cpu.targets import Target
-from gemmule.spec import Activation
+from gemmule.core.spec import Activation
 
 PREFETCH_BYTES = 2048  # in each of the two streams
 FLOAT_STRIPS = 8  # the piece of a band that all tokens use while it is in cache

@@ -9,7 +9,7 @@ from gemmule.backends.cpu.kernels.layouts import STRIP, padded
 from gemmule.backends.cpu.kernels.maths import cos_sin
 from gemmule.backends.cpu.kernels.rows import inverse_rms
 from gemmule.backends.cpu.lang import F32, Buffer, Vec, const, loop
-from gemmule.step import PAGE_TOKENS
+from gemmule.core.step import PAGE_TOKENS
 
 
 def rotations(

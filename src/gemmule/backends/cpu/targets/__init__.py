@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from gemmule.backends.cpu.targets.arm import Neon, has_dot_product
 from gemmule.backends.cpu.targets.generic import Target
 from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Vnni
-from gemmule.errors import OptionError
+from gemmule.core.errors import OptionError
 
 __all__ = ["TARGETS", "Target", "choose_target", "runnable_targets"]
 

@@ -8,8 +8,8 @@ from triton.language.extra import libdevice
 from gemmule.backends.torch.attention import LayerCache
 from gemmule.backends.torch.inputs import Reach
 from gemmule.backends.torch.place import Place
-from gemmule.spec import AttentionSpec
-from gemmule.step import PAGE_TOKENS
+from gemmule.core.spec import AttentionSpec
+from gemmule.core.step import PAGE_TOKENS
 
 TILE_ROWS = 32
 SPLITS = 16  # a lone row's keys are shared among so many programs, or most of the GPU would idle

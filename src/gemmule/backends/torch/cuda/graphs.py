@@ -15,8 +15,8 @@ from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.cuda import attention
 from gemmule.backends.torch.decoder_ops import Decoder, TorchDecoderOps
 from gemmule.backends.torch.inputs import StepInputs
-from gemmule.models.decoder import decode
-from gemmule.step import EMBEDDED, Capacity, Segment, pages_for
+from gemmule.core.step import EMBEDDED, Capacity, Segment, pages_for
+from gemmule.nn.decoder import decode
 
 MOST_ROWS = 64
 ALIGNMENT = 64

@@ -1,0 +1,1 @@
+"""From messages and tools to tokens, and from tokens back to text and calls."""

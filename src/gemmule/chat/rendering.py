@@ -1,0 +1,64 @@
+"""A chat as the text that its template makes of it."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from gemmule.chat.messages import Turn, as_one_message, merge_neighbours, without_system_role
+from gemmule.chat.template import ChatTemplate, TemplateRefusal
+from gemmule.core.errors import ModelFileError
+from gemmule.tokenizer.base import TextSetup
+
+
+class ChatRenderer:
+    def __init__(self, source: str, setup: TextSetup, image_marker: str, model: str, only_text: bool) -> None:
+        """With `only_text`, the template never gets a list of parts, which some print as it is in a system turn."""
+        self._template, self._image_marker = ChatTemplate(source, model), image_marker
+        self._pieces = {
+            name: setup.tokenizer.token_bytes(token).decode(errors="replace")
+            for name, token in (("bos_token", setup.bos), ("eos_token", setup.eos))
+            if token is not None
+        }
+        self._wants_parts = bool(image_marker) and not only_text and self._takes_parts()
+
+    def render(self, turns: Sequence[Turn], **variables: Any) -> str:
+        """Reshape the chat, as little as possible, until the template takes it and drops no message."""
+        for reshape in (list, merge_neighbours, without_system_role):
+            with contextlib.suppress(TemplateRefusal):
+                if self._keeps_every_message(attempt := reshape(turns)):
+                    return self._apply([self._message(turn) for turn in attempt], **variables)
+        return self._apply([self._message(turn) for turn in as_one_message(turns)], **variables)
+
+    def _keeps_every_message(self, turns: Sequence[Turn]) -> bool:
+        if any(turn.images for turn in turns if turn.role == "system"):
+            return False
+        nonce = secrets.token_hex(8)
+        text = self._apply([self._message(Turn.of(turn.role, f"{nonce}{i}x")) for i, turn in enumerate(turns)])
+        return len(set(re.findall(rf"{nonce}\d+x", text))) == len(turns)
+
+    def _takes_parts(self) -> bool:
+        """Templates of vision models write the image's marker themselves. For the others, it goes into the text."""
+        try:
+            text = self._apply([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}])
+        except (TemplateRefusal, ModelFileError):
+            return False
+        return text.count(self._image_marker) == 1
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        content: Any
+        if self._wants_parts:
+            content = [
+                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in turn.parts or [""]
+            ]
+        elif turn.images:
+            content = "".join(part.strip() if isinstance(part, str) else self._image_marker for part in turn.parts)
+        else:
+            content = turn.text
+        return {"role": turn.role, "content": content}
+
+    def _apply(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        return self._template.render(
+            {"messages": messages, "add_generation_prompt": True, "tools": None, **self._pieces, **variables}
+        )

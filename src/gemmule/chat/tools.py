@@ -1,0 +1,93 @@
+"""The functions that a chat offers to a model, checked."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gemmule.chat.schemas import Schema, plain_schema
+from gemmule.core.errors import OptionError, UnsupportedError
+
+MAX_TOOLS, MAX_CALLS = 512, 32
+_NAME = re.compile(r"[\w.:/ -]{1,128}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool  # refuse a schema that cannot be enforced whole
+
+    @property
+    def takes_arguments(self) -> bool:
+        return bool({key for key, value in self.parameters.items() if value} - {"type", "title", "description"})
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    offered: tuple[Tool, ...]
+    allowed: tuple[Tool, ...]  # those that this reply may call
+    required: bool
+    most_calls: int
+
+
+def parse_tools(tools: Any, choice: Any, parallel: Any) -> Toolbox | None:
+    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. None if no call can come."""
+    if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
+        raise OptionError(f"tools must be a list of up to {MAX_TOOLS} functions.")
+    if parallel not in (None, True, False):
+        raise OptionError(f"parallel_tool_calls must be True or False, not {parallel!r}.")
+    offered: dict[str, Tool] = {}
+    for index, described in enumerate(tools or ()):
+        tool = _tool(described, f"tools[{index}]")
+        if offered.setdefault(tool.name, tool) is not tool:
+            raise OptionError(f"tools has two functions named {tool.name!r}. Rename one.")
+    if choice == "none" or (choice in (None, "auto") and not offered):
+        return None
+    names, required, single = _choice(choice, list(offered))
+    if not names or not offered.keys() >= set(names):
+        wanted = next((repr(name) for name in names if name not in offered), "a call")
+        raise OptionError(f"tool_choice asks for {wanted}, but tools has no such function. Add it.")
+    # Made to call, a small model goes on calling, so it gets one unless the caller asks for more.
+    most = MAX_CALLS if not single and (not required if parallel is None else parallel) else 1
+    return Toolbox(tuple(offered.values()), tuple(offered[name] for name in dict.fromkeys(names)), required, most)
+
+
+def _choice(choice: Any, everything: list[str]) -> tuple[Sequence[str], bool, bool]:
+    """The functions allowed, whether a call must come, and whether it is to be the only one."""
+    match choice:
+        case None | "auto" | "required":
+            return everything, choice == "required", False
+        case {"allowed_tools": {"tools": [*tools]} as rule} | ({"type": "allowed_tools", "tools": [*tools]} as rule):
+            return [_choice_name(tool) for tool in tools], rule.get("mode") == "required", False
+    return [_choice_name(choice)], True, True
+
+
+def _choice_name(choice: Any) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    raise OptionError(
+        "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}."
+    )
+
+
+def _tool(described: Any, where: str) -> Tool:
+    if isinstance(described, Mapping) and (kind := described.get("type")) not in (None, "", "function"):
+        raise UnsupportedError(f"{where} has type {kind!r}, but gemmule calls functions only. Leave it out.")
+    function = described.get("function", described) if isinstance(described, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+        raise OptionError(
+            f"{where} must look like {{'type': 'function', 'function': {{'name': ..., 'parameters': ...}}}}."
+        )
+    if not _NAME.fullmatch(name):
+        raise OptionError(
+            f"The name of {where} must be 1 to 128 letters, digits, spaces or any of _-.:/, not {name!r}."
+        )
+    if not isinstance(description := function.get("description") or "", str):
+        raise OptionError(f"The description of {where} must be a string.")
+    parameters = plain_schema(function.get("parameters") or {}, f"The parameters of {where}")
+    if (parameters.get("type") or "object") != "object":
+        raise OptionError(f"The parameters of {where} must be a JSON schema of type 'object'.")
+    return Tool(name, description, parameters | {"type": "object"}, function.get("strict") is True)

@@ -1,0 +1,1 @@
+"""One home for each model family. Other code reaches them through `registry`."""

@@ -1,0 +1,53 @@
+"""Gemma 4's tokens, sorted into its answer, its thoughts and its calls. Marks count only as their own tokens."""
+
+from collections.abc import Mapping, Sequence
+
+from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.messages import Mark
+from gemmule.chat.reply import Reply
+from gemmule.families.gemma4.syntax import CALL, CALL_END, QUOTE, QUOTED, THOUGHT, THOUGHT_END, THOUGHT_NAME, read_call
+
+
+class MarkedReply(Reply):
+    def __init__(self, decoder: TextDecoder, stops: Sequence[str], ids: Mapping[Mark, int], thinking: bool) -> None:
+        """With `thinking`, the prompt has opened a thought. Stop strings act on the answer alone."""
+        super().__init__(decoder, stops, may_call=False)
+        self._marks = {token: mark for mark, token in ids.items()}
+        self._inside, self._held = THOUGHT if thinking else None, ""
+        self._named = thinking  # the channel's name is past
+
+    def add(self, token: int) -> str:
+        if (mark := self._marks.get(token)) is None:
+            return self._route(self._decoder.add(token))
+        text = self._route(self._decoder.finish())
+        if mark == QUOTE:
+            return text + self._route(QUOTED if self._inside == CALL else mark.piece)
+        if mark in (CALL, THOUGHT) or (self._inside, mark) in ((CALL, CALL_END), (THOUGHT, THOUGHT_END)):
+            text += self._close(CALL_END.piece * (mark == CALL_END))
+            self._inside, self._named = mark if mark in (CALL, THOUGHT) else None, False
+        return text
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._route(self._decoder.finish()) + self._close("") + self._stops.held
+
+    def _route(self, text: str) -> str:
+        if self._inside is None:
+            return self._stops.add(text)
+        self._held += text
+        if self._inside == THOUGHT and (self._named or not THOUGHT_NAME.startswith(self._held)):
+            thought = self._held if self._named else self._held.removeprefix(THOUGHT_NAME)
+            certain = thought.rstrip("\n")  # the newline before the end mark is no part of it
+            self.thoughts.append(certain)
+            self._held, self._named = thought[len(certain) :], True
+        return ""
+
+    def _close(self, ending: str) -> str:
+        """A call that cannot be read comes as text, so that it is not lost unseen."""
+        held, self._held = self._held, ""
+        if self._inside != CALL:
+            return ""
+        if call := read_call(held):
+            self.tool_calls.append(call)
+            return ""
+        before, self._stops.held = self._stops.held, ""
+        return before + CALL.piece + held.replace(QUOTED, QUOTE.piece) + ending

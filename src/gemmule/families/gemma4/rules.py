@@ -1,0 +1,178 @@
+"""JSON schemas as Lark rules for Gemma 4's syntax. llguidance compiles them for JSON alone, but lends its numbers."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any
+from urllib.parse import unquote
+
+from gemmule.chat.messages import Mark, Part
+from gemmule.chat.schemas import Schema, closed
+from gemmule.chat.tools import Tool, Toolbox
+from gemmule.core.errors import OptionError
+from gemmule.families.gemma4.syntax import CALL, CALL_END, QUOTE, THOUGHT, THOUGHT_END, in_order, written, written_key
+
+_NUMBER_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_UNENFORCED = {"allOf", "not", "if", "format", "patternProperties", "propertyNames", "contains", "uniqueItems"}
+_UNENFORCED |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
+_TYPES = ("object", "array", "string", "number", "boolean", "null")
+_NAMES = {
+    QUOTE: "quote",
+    CALL: "call_start",
+    CALL_END: "call_end",
+    THOUGHT: "thought_start",
+    THOUGHT_END: "thought_end",
+}
+_COMMON = r"""
+thought: thought_start TEXT thought_end
+talk: TEXT
+any: any_object | "[" (any ("," any)*)? "]" | string | number | "true" | "false" | "null"
+any_object: "{" (key ":" any ("," key ":" any)*)? "}"
+key: /[a-zA-Z0-9_$][a-zA-Z0-9_$.-]*/ | string
+string: quote TEXT quote
+number: %json {"type": "number"}
+TEXT: /(?s:.*)/
+"""
+
+
+def mark_rules(ids: Mapping[Mark, int] | None) -> str:
+    """Without ids, text stands in for the marks, for a trial that has no vocabulary."""
+    return "\n".join(f"{name}: " + (f"<[{ids[mark]}]>" if ids else f'"<{name}>"') for mark, name in _NAMES.items())
+
+
+def reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, opened: bool) -> str:
+    """`answer` is the rule of a JSON answer. A thought may come first, and with `opened` it has begun."""
+    lines, choices = [_COMMON], [] if toolbox and toolbox.required else [answer or "talk"]
+    if toolbox:
+        choices.append("calls" if toolbox.required or answer else "talk calls")
+        functions = []
+        for index, tool in enumerate(toolbox.allowed):
+            rules = _Rules(tool, f"t{index}")
+            functions.append(f"{_literal([f'call:{tool.name}'])} {rules.start}")
+            lines += rules.lines
+        lines.append(f"calls: (call_start ({' | '.join(functions)}) call_end){{1,{toolbox.most_calls}}}")
+    thought = "TEXT thought_end" if opened else "thought?" if may_think else ""
+    return "\n".join([f"start: {thought} ({' | '.join(choices)})", *lines, ""])
+
+
+def _literal(parts: Iterable[Part]) -> str:
+    return " ".join(_NAMES[p] if isinstance(p, Mark) else json.dumps(p, ensure_ascii=False) for p in parts if p)
+
+
+class _Rules:
+    """For one function's arguments. Unless it is strict, what cannot be enforced is left to the model."""
+
+    def __init__(self, tool: Tool, prefix: str) -> None:
+        self._tool, self._prefix, self._root = tool, prefix, closed(tool.parameters)
+        self.lines: list[str] = []
+        self._references: dict[str, str] = {}
+        try:
+            self.start = self._rule(self._root) if tool.takes_arguments else '"{}"'
+        except (TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
+            raise self._refusal(f"it is malformed, or too deep ({error!r:.100})") from None
+
+    def _refusal(self, cause: str) -> OptionError:
+        return OptionError(
+            f"The parameters of the tool {self._tool.name} cannot be enforced: {cause}. Correct or simplify the schema."
+        )
+
+    def _name(self, body: str = "") -> str:
+        self.lines.append(f"{(name := f'{self._prefix}_{len(self.lines)}')}: {body}")
+        return name
+
+    def _rule(self, schema: Any) -> str:
+        if schema is True or schema == {}:
+            return "any"
+        if schema is False:
+            raise self._refusal("it allows no value")
+        if len(schema.get("allOf", ())) == 1:
+            schema = {key: value for key, value in schema.items() if key != "allOf"} | schema["allOf"][0]
+        if self._tool.strict and (left := _UNENFORCED & schema.keys()):
+            raise self._refusal(f"{min(left)} is not supported in this model's syntax")
+        if "$ref" in schema:
+            return self._reference(schema["$ref"])
+        if "const" in schema or "enum" in schema:
+            choices = [_literal(written(each)) for each in ([schema["const"]] if "const" in schema else schema["enum"])]
+        elif branches := schema.get("anyOf") or schema.get("oneOf"):
+            rest = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
+            choices = [self._rule(rest | branch if isinstance(branch, dict) else branch) for branch in branches]
+        else:
+            types = schema.get("type") or ("object" if "properties" in schema else _TYPES)
+            choices = [self._of_type(kind.lower(), schema) for kind in ([types] if isinstance(types, str) else types)]
+        if not choices:
+            raise self._refusal("it allows no value")
+        return self._name(" | ".join([*choices, *['"null"'] * (schema.get("nullable") is True)]))
+
+    def _reference(self, pointer: str) -> str:
+        if pointer not in self._references:
+            start, *keys = (unquote(key).replace("~1", "/").replace("~0", "~") for key in pointer.split("/"))
+            if start != "#":
+                raise self._refusal(f"{pointer!r:.100} lies outside it")
+            target: Any = reduce(lambda node, key: node[int(key) if isinstance(node, list) else key], keys, self._root)
+            line, self._references[pointer] = len(self.lines), self._name()
+            body = self._rule(target)
+            self.lines[line] += body
+        return self._references[pointer]
+
+    def _of_type(self, kind: str, schema: Schema) -> str:
+        match kind:
+            case "object":
+                return self._object(schema)
+            case "array":
+                return self._array(schema)
+            case "string":
+                return self._string(schema)
+            case "number" | "integer":
+                bounds = {key: schema[key] for key in _NUMBER_KEYS if key in schema}
+                return self._name("%json " + json.dumps({"type": kind, **bounds}))
+        return {"boolean": '"true" | "false"', "null": '"null"'}[kind]
+
+    def _string(self, schema: Schema) -> str:
+        if not schema.keys() & {"minLength", "maxLength", "pattern"}:
+            return "string"
+        most = int(schema["maxLength"]) if "maxLength" in schema else ""
+        parts = [f"(?s:.{{{int(schema.get('minLength', 0))},{most}}})"]
+        if pattern := schema.get("pattern"):
+            inner = re.sub(r"(?<!\\)\$$", "", pattern.removeprefix("^"))
+            anchors = (pattern[0] == "^", inner != pattern.removeprefix("^"))
+            before, after = ("" if anchored else "(?s:.*)" for anchored in anchors)
+            escaped = re.sub(r"\\.|/|\n", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), inner)
+            if not re.search(r"\(\?<?[=!]|\\[bB1-9]|(?<![\[\\])[\^$]", inner):
+                parts.append(f"{before}(?:{escaped}){after}")
+            elif self._tool.strict:
+                raise self._refusal(f"the pattern {pattern!r:.100} looks around or refers back")
+        self.lines.append(f"{(name := f'{self._prefix.upper()}_{len(self.lines)}')}: /{'/ & /'.join(parts)}/")
+        return f"quote {name} quote"
+
+    def _array(self, schema: Schema) -> str:
+        first, items = [self._rule(each) for each in schema.get("prefixItems", ())], schema.get("items", True)
+        least, most = int(schema.get("minItems", 0)), schema.get("maxItems") if items is not False else len(first)
+        if most == 0:
+            return '"[]"'
+        rest = "any" if items is False else self._rule(items)
+        first = (first or [rest])[:most]
+        more = (
+            ""
+            if most == len(first)
+            else f'("," {rest}){{{max(0, least - len(first))},{int(most) - len(first) if most else ""}}}'
+        )
+        listed = ' "," '.join(first)
+        return f'"[" ({listed} {more}){"" if least else "?"} "]"'
+
+    def _object(self, schema: Schema) -> str:
+        """Going backwards, `tail` is what may follow a property, and `head` what may follow the brace."""
+        required, others = schema.get("required") or [], schema.get("additionalProperties", True)
+        properties = dict.fromkeys(required, others or True) | (schema.get("properties") or {})
+        pair = "" if others is False else f'key ":" {self._rule(others)}'
+        tail = self._name(f'("," {pair})*') if pair else ""
+        head = f"({pair} {tail})?" if pair else ""
+        for name in reversed(in_order(properties)):
+            if properties[name] is False:
+                continue
+            pair = f'{_literal(written_key(name))} ":" {self._rule(properties[name])}'
+            head = self._name(
+                f"{pair} {tail}" if name in required else f"{pair} {tail} | {head}" if head else f"({pair})?"
+            )
+            tail = self._name(f'("," {pair}){"" if name in required else "?"} {tail}')
+        return f'"{{" {head} "}}"'

@@ -1,0 +1,152 @@
+"""The ops of the decoder and of SigLIP as LiteRT operators. Rows are [1, rows, width]."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemmule.core.spec import Activation, AttentionSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.formats.litert.graph import Value, apply, composite, concatenate, elementwise, floats, integers, matmul
+from gemmule.nn.ops import DecoderOps, Ops, VisionOps, rope_frequencies
+
+HIDDEN = 1e20  # taken off a score for each position that it lies behind the window
+
+
+def _rms_norm(x: Value, weight: Value, epsilon: float) -> Value:
+    return x * ((x * x).mean() + epsilon).map("RSQRT") * weight
+
+
+def _soft_cap(x: Value, cap: float) -> Value:
+    return (x * (1 / cap)).map("TANH") * cap
+
+
+def _attention(query: Value, keys: Value, values: Value, mask: Value, scale: float, logit_cap: float = 0) -> Value:
+    """All but the mask are [1, positions, heads, head size]. Queries that share a key head go into one product."""
+    (_, rows, heads, size), (_, length, kv_heads, _) = query.shape, keys.shape
+    query, keys, values = (x.transpose(0, 2, 1, 3) for x in (query * scale, keys, values))
+    scores = matmul(query.reshape(1, kv_heads, -1, size), keys, transposed=True).reshape(1, heads, rows, length)
+    weights = ((_soft_cap(scores, logit_cap) if logit_cap else scores) + mask).map("SOFTMAX", beta=1.0)
+    return matmul(weights.reshape(1, kv_heads, -1, length), values).reshape(1, heads, rows, size).transpose(0, 2, 1, 3)
+
+
+def _attend(query: Value, keys: Value, values: Value, mask: Value, scale: float, cap: float | None = None) -> Value:
+    attributes = {"scale": scale, **({"logit_cap": cap} if cap else {})}
+    result = composite("odml.scaled_dot_product_attention", _attention, [query, keys, values, mask], **attributes)
+    return result.reshape(1, query.shape[1], -1)
+
+
+class GraphOps(Ops[Value]):
+    def __init__(self, weights: Mapping[str, Value], epsilon: float) -> None:
+        self._weights, self._epsilon = weights, epsilon
+
+    def linear(self, x: Value, matrix: str) -> Value:
+        weight, bias = self._weights[matrix], self._weights.get(f"{matrix}.bias")
+        options = {"keepNumDims": True, "asymmetricQuantizeInputs": weight.type != "FLOAT32"}
+        return apply("FULLY_CONNECTED", [x, weight, bias], (*x.shape[:-1], weight.shape[0]), "FLOAT32", **options)
+
+    def rms_norm(self, x: Value, weight: str | None) -> Value:
+        factors = self._weights[weight] if weight else floats(np.ones(x.shape[-1]))
+        return composite("odml.rms_norm", _rms_norm, [x, factors], epsilon=self._epsilon)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return x + y
+
+    def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
+        x = x * x.map("LOGISTIC") if activation == "silu" else x.map("GELU", approximate=activation == "gelu_tanh")
+        return x * times if times else x
+
+    def look_up(self, table: str, scale: float, tokens: Value) -> Value:
+        weight, count = self._weights[table], tokens.shape[1]
+        rows = apply("EMBEDDING_LOOKUP", [tokens.reshape(count), weight], (count, weight.shape[1]))
+        return rows.reshape(1, count, -1) * scale
+
+
+class DecoderGraphOps(GraphOps, DecoderOps[Value]):
+    """Gathers a signature's inputs, and the caches that it gives back."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: Mapping[str, Value], given: Value, context: int, prefill: bool
+    ) -> None:
+        """`given` are the input embeddings."""
+        super().__init__(weights, spec.norm_epsilon)
+        self._spec, self._given, self._context, self._prefill, rows = spec, given, context, prefill, given.shape[1]
+        self.inputs = {"input_pos": Value((rows,), "INT32"), "mask": Value((1, 1, rows, context))}
+        self.caches: dict[str, Value] = {}
+        positions, zeros = self.inputs["input_pos"], integers([0])
+        self._positions = apply("CAST", [positions], (rows,))
+        # Padding has position 0, so the rows are written as one block from the first.
+        self._corner = concatenate([zeros, positions.slice(0, 0, 1), zeros, zeros], axis=0)
+        self._masks: dict[int | None, Value] = {None: self.inputs["mask"]}
+        self._turns: dict[tuple[RopeSpec, int], tuple[Value, Value]] = {}
+
+    def embed(self, table: str, scale: float) -> Value:
+        return self._given
+
+    def attention(self, query: Value, key: Value, value: Value, layer: int, norms: tuple[str, str] | None) -> Value:
+        spec = self._spec.layers[layer].attention
+        query, key, value = (x.reshape(1, x.shape[1], -1, spec.head_size) for x in (query, key, value))
+        if norms:
+            query, key = self.rms_norm(query, norms[0]), self.rms_norm(key, norms[1])
+        keys, values = (
+            self._extend(f"kv_cache_k_{layer}", self._rotate(key, spec)),
+            self._extend(f"kv_cache_v_{layer}", value),
+        )
+        return _attend(self._rotate(query, spec), keys, values, self._mask(spec), spec.scale, spec.soft_cap)
+
+    def wanted_rows(self, x: Value) -> Value:
+        return x
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return _soft_cap(x, cap)
+
+    def _extend(self, name: str, rows: Value) -> Value:
+        cache = self.inputs[name] = Value((1, self._context, *rows.shape[2:]))
+        self.caches[name] = apply("DYNAMIC_UPDATE_SLICE", [cache, rows, self._corner], cache.shape)
+        return self.caches[name]
+
+    def _rotate(self, x: Value, spec: AttentionSpec) -> Value:
+        size, half = spec.head_size, spec.head_size // 2
+        if (spec.rope, size) not in self._turns:
+            positions = (self._positions + self._spec.first_position).reshape(1, -1, 1, 1)
+            angles = positions * floats(rope_frequencies(spec.rope, size))
+            self._turns[spec.rope, size] = angles.map("COS"), angles.map("SIN")
+        (cos, sin), low, high = self._turns[spec.rope, size], x.slice(3, 0, half), x.slice(3, half, size)
+        return concatenate([low * cos - high * sin, high * cos + low * sin], axis=3)
+
+    def _mask(self, spec: AttentionSpec) -> Value:
+        """PaliGemma's prefix has no window. That is all of a prefill, and a decoded token whose mask is positive."""
+        mask, window = self.inputs["mask"], spec.window
+        if window is None or window >= self._context or (spec.blocks == "override" and self._prefill):
+            return mask
+        if window not in self._masks:
+            inside = floats(np.arange(self._context) + window - 0.5) - self._positions.reshape(1, 1, -1, 1)
+            if spec.blocks == "override":
+                inside = elementwise("MAXIMUM", inside, elementwise("MAXIMUM", mask, 0) - 0.5)
+            self._masks[window] = elementwise("MINIMUM", mask, inside * HIDDEN)
+        return self._masks[window]
+
+
+class VisionGraphOps(GraphOps, VisionOps[Value]):
+    def __init__(self, spec: VisionSpec, weights: Mapping[str, Value], pixels: Value) -> None:
+        """`pixels` is [1, channel, y, x], normalised."""
+        super().__init__(weights, spec.norm_epsilon)
+        self._spec, self._pixels = spec, pixels
+
+    def patches(self) -> Value:
+        across, size = self._spec.patches_across, self._spec.patch_size
+        grid = self._pixels.slice(2, 0, across * size).slice(3, 0, across * size).reshape(3, across, size, across, size)
+        return grid.transpose(1, 3, 0, 2, 4).reshape(1, across * across, -1)
+
+    def table(self, name: str) -> Value:
+        return self._weights[name]
+
+    def layer_norm(self, x: Value, weight: str, epsilon: float) -> Value:
+        scaled = composite("odml.rms_norm", _rms_norm, [x - x.mean(), self._weights[weight]], epsilon=epsilon)
+        return scaled + self._weights[f"{weight}.bias"]
+
+    def open_attention(self, query: Value, key: Value, value: Value) -> Value:
+        count, heads = self._spec.patches, self._spec.heads
+        query, key, value = (x.reshape(1, count, heads, -1) for x in (query, key, value))
+        return _attend(query, key, value, floats(np.zeros((1, 1, 1, count))), query.shape[-1] ** -0.5)
+
+    def merge_patches(self, x: Value, side: int, average: bool) -> Value:
+        raise NotImplementedError("only PaliGemma's image encoder is exported, and it merges nothing")

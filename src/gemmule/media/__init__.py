@@ -1,0 +1,1 @@
+"""From pictures to the arrays that a tower sees."""

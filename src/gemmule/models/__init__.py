@@ -1,1 +1,0 @@
-"""The mathematics of each network, written once against `Ops`."""

@@ -1,0 +1,135 @@
+"""The operations that a network is made of. A backend runs them; an exporter writes them down.
+
+`Rows` holds a float32 vector per token or patch. Weights go by their names in `ModelSpec.weight_shapes`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.core.spec import Activation, RopeSpec
+
+Rows = TypeVar("Rows")
+
+
+class Ops(ABC, Generic[Rows]):
+    """A backend replaces the compositions where fusing pays. An exporter that refuses the models which need them
+    may leave out the methods that raise NotImplementedError."""
+
+    @abstractmethod
+    def linear(self, x: Rows, matrix: str) -> Rows:
+        """x · matrixᵀ, plus the matrix's bias and low-rank update if it has them."""
+
+    @abstractmethod
+    def rms_norm(self, x: Rows, weight: str | None) -> Rows: ...
+
+    @abstractmethod
+    def add(self, x: Rows, y: Rows) -> Rows: ...
+
+    @abstractmethod
+    def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
+        """activation(x) · times. It may overwrite x."""
+
+    def project(self, x: Rows, matrices: Sequence[str]) -> list[Rows]:
+        return [self.linear(x, matrix) for matrix in matrices]
+
+    def number(self, weight: str) -> float:
+        """A weight that is a single number."""
+        raise NotImplementedError
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        raise NotImplementedError
+
+
+class DecoderOps(Ops[Rows]):
+    @abstractmethod
+    def embed(self, table: str, scale: float) -> Rows:
+        """The step's inputs: a token's row of the table times `scale`, or its given embedding as it is."""
+
+    @abstractmethod
+    def attention(self, query: Rows, key: Rows, value: Rows, layer: int, norms: tuple[str, str] | None) -> Rows:
+        """Normalise each query and key head by `norms`, rotate them, extend the layer's cache and attend to it."""
+
+    @abstractmethod
+    def wanted_rows(self, x: Rows) -> Rows:
+        """The rows of the tokens whose logits were asked for."""
+
+    @abstractmethod
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """cap · tanh(x / cap). It may overwrite x."""
+
+    def gated_mlp(self, x: Rows, gate: str, up: str, down: str, activation: Activation) -> Rows:
+        gates, ups = self.project(x, (gate, up))
+        return self.linear(self.activate(gates, activation, times=ups), down)
+
+    def add_norm(
+        self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str, gain: float = 1.0
+    ) -> tuple[Rows, Rows]:
+        """Add an update to the residual stream. Returns the new stream, times `gain`, and its norm."""
+        residual = self.add(residual, self.rms_norm(update, update_norm) if update_norm else update)
+        residual = residual if gain == 1 else self.scale(residual, gain)
+        return residual, self.rms_norm(residual, next_norm)
+
+    def shared_attention(self, query: Rows, layer: int, norm: str) -> Rows:
+        """`attention` of the wanted rows to the cache of the layer that this one reads."""
+        raise NotImplementedError
+
+    def stored_rows(self, table: str) -> Rows:
+        """Each token's row of a table that stays on disk."""
+        raise NotImplementedError
+
+    def columns(self, x: Rows, start: int, count: int) -> Rows:
+        raise NotImplementedError
+
+    def experts(self, x: Rows, scores: Rows, layer: int) -> Rows:
+        """The sum of each row's best experts, weighted by a softmax of their scores and by their stored scales."""
+        raise NotImplementedError
+
+
+class VisionOps(Ops[Rows]):
+    @abstractmethod
+    def patches(self) -> Rows:
+        """The image as `patch_rows` cuts it."""
+
+    @abstractmethod
+    def table(self, name: str) -> Rows:
+        """A weight that has a row for each patch."""
+
+    @abstractmethod
+    def layer_norm(self, x: Rows, weight: str, epsilon: float) -> Rows: ...
+
+    @abstractmethod
+    def open_attention(self, query: Rows, key: Rows, value: Rows) -> Rows:
+        """Every patch sees every other."""
+
+    @abstractmethod
+    def merge_patches(self, x: Rows, side: int, average: bool) -> Rows:
+        """One row for each square of side² neighbouring patches: their mean, or all of them in reading order."""
+
+    def axis_table(self, name: str, axis: int) -> Rows:
+        """For each patch, the row of its place along an axis, from that axis's half of a weight."""
+        raise NotImplementedError
+
+    def rotary_attention(self, query: Rows, key: Rows, value: Rows, norms: tuple[str, str]) -> Rows:
+        """`open_attention` with a scale of 1, on normalised heads, of which queries and keys turn by `patch_angles`."""
+        raise NotImplementedError
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        raise NotImplementedError
+
+    def standardise(self, x: Rows, centre: str, spread: str) -> Rows:
+        """(x - centre) · spread."""
+        raise NotImplementedError
+
+
+def rope_frequencies(rope: RopeSpec, head_size: int) -> NDArray[np.float32]:
+    """Radians per position, rounded to float32 at the same steps as in transformers."""
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    wavelengths = (rope.base ** exponents.astype(np.float64)).astype(np.float32)
+    divisors = np.asarray(rope.divisors or 1.0, np.float32) * np.float32(rope.linear_factor)
+    frequencies = np.asarray(1 / wavelengths / divisors, np.float32)
+    frequencies[len(frequencies) - rope.still :] = 0
+    return frequencies

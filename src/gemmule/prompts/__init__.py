@@ -1,1 +1,0 @@
-"""From text and chats to tokens, and from tokens back to text."""

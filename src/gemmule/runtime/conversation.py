@@ -1,0 +1,117 @@
+"""A chat that remembers."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gemmule.chat.messages import Attachment, Turn, image_list
+from gemmule.core.errors import PromptError, StateError
+from gemmule.core.notices import notices
+from gemmule.runtime.requests import Generation
+from gemmule.runtime.results import Completion
+from gemmule.runtime.stream import Stream
+
+if TYPE_CHECKING:
+    from gemmule.runtime.model import Model
+
+MAX_RESERVED_TOKENS = 1024
+
+
+class Conversation:
+    """Keeps the history, and with it the cache: a turn reads only what is new.
+
+    When the history outgrows the context, its oldest exchanges are dropped, with a warning. The system prompt stays.
+    """
+
+    def __init__(self, model: Model, system: str | None = None) -> None:
+        if not isinstance(system, str | None):
+            raise PromptError(f"system must be a string, not {type(system).__name__}.")
+        self._model = model
+        self._system = [Turn.of("system", system)] if system else []
+        self._exchanges: list[tuple[Turn, Turn]] = []
+        self._answering = threading.Lock()
+        self._request: Generation | None = None
+        self.token_count = 0  # of the last prompt and its answer
+        self.dropped_turns = 0  # exchanges that no longer fit
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the history, OpenAI-style."""
+        return [turn.as_message() for turn in self._turns(0)]
+
+    def send(self, text: str, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
+        return self.stream(text, images=images, **sampling).result()
+
+    def stream(
+        self,
+        text: str,
+        *,
+        images: Sequence[Any] = (),
+        thinking: bool | None = None,
+        image_tokens: int | None = None,
+        **sampling: Any,
+    ) -> Stream:
+        """A cancelled answer is kept as far as it came. A turn that fails, or gets no token, changes nothing."""
+        if not isinstance(text, str):
+            raise PromptError(f"A conversation takes a string, not {type(text).__name__}.")
+        model, options = self._model, self._model._sampling(sampling)
+        # The history keeps features, so that it depends on no file and nothing is encoded twice.
+        encoder = model._reader.images.within(image_tokens)
+        features = [encoder.encode(image) for image in encoder.open(image_list(images))]
+        question = Turn.of("user", *map(Attachment, features), text)
+        self._wait_for_turn()
+        try:
+            reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))
+            first = self._first_kept(question, model.context - reserved)
+            prompt = model._reader.chat([*self._turns(first), question], thinking=thinking)
+            request = model._generation(prompt, options, is_reply=True, thinking=thinking)
+            if first:
+                notices.warning(
+                    "The conversation has outgrown the context of %d tokens: dropped the oldest %s.",
+                    model.context,
+                    "turn" if first == 1 else f"{first} turns",
+                )
+            request.on_end = lambda completion: self._record(first, question, completion)
+            self._request = request
+            return model._start([request])[0]
+        except BaseException:
+            self._answering.release()
+            raise
+
+    def reset(self) -> None:
+        """Forget everything but the system prompt."""
+        self._wait_for_turn()
+        self._exchanges, self.token_count, self.dropped_turns = [], 0, 0
+        self._answering.release()
+
+    def _wait_for_turn(self) -> None:
+        ending = self._request is not None and self._request.cancelled
+        if not self._answering.acquire(blocking=ending):
+            raise StateError("This conversation is still answering. Finish or cancel that stream first.")
+
+    def _turns(self, first: int) -> list[Turn]:
+        return [*self._system, *(turn for exchange in self._exchanges[first:] for turn in exchange)]
+
+    def _first_kept(self, question: Turn, limit: int) -> int:
+        reader = self._model._reader
+
+        def fits(first: int, limit: int) -> bool:
+            return len(reader.chat_tokens([*self._turns(first), question])[0]) <= limit
+
+        if not self._exchanges or reader.encoder.is_paligemma:  # which reads the last question alone
+            return 0
+        reader.chat([*self._system, question])  # too long by itself: refused before any more work
+        if fits(0, limit):
+            return 0
+        # Dropping changes the prefix and so costs a full prefill. Making some extra room spares the next turns that.
+        return bisect_left(range(len(self._exchanges)), True, key=lambda first: fits(first, limit * 3 // 4))
+
+    def _record(self, first: int, question: Turn, completion: Completion | None) -> None:
+        if completion is not None and completion.tokens:
+            self._exchanges = [*self._exchanges[first:], (question, Turn.of("assistant", completion.text))]
+            self.token_count = completion.prompt_tokens + len(completion.tokens)
+            self.dropped_turns += first
+        self._answering.release()

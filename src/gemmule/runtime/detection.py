@@ -1,0 +1,67 @@
+"""Boxes and masks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.checkpoints.mask_weights import read_mask_weights
+from gemmule.core.errors import OptionError
+from gemmule.families.paligemma.geometry import Box, find_objects
+from gemmule.families.paligemma.masks import MaskDecoder as MaskDecoder
+
+# The tokens suffice for some 40 masks or 150 boxes.
+GEOMETRY_SAMPLING: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "max_tokens": 1024}
+
+
+@dataclass(frozen=True)
+class Detection:
+    label: str
+    box: Box  # x0, y0, x1, y1 in the image's pixels
+    mask: NDArray[np.bool_] | None = field(default=None, repr=False, compare=False)  # [height, width]
+
+
+class Detections(list[Detection]):
+    """A list that also holds what the model wrote, which is all there is if that was malformed."""
+
+    def __init__(self, detections: Iterable[Detection], text: str, size: tuple[int, int]) -> None:
+        super().__init__(detections)
+        self.text, self.size = text, size
+
+    def as_json(self) -> dict[str, Any]:
+        described = [
+            {"label": each.label, "box": [round(value, 2) for value in each.box], "mask": _run_lengths(each.mask)}
+            for each in self
+        ]
+        return {"width": self.size[0], "height": self.size[1], "detections": described, "text": self.text}
+
+
+def _run_lengths(mask: NDArray[np.bool_] | None) -> dict[str, Any] | None:
+    """COCO's uncompressed form: runs down the columns, starting with one of zeros."""
+    if mask is None:
+        return None
+    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}
+
+
+def task_prompt(task: str, labels: str | Sequence[str]) -> str:
+    names = [labels] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise OptionError(f"labels must be one or more names of things to find, not {labels!r}.")
+    return f"{task} {' ; '.join(' '.join(name.split()) for name in names)}"
+
+
+def read_detections(text: str, size: tuple[int, int], masks: MaskDecoder | None) -> Detections:
+    found = [
+        Detection(each.label, each.box, masks.mask(each.codes, each.box, *size) if masks and each.codes else None)
+        for each in find_objects(text, *size)
+    ]
+    return Detections(found, text, size)
+
+
+def load_mask_decoder(path: Path | None) -> MaskDecoder:
+    source, weights = read_mask_weights(path)
+    return MaskDecoder(weights, str(source))

@@ -1,0 +1,73 @@
+"""Telling one model from another by its content, without reading all of it."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmule.checkpoints.sources import open_checkpoint
+from gemmule.core.errors import GemmuleError
+
+BLOCK_BYTES = 4096
+MODEL_SAMPLES = 1024  # files of up to 4 MiB are read whole
+
+_MODEL_FILE = re.compile(r".*\.safetensors|(.*config|tokenizer|chat_template|added_tokens)\.(json|model|jinja)")
+
+
+@dataclass(frozen=True)
+class Identity:
+    fingerprint: str  # stays the same when the files move
+    vocabulary_size: int
+    takes_images: bool
+    is_base: bool  # it continues text, and has no use for a chat template
+
+
+def identify(source: str, options: Mapping[str, Any]) -> Identity:
+    """`options` are those of `load`."""
+    files: dict[str, Any] = {name: options.get(name) for name in ("tokenizer", "config", "mmproj")}
+    try:
+        checkpoint = open_checkpoint(source, adapter=options.get("lora"), **files)
+    except GemmuleError:
+        if not (cache := Path(options.get("weights_cache") or "").expanduser()).is_file():
+            raise
+        checkpoint = open_checkpoint(cache)
+    paths = {place for place in checkpoint.places if place.is_file()}
+    for folder in filter(Path.is_dir, checkpoint.places):
+        paths |= {path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name)}
+    samples = sorted({_content(path) for path in paths})
+    fingerprint = hashlib.sha256(b"".join([*samples, str(options.get("config") or "").encode() * _is_preset(options)]))
+    tuned, spec = options.get("tuned", checkpoint.tuned), checkpoint.spec
+    is_base = tuned is False and spec.two_way != "prefix"
+    return Identity(fingerprint.hexdigest(), spec.vocabulary_size, spec.vision is not None, is_base)
+
+
+def _content(path: Path) -> bytes:
+    """A config counts by its values, however it was saved."""
+    if path.name.endswith("config.json"):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            return hashlib.sha256(json.dumps(json.loads(path.read_bytes()), sort_keys=True).encode()).digest()
+    return sample_of(path, MODEL_SAMPLES)
+
+
+def _is_preset(options: Mapping[str, Any]) -> bool:
+    return not Path(options.get("config") or "").expanduser().exists()
+
+
+def sample_of(path: Path, blocks: int) -> bytes:
+    """A digest of a file's size and of evenly spread blocks; empty if it cannot be read."""
+    try:
+        if not path.is_file():
+            return b""
+        with path.open("rb") as file:
+            digest = hashlib.sha256(str(size := path.stat().st_size).encode())
+            count = min(blocks, -(-size // BLOCK_BYTES))
+            for index in range(count):
+                file.seek(max(0, size - BLOCK_BYTES) * index // max(1, count - 1))
+                digest.update(file.read(BLOCK_BYTES))
+    except (OSError, ValueError):
+        return b""
+    return digest.digest()

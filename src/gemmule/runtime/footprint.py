@@ -1,0 +1,115 @@
+"""The memory that a model needs, known before anything is loaded."""
+
+import re
+from dataclasses import dataclass
+
+from gemmule.backends.device import Device
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.quantizing import QUANTIZATIONS, chosen_formats
+from gemmule.core.errors import OptionError, OutOfMemoryError
+from gemmule.core.notices import notices
+from gemmule.core.spec import EXPERT_MATRICES, VISION
+from gemmule.core.step import Capacity
+from gemmule.engine.capacity import CacheShape
+from gemmule.runtime.devices import open_device
+
+SHORTEST_CONTEXT = 256
+
+
+def check_formats(quantize: str | None, precision: str) -> str | None:
+    """Returns `quantize` in its usual spelling."""
+    if precision not in ("fast", "float32"):
+        raise OptionError(f"precision must be 'fast' or 'float32', not {precision!r}.")
+    if quantize is not None and str(quantize).lower() not in QUANTIZATIONS:
+        raise OptionError(f"quantize={quantize!r} is not supported. Use one of: {', '.join(QUANTIZATIONS)}.")
+    return quantize and quantize.lower()
+
+
+def usable_memory(limit: int | str | None, device: str = "cpu") -> int:
+    """The bytes that are available, within a limit such as 6_000_000_000, "6GB" or "512 MiB"."""
+    available = open_device(device).available_memory()
+    if limit is None:
+        return available
+    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(limit).strip().lower())):
+        raise OptionError(f"memory must be a number of bytes or a size such as '6GB', not {limit!r}.")
+    unit = (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " ")
+    return min(available, int(float(size[1]) * unit))
+
+
+def memory_of(device: str) -> str:
+    """The same name for devices that share their memory."""
+    return {"torch:cpu": "cpu", "torch:cuda": "torch:cuda:0"}.get(device, device)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    name: str
+    own_context: int
+    weight_bytes: int
+    image_encoder_bytes: int  # among those
+    token_bytes: int  # those that one token of text reads
+    working_bytes: int
+    cache: CacheShape
+    cure: str  # when the weights do not fit
+
+    @staticmethod
+    def of(name: str, checkpoint: Checkpoint, quantize: str | None, device: Device) -> "Footprint":
+        spec = checkpoint.spec
+        sizes = device.weight_bytes(checkpoint.tensors, chosen_formats(checkpoint.tensors, quantize))
+        working = device.working_bytes(spec)
+        encoder = sum(size for weight, size in sizes.items() if weight.startswith(VISION))
+        if spec.vision:  # the float32 rows of one MLP, for a whole image
+            rows = [(spec.vision.patches, spec.vision.mlp_size, spec.vision.hidden_size)]
+            rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))
+            working += max(4 * count * (wide + 6 * hidden) for count, wide, hidden in rows)
+        cache = CacheShape(device.page_bytes(spec), spec.longest_block, device.step_tokens)
+        total, idle = sum(sizes.values()), 0
+        if experts := spec.layers[0].experts:
+            idle = sum(size for weight, size in sizes.items() if weight.endswith(EXPERT_MATRICES))
+            idle -= idle * experts.chosen // experts.count
+        return Footprint(name, spec.context, total, encoder, total - encoder - idle, working, cache, device.cure)
+
+    def cache_bytes(self, context: int) -> int:
+        return self.cache.sequence_bytes(context)
+
+    def total_bytes(self, context: int) -> int:
+        return self.weight_bytes + self.cache_bytes(context) + self.working_bytes
+
+    def capacity(self, context: int | None, available: int) -> Capacity:
+        """Without a context, the model's own or the longest that fits."""
+        budget = available - self.weight_bytes - self.working_bytes
+        shortest = min(SHORTEST_CONTEXT, context or self.own_context)
+        if budget < self.cache_bytes(shortest):
+            raise OutOfMemoryError(
+                f"{self.name} needs {_gb(self.total_bytes(shortest))} of memory, {_gb(self.weight_bytes)} of it for "
+                f"weights, but {_gb(available)} is available. {self.cure}"
+            )
+        if context is None:
+            context = max(shortest, self.cache.longest_context(self.own_context, budget * 4 // 5))
+            if context < self.own_context:
+                notices.warning(
+                    "Using a context of %d tokens, not the model's %d, to fit in %s of memory.",
+                    *(context, self.own_context, _gb(available)),
+                )
+        elif self.cache_bytes(context) > budget:
+            raise OutOfMemoryError(
+                f"{self.name} needs {_gb(self.total_bytes(context))} of memory for a context of {context} tokens, but "
+                f"{_gb(available)} is available. Use --context {self.cache.longest_context(context, budget)} "
+                "or less."
+            )
+        elif context > self.own_context:
+            notices.warning(
+                "%s was trained for %d tokens; answers may degrade beyond them.", self.name, self.own_context
+            )
+        return self.cache.capacity(context, budget)
+
+
+def draft_capacity(draft: Footprint, context: int) -> tuple[Capacity, int]:
+    """With the bytes that it takes in all. Few requests at once are guessed for, so its cache is small."""
+    context = min(context, draft.own_context)
+    budget = 2 * draft.cache_bytes(context)
+    return draft.cache.capacity(context, 2 * budget), draft.weight_bytes - draft.image_encoder_bytes + budget
+
+
+def _gb(byte_count: int) -> str:
+    return f"{byte_count / 1e9:.2f} GB"

@@ -1,0 +1,184 @@
+"""A caller's prompt, in any of its forms, checked against the model."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.chat.format import PromptEncoder
+from gemmule.chat.messages import Turn, image_list, latest_question
+from gemmule.chat.tool_syntax import with_tools_as_text
+from gemmule.chat.tools import Toolbox
+from gemmule.core.errors import ContextError, OptionError, PromptError, UnsupportedError
+from gemmule.core.sampling import whole_number
+from gemmule.core.spec import ModelSpec
+from gemmule.core.step import EMBEDDED, Block
+from gemmule.engine.request import Input
+from gemmule.families.gemma4.syntax import with_tools_as_marks
+from gemmule.media.views import Grid
+from gemmule.runtime.images import ImageEncoder
+
+Prompt: TypeAlias = str | Sequence[int] | NDArray[Any]
+
+# Text past this cannot be worth tokenizing: real text has about four characters to a token.
+CHARACTERS_PER_TOKEN, SPARE_CHARACTERS = 32, 1 << 20
+
+
+def token_list(ids: Any, size: int) -> list[int]:
+    values = ids.tolist() if hasattr(ids, "tolist") else ids
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise PromptError(f"Expected text or a list of token ids, not {type(ids).__name__}.")
+    tokens = list(values)
+    for index, token in enumerate(tokens):
+        if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
+            raise PromptError(f"Token ids must be whole numbers, but item {index} is a {type(token).__name__}.")
+        if not 0 <= int(token) < size:
+            raise PromptError(
+                f"Token id {token} at position {index} is out of range: this model's ids run from 0 to {size - 1}. "
+                "Use ids from this model's own tokenizer."
+            )
+    return [int(token) for token in tokens]
+
+
+@dataclass(frozen=True)
+class InputReader:
+    encoder: PromptEncoder
+    images: ImageEncoder
+    slot_token: int | None
+    spec: ModelSpec
+    context: int
+    model: str
+    system: str | None  # for chats that bring none
+
+    @property
+    def slot_id(self) -> int:
+        # Converters cut the table just before the slot's id.
+        return self.spec.vocabulary_size if self.slot_token is None else self.slot_token
+
+    def within(self, image_tokens: int | None) -> "InputReader":
+        return self if image_tokens is None else replace(self, images=self.images.within(image_tokens))
+
+    def require_embeddings(self) -> None:
+        if self.spec.layer_table_rows:
+            raise UnsupportedError(
+                f"Every layer of {self.model} looks up the token ids, so embeddings are no prompt. Give text or ids."
+            )
+
+    def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
+        pictures = self.images.open(image_list(images))
+        if getattr(prompt, "ndim", 1) == 2 and (array := np.asarray(prompt)).dtype.kind == "f":
+            if pictures:
+                raise PromptError("A prompt of embeddings takes no images. Put the rows of encode_image into it.")
+            self.require_embeddings()
+            embeddings = self._embeddings(array)
+            return Input([EMBEDDED] * len(array), embeddings, self._blocks([0] * len(array), prefix_length))
+        grids = [self.images.grid(picture) for picture in pictures]
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            return self._input(self._in_table(self.encoder.raw(prompt, grids)), pictures, prefix_length)
+        return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
+
+    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None) -> Input:
+        return self._input(*self.chat_tokens(turns, toolbox, thinking))
+
+    def chat_tokens(
+        self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None
+    ) -> tuple[list[int], list[Any]]:
+        """With the images opened, but not yet encoded."""
+        if self.system and all(turn.role != "system" for turn in turns):
+            turns = [Turn.of("system", self.system), *turns]
+        if self.encoder.is_paligemma and toolbox:
+            raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
+        if thinking not in (None, True, False):
+            raise OptionError(f"thinking must be True, False or None, not {thinking!r}.")
+        if thinking and not self.encoder.marks:
+            raise UnsupportedError(f"{self.model} does not support thinking. Leave the option out.")
+        goes_on = False
+        if self.encoder.marks:
+            turns, goes_on = with_tools_as_marks(turns, toolbox)
+        else:
+            turns = latest_question(turns) if self.encoder.is_paligemma else with_tools_as_text(turns, toolbox)
+        self._check_characters(sum(len(turn.text) for turn in turns))
+        pictures = self.images.open([image for turn in turns for image in turn.images])
+        grids = [self.images.grid(each) for each in pictures]
+        return self._in_table(self.encoder.chat(turns, grids, thinking, goes_on)), pictures
+
+    def _input(self, tokens: list[int], pictures: Sequence[Any], prefix_length: int | None = None) -> Input:
+        self.check_length(len(tokens))
+        blocks = self._blocks(tokens, prefix_length)
+        embeddings, seconds = self.images.encode_all(pictures)
+        return Input(tokens, embeddings, blocks, seconds)
+
+    def _in_table(self, tokens: list[int]) -> list[int]:
+        """A tokenizer may have more tokens than the model."""
+        token_list([max(0, token) for token in tokens], self.spec.vocabulary_size)
+        return tokens
+
+    def _with_slots(self, ids: Any, grids: Sequence[Grid]) -> list[int]:
+        if not (grids and self.spec.vision):
+            return token_list(ids, self.spec.vocabulary_size)
+        slot = self.slot_id
+        tokens = [
+            EMBEDDED if token == slot else token for token in token_list(ids, max(slot + 1, self.spec.vocabulary_size))
+        ]
+        if tokens.count(EMBEDDED) != (needed := sum(grid.token_count(self.spec.vision.tokens) for grid in grids)):
+            raise PromptError(
+                f"The ids hold {tokens.count(EMBEDDED)} image slots (token {slot}), but the images fill {needed}. "
+                "Give the prompt as text, or correct the ids."
+            )
+        return self._in_table(tokens)
+
+    def _blocks(self, tokens: Sequence[int], prefix_length: int | None) -> list[Block]:
+        if self.spec.two_way == "prefix":
+            length = (
+                len(tokens) if prefix_length is None else whole_number("prefix_length", prefix_length, 0, len(tokens))
+            )
+            return [(0, length)]
+        if prefix_length is not None:
+            raise OptionError(f"prefix_length is for PaliGemma; {self.model} has no two-way prefix. Leave it out.")
+        if self.spec.two_way is None or self.spec.vision is None:
+            return []
+        if self.spec.vision.design != "siglip":
+            return self._runs_of_slots(tokens)
+        slots, size = [position for position, token in enumerate(tokens) if token == EMBEDDED], self.spec.vision.tokens
+        blocks = [(first, last + 1) for first, last in zip(slots[::size], slots[size - 1 :: size], strict=True)]
+        if any(stop - start != size for start, stop in blocks):
+            raise PromptError(f"The {size} slots of each image must follow one another. Correct the ids.")
+        return blocks
+
+    def _runs_of_slots(self, tokens: Sequence[int]) -> list[Block]:
+        edges = np.flatnonzero(np.diff(np.equal(tokens, EMBEDDED), prepend=False, append=False)).tolist()
+        blocks = list(zip(edges[::2], edges[1::2], strict=True))
+        if any(stop - start > self.spec.longest_block(self.context) for start, stop in blocks):
+            raise PromptError("The slots of several images follow one another. Put their markers between them.")
+        return blocks
+
+    def _embeddings(self, array: NDArray[Any]) -> NDArray[np.float32]:
+        if array.shape[1] != self.spec.hidden_size:
+            raise PromptError(f"Embeddings must have shape [tokens, {self.spec.hidden_size}], not {list(array.shape)}.")
+        self.check_length(len(array))
+        with np.errstate(over="ignore"):
+            embeddings = array.astype(np.float32, order="C")
+        if not np.isfinite(embeddings).all():
+            raise PromptError("The embeddings contain NaN or infinity. Check how they were computed.")
+        return embeddings
+
+    def _check_characters(self, count: int) -> None:
+        if count > CHARACTERS_PER_TOKEN * self.context + SPARE_CHARACTERS:
+            raise self.too_long(f"{count:,} characters")
+
+    def check_length(self, count: int) -> None:
+        if not count:
+            raise PromptError("The prompt is empty. Give at least one token.")
+        if count > self.context:
+            raise self.too_long(f"{count} tokens")
+
+    def too_long(self, size: str) -> ContextError:
+        larger = ", or load the model with a larger context (--context)" if self.context < self.spec.context else ""
+        return ContextError(
+            f"The prompt has {size}, but the context of {self.model} holds {self.context} tokens, "
+            f"the answer included. Shorten the prompt{larger}."
+        )

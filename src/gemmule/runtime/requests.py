@@ -1,0 +1,145 @@
+"""The two things that the engine is asked for: generated text, and logits."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.chat.reply import Reply
+from gemmule.core.logits import Logits
+from gemmule.core.sampling import Sampling
+from gemmule.engine.request import Input, Request
+from gemmule.engine.sampler import Sampler, TokenLogprob, logprob_of, require_finite
+from gemmule.runtime.results import Completion, FinishReason, Piece
+from gemmule.runtime.stream import Channel
+
+if TYPE_CHECKING:
+    from gemmule.chat.grammar import Grammar
+
+
+class Generation(Request):
+    def __init__(
+        self,
+        prompt: Input,
+        sampling: Sampling,
+        reply: Reply,
+        grammar: Grammar | None,
+        end_tokens: frozenset[int],
+        room: int,
+    ) -> None:
+        self._scored_tokens = [] if sampling.prompt_logprobs is None else prompt.tokens[1:]
+        super().__init__(prompt, range(len(prompt.tokens) - 1 - len(self._scored_tokens), len(prompt.tokens)))
+        self.channel = Channel()
+        self.on_end: Callable[[Completion | None], None] = lambda _: None  # runs before the reader hears of the end
+        self._sampling, self._reply, self._grammar, self._end_tokens = sampling, reply, grammar, end_tokens
+        self._sampler = Sampler(sampling, prompt.tokens)
+        self._limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        self.guess_until = len(prompt.tokens) + self._limit - 1 if sampling.speculate else 0
+        self._tokens: list[int] = []
+        self._texts: list[str] = []
+        self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
+        self._scores: list[TokenLogprob] = []
+        self._sent = self._thoughts_sent = 0
+        self._reason: FinishReason = "stop"
+        self._cached_tokens = 0
+        self._times: list[float] = []  # the start of work, and the first token
+
+    def start(self, cached_tokens: int) -> None:
+        self._cached_tokens, self._times = cached_tokens, [time.perf_counter()]
+
+    def prefilled(self, done: int, total: int) -> None:
+        if self._sampling.on_prefill:
+            self._sampling.on_prefill(done, total)
+
+    def read(self, logits: Sequence[Logits]) -> int | None:
+        scored = self._scored_tokens[len(self._scores) : len(self._scores) + len(logits)]
+        for row, token in zip(logits, scored, strict=False):
+            self._scores.append(logprob_of(row, token, self._sampling.prompt_logprobs or 0))
+        return self._generate(logits[-1]) if len(scored) < len(logits) else None
+
+    def _generate(self, logits: Logits) -> int | None:
+        if not self._limit:
+            self._reason = "length"
+            return None
+        token = self._sampler.sample(logits, self._grammar.allowed() if self._grammar else None)
+        if not self._tokens:
+            self._times.append(time.perf_counter())
+        self._tokens.append(token)
+        if self._logprobs is not None:
+            self._logprobs.append(logprob_of(logits, token, self._sampling.logprobs or 0))
+        self._texts.append(self._reply.add(token))
+        if token in self._end_tokens or self._reply.stopped or (self._grammar and self._grammar.advance(token)):
+            return None
+        if len(self._tokens) == self._limit:
+            self._reason = "length"
+            return None
+        self.channel.put(self._piece())
+        return token
+
+    def finish(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.on_end(None)
+            self.channel.put(None, error)
+            return
+        self._texts.append(self._reply.finish())
+        started, first_token, *_ = *self._times, (now := time.perf_counter()), now
+        completion = Completion(
+            text="".join(self._texts),
+            thinking="".join(self._reply.thoughts),
+            tool_calls=self._reply.tool_calls,
+            tokens=self._tokens,
+            logprobs=self._logprobs,
+            prompt_logprobs=self._prompt_logprobs(),
+            finish_reason="tool_calls" if self._reply.tool_calls and self._reason == "stop" else self._reason,
+            prompt_tokens=len(self.prompt.tokens),
+            cached_tokens=self._cached_tokens,
+            prefill_seconds=self.prompt.encoder_seconds + first_token - started,
+            decode_seconds=now - first_token,
+        )
+        self.on_end(completion)
+        self.channel.put(self._piece(completion), completion)
+
+    def _prompt_logprobs(self) -> list[TokenLogprob] | None:
+        return None if self._sampling.prompt_logprobs is None else self._scores
+
+    def _piece(self, completion: Completion | None = None) -> Piece:
+        new, self._sent = slice(self._sent, None), len(self._tokens)
+        thoughts, self._thoughts_sent = self._reply.thoughts[self._thoughts_sent :], len(self._reply.thoughts)
+        return Piece(
+            thinking="".join(thoughts),
+            text="".join(self._texts[new]),
+            tokens=self._tokens[new],
+            logprobs=None if self._logprobs is None else self._logprobs[new],
+            prompt_logprobs=None if new.start else self._prompt_logprobs(),
+            completion=completion,
+        )
+
+
+class Scoring(Request):
+    def __init__(self, prompt: Input, positions: Sequence[int], vocabulary_size: int) -> None:
+        super().__init__(prompt, positions)
+        self._logits = np.empty((len(positions), vocabulary_size), np.float32)
+        self._filled = 0
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def read(self, logits: Sequence[Logits]) -> None:
+        for row in logits:
+            self._logits[self._filled] = values = row.take()
+            require_finite(values.max())
+            self._filled += 1
+
+    def finish(self, error: BaseException | None) -> None:
+        self._error = error
+        self._ended.set()
+
+    def result(self) -> NDArray[np.float32]:
+        self._ended.wait()
+        if self._error is not None:
+            raise self._error
+        return self._logits

@@ -1,0 +1,1 @@
+"""convert, inspect, verify and bench."""

@@ -1,0 +1,91 @@
+"""Two sets of logits for the same tokens, compared."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.core.errors import OptionError
+
+DEFAULT_ATOL = 1e-3
+IMAGE_PROMPT = "describe this image"
+DEFAULT_PROMPT = (
+    "A lighthouse keeper wrote down the weather three times a day for forty years. When the tower was automated, "
+    "his notebooks went to the town library, where"
+)
+MAX_PADDING_ROWS = 128
+
+
+@dataclass(frozen=True)
+class TensorError:
+    name: str
+    max_difference: float
+    relative_rms: float  # of the difference, to that of the other file's values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    ok: bool  # the logits and any image features agree within atol, and so do the greedy answers
+    reference: str
+    positions: int
+    atol: float | None  # None for a quantized export, which is held to limits on mean_kl and relative_rms instead
+    max_difference: float
+    relative_rms: float  # of the difference, to the spread of the reference's logits
+    image_difference: float | None = None  # in the image encoder's output, as a share of its largest value
+    mean_kl: float
+    top1_agreement: float
+    text: str
+    reference_text: str  # one of the two ends with the first token that differs
+    tensors: list[TensorError] = field(default_factory=list)  # with `against`: every weight that both files have
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def summary(self) -> str:
+        return (
+            f"the same top token at {self.top1_agreement:.0%} of {self.positions} positions, mean KL divergence "
+            f"{self.mean_kl:.2g}, relative RMS {self.relative_rms:.2g}, largest difference {self.max_difference:.2g}"
+        )
+
+
+def compare(
+    ours: NDArray[np.float32],
+    theirs: NDArray[np.float32],
+    answer: Sequence[int],
+    detokenize: Callable[[Sequence[int]], str],
+    reference: str,
+    atol: float,
+) -> Verification:
+    """The last rows are those that gave `answer`, which is one side's greedy answer."""
+    width = min(ours.shape[1], theirs.shape[1])  # converters cut the rows that pad a table past the last id
+    if max(ours.shape[1], theirs.shape[1]) > width + MAX_PADDING_ROWS:
+        raise OptionError(
+            f"The model has {ours.shape[1]} tokens and {reference} has {theirs.shape[1]}. Compare files of one model."
+        )
+    ours, theirs = ours[:, :width], theirs[:, :width]
+
+    def greedy(logits: NDArray[np.float32]) -> list[int]:
+        """While the answers agree, a side's choice after the answer's tokens is its own greedy answer."""
+        own = logits[-len(answer) :].argmax(axis=1).tolist()
+        return list(own[: next((index + 1 for index, token in enumerate(answer) if token != own[index]), None)])
+
+    difference = float(np.abs(ours - theirs).max())
+    return Verification(
+        ok=difference <= atol and greedy(ours) == greedy(theirs),
+        reference=reference,
+        positions=len(ours),
+        atol=atol,
+        max_difference=difference,
+        relative_rms=float(np.sqrt((ours - theirs).var(axis=1).mean() / max(theirs.var(axis=1).mean(), 1e-30))),
+        mean_kl=float(np.mean([_kl(p, q) for p, q in zip(theirs, ours, strict=True)])),
+        top1_agreement=float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))),
+        text=detokenize(greedy(ours)),
+        reference_text=detokenize(greedy(theirs)),
+    )
+
+
+def _kl(reference: NDArray[np.float32], other: NDArray[np.float32]) -> float:
+    shifted = (logits.astype(np.float64) - logits.max() for logits in (reference, other))
+    p, q = (logits - np.log(np.exp(logits).sum()) for logits in shifted)
+    return float((np.exp(p) * (p - q)).sum())

@@ -1,0 +1,103 @@
+"""`gemmule.inspect`: what a model is, from its headers alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gemmule.checkpoints.settings import MAX_SIZE
+from gemmule.checkpoints.sources import PathLike, open_checkpoint
+from gemmule.core.sampling import whole_number
+from gemmule.runtime.devices import open_device
+from gemmule.runtime.footprint import Footprint, check_formats
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    name: str
+    shape: list[int]
+    type: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    path: str
+    format: str
+    family: str
+    tuned: bool | None  # None: the files do not say
+    parameters: int
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary_size: int
+    context: int
+    sliding_window: int | None
+    sliding_layers: int
+    image_size: int | None  # in pixels a side; None for a model that takes no images
+    image_tokens: int | None  # for Gemma 4, the budget
+    tensor_types: dict[str, int]  # how many tensors are stored in each
+    weight_bytes: int  # once loaded
+    image_encoder_bytes: int  # the part of those that is loaded with the first image
+    token_bytes: int  # the part that a token of text reads: without the experts that it does not choose
+    cache_bytes: int  # for one sequence that fills the context
+    memory_bytes: int  # weights, cache and working memory
+    available_bytes: int
+    tensors: list[TensorInfo]
+    capabilities: list[str] = field(default_factory=list)  # as `Model.capabilities`, in alphabetical order
+
+
+def inspect(
+    source: PathLike,
+    *,
+    quantize: str | None = None,
+    precision: str = "fast",
+    context: int | None = None,
+    config: PathLike | None = None,
+    mmproj: PathLike | None = None,
+    lora: PathLike | None = None,
+    device: str = "cpu",
+) -> ModelInfo:
+    """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
+    quantize, place = check_formats(quantize, precision), open_device(device, precision == "float32")
+    checkpoint = open_checkpoint(source, config=config, mmproj=mmproj, adapter=lora, weights=False)
+    spec, tensors = checkpoint.spec, checkpoint.tensors
+    context = spec.context if context is None else whole_number("context", context, 1, MAX_SIZE)
+    footprint, first = Footprint.of(str(source), checkpoint, quantize, place), spec.layers[0]
+    windows = [layer.attention.window for layer in spec.layers if layer.attention.window]
+    described = [
+        TensorInfo(name=name, shape=list(tensor.shape), type=(tensor.origin.type or tensor.format.name).upper())
+        for name, tensor in tensors.items()
+        if name != "head" or tensor is not tensors["embedding"]
+    ]
+    return ModelInfo(
+        path=str(checkpoint.path),
+        format=checkpoint.format,
+        family=checkpoint.name,
+        tuned=checkpoint.tuned,
+        parameters=sum(math.prod(tensor.shape) for tensor in described),
+        layers=len(spec.layers),
+        hidden_size=spec.hidden_size,
+        mlp_size=first.mlp_size,
+        heads=first.attention.heads,
+        kv_heads=first.attention.kv_heads,
+        head_size=first.attention.head_size,
+        vocabulary_size=spec.vocabulary_size,
+        context=context,
+        sliding_window=max(windows, default=None),
+        sliding_layers=len(windows),
+        image_size=spec.vision.image_size if spec.vision else None,
+        image_tokens=(checkpoint.images.token_budget or spec.vision.tokens)
+        if spec.vision and checkpoint.images
+        else None,
+        tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
+        weight_bytes=footprint.weight_bytes,
+        image_encoder_bytes=footprint.image_encoder_bytes,
+        token_bytes=footprint.token_bytes,
+        cache_bytes=footprint.cache_bytes(context),
+        memory_bytes=footprint.total_bytes(context),
+        available_bytes=place.available_memory(),
+        tensors=described,
+        capabilities=sorted(checkpoint.capabilities),
+    )

@@ -1,0 +1,138 @@
+"""`gemmule.verify`: does a model compute what the reference computes?"""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.converter import recoder
+from gemmule.chat.messages import image_list
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.quantizing import merged, quantized
+from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
+from gemmule.core.errors import OptionError, UnsupportedError
+from gemmule.core.sampling import number, whole_number
+from gemmule.runtime.footprint import check_formats
+from gemmule.runtime.images import open_image
+from gemmule.runtime.loading import load, thread_count
+from gemmule.tools.comparison import DEFAULT_ATOL, DEFAULT_PROMPT, IMAGE_PROMPT, TensorError, Verification, compare
+from gemmule.tools.conversion import convert
+from gemmule.tools.exporting import export_format, require_litert
+from gemmule.tools.reference import Reference, import_reference
+
+SHORT_ANSWER, LONG_ANSWER = 16, 128
+
+
+def verify(
+    source: PathLike,
+    *,
+    against: PathLike | None = None,
+    prompt: str | list[int] | None = None,
+    images: Sequence[Any] = (),
+    atol: float | None = None,
+    max_tokens: int | None = None,
+    **options: Any,
+) -> Verification:
+    """Compare the logits of a raw prompt and its greedy answer with transformers, or with another model's file.
+
+    `options` are those of `load`, and apply to `source`. Both sides run in float32 unless `precision` says otherwise.
+    A LiteRT export runs in LiteRT's interpreter, and the options apply to `against`, its source.
+    """
+    atol = None if atol is None else number("atol", atol, 0, np.inf)
+    max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
+    if kind := export_format(source):
+        require_litert()
+        from gemmule.tools.export_check import check_export
+
+        if against is None:
+            raise OptionError(f"{source} is a LiteRT export. Name the model that it came from with --against.")
+        run: dict[str, Any] = {"max_tokens": max_tokens or LONG_ANSWER, "prompt": prompt, "images": image_list(images)}
+        return check_export(as_path(source, "The model"), kind == "litertlm", against, options, atol=atol, **run)
+    atol, max_tokens = DEFAULT_ATOL if atol is None else atol, max_tokens or SHORT_ANSWER
+    if against is None:
+        import_reference()
+    pictures = [open_image(image) for image in image_list(images)]
+    prompt = (IMAGE_PROMPT if pictures else DEFAULT_PROMPT) if prompt is None else prompt
+    with load(source, **{"precision": "float32", **options}) as model:
+        read = model._reader.raw(prompt, pictures)
+        ids, our_features = read.tokens, read.embeddings
+        answer = model.generate(
+            prompt, images=pictures, max_tokens=max_tokens, temperature=0, repetition_penalty=1
+        ).tokens
+        tokens = ids + answer[:-1]
+        ours = model._score(replace(read, tokens=tokens), None)
+
+    if against is None:
+        crops = any(model._reader.images.grid(picture).views > 1 for picture in pictures) and model.family == "gemma3"
+        with _transformers(source, options, bool(pictures)) as (name, reference):
+            theirs, their_features = reference.run(tokens, len(ids), pictures, crops, options.get("image_tokens"))
+    else:
+        name = str(against)
+        shared: dict[str, Any] = {key: options.get(key) for key in ("threads", "pan_and_scan", "image_tokens")}
+        with load(against, precision="float32", **shared) as other:
+            their_features, _ = other._reader.images.encode_all(other._reader.images.open(pictures))
+            if (
+                getattr(their_features, "shape", 0) != getattr(our_features, "shape", 0)
+                or max(tokens) >= other.vocabulary_size
+            ):
+                raise OptionError(f"{source} and {against} read this prompt differently. Compare files of one model.")
+            other._reader.check_length(len(tokens))
+            theirs = other._score(replace(read, tokens=tokens, embeddings=their_features), None)
+    image_difference = None
+    if our_features is not None and their_features is not None:
+        image_difference = float(np.abs(our_features - their_features).max() / np.abs(their_features).max())
+    result = compare(ours, theirs, answer, model.detokenize, name, atol)
+    return replace(
+        result,
+        ok=result.ok and (image_difference or 0) <= atol,
+        image_difference=image_difference,
+        tensors=[] if against is None else _tensor_errors(source, against, options),
+    )
+
+
+def _open(source: PathLike, options: Mapping[str, Any]) -> Checkpoint:
+    return open_checkpoint(
+        source, config=options.get("config"), mmproj=options.get("mmproj"), adapter=options.get("lora")
+    )
+
+
+@contextmanager
+def _transformers(source: PathLike, options: Mapping[str, Any], with_images: bool) -> Iterator[tuple[str, Reference]]:
+    """On the files themselves if it can, since only that checks how we read them."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            named = "transformers", Reference(_open(source, options), with_images)
+        except UnsupportedError:
+            files: dict[str, Any] = {name: options.get(name) for name in ("config", "mmproj", "lora", "tokenizer")}
+            convert(source, folder, format="hf", quantize="f32", **files)
+            named = (
+                "transformers, on a copy that gemmule converted",
+                Reference(open_checkpoint(Path(folder)), with_images),
+            )
+        yield named
+
+
+def _tensor_errors(source: PathLike, against: PathLike, options: Mapping[str, Any]) -> list[TensorError]:
+    coder = recoder(Compiler.from_environment(), thread_count(options.get("threads")))
+    quantize = check_formats(options.get("quantize"), "fast")
+    ours, theirs = merged(quantized(_open(source, options), quantize, coder), coder), merged(_open(against, {}), coder)
+    errors = []
+    for name, mine in ours.tensors.items():
+        if (other := theirs.tensors.get(name)) is None or other.shape[-1] != mine.shape[-1]:
+            continue
+        largest = wrong = total = 0.0
+        rows, step = min(mine.rows, other.rows), max(1, (1 << 22) // mine.shape[-1])
+        for start in range(0, rows, step):
+            a, b = (
+                coder.floats(each, start, min(rows, start + step)) + np.float32(each.shift) for each in (mine, other)
+            )
+            largest = max(largest, float(np.abs(a - b).max()))
+            wrong, total = wrong + float(np.square(a - b).sum()), total + float(np.square(b).sum())
+        errors.append(TensorError(name, largest, math.sqrt(wrong / (total or 1))))
+    return errors

@@ -1,0 +1,192 @@
+"""Gemma 4's template, thoughts and tool calls."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+from helpers import run_cli, scripted
+from helpers.vision import picture
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gemmule
+from gemmule.chat.detokenizer import TextDecoder
+from gemmule.families.gemma4.reply import MarkedReply
+from gemmule.families.gemma4.syntax import QUOTED, read_call
+
+LLAMA_CPP = os.environ.get("GEMMULE_TEST_LLAMA_CPP")
+PLACE = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]}
+PLACE["properties"] |= {
+    "Unit": {"type": "string", "enum": ["C", "F"]},
+    "days": {"type": "array", "items": {"type": "integer"}},
+}
+CALL = '<|tool_call>call:weather{city:<|"|>Paris<|"|>,days:[1,2]}<tool_call|>'
+TEXTS = st.text(
+    st.characters(codec="utf-8", exclude_characters="▁"), max_size=8
+)  # which the tokenizer reads as a space
+TEXTS |= st.sampled_from(['<|"|>', "<tool_call|>", "a:b,c}", "<turn|>", " x ", "null", "'", "<|image|>"])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3))
+
+
+def tool(parameters=PLACE, **more):
+    return {"type": "function", "function": {"name": "weather", "description": "Now", "parameters": parameters, **more}}
+
+
+def calling(arguments, **more):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call], **more}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.fixture(scope="module")
+def chat(gemma4):
+    with gemmule.load(gemma4("unified").folder, tuned=True, context=4096) as model:
+        yield model
+
+
+def prompt_of(model, messages, **options):
+    return model.detokenize(model.tokenize_chat(messages, **options), control_tokens=True)
+
+
+def saying(model, text):
+    return scripted(model, model.tokenize(text)[1:])
+
+
+@pytest.mark.skipif(not LLAMA_CPP, reason="GEMMULE_TEST_LLAMA_CPP does not name llama.cpp's source")
+@pytest.mark.parametrize("thinking", [False, True])
+def test_prompts_are_those_of_the_published_template(gemma4, tmp_path, thinking):
+    tiny, path = gemma4("unified"), Path(LLAMA_CPP) / "models" / "templates" / "google-gemma-4-31B-it.jinja"
+    shutil.copy(path, shutil.copytree(tiny.folder, tmp_path / "m") / "chat_template.jinja")
+    model, result = gemmule.load(tmp_path / "m"), {"role": "tool", "tool_call_id": "1", "content": "Rain"}
+    call = calling({"days": [1, 2.5], "city": "Paris", "Unit": {"b": True}}, reasoning="I look it up.")
+    turns = [{"role": "system", "content": "Be brief."}, user("Hi"), call, result]
+    turns += [{"role": "assistant", "content": "It rains."}, user("Thanks")]
+    for messages in (turns[1:2], turns[:2], turns[:4], turns):
+        for tools in (None, [tool()]):
+            options = {"chat_template": path.read_text(), "add_generation_prompt": True, "enable_thinking": thinking}
+            expected = tiny.tokenizer.apply_chat_template(messages, tools=tools, **options)["input_ids"]
+            assert prompt_of(model, messages, tools=tools, thinking=thinking) == tiny.tokenizer.decode(expected)
+            assert model.tokenize_chat(messages, tools=tools, thinking=thinking) == expected
+
+
+def test_the_familys_template(chat):
+    assert prompt_of(chat, "Hi") == "<bos><|turn>user\nHi<turn|>\n<|turn>model\n"
+    assert prompt_of(chat, "Hi", thinking=True).startswith("<bos><|turn>system\n<|think|>\n<turn|>\n<|turn>user\n")
+    seen = prompt_of(chat, "Hi", images=[picture(60, 60)])
+    assert seen == f"<bos><|turn>user\n<|image>{'<|image|>' * 64}<image|>Hi<turn|>\n<|turn>model\n"
+
+
+def test_no_message_is_lost_in_an_unusual_order(chat):
+    orphan, result = ({"role": "tool", "content": text} for text in ("Orphan", "Rain"))
+    prompt = prompt_of(chat, [user("Hi"), orphan, calling({"city": "Paris", "days": [1, 2]}, content="Wait."), result])
+    assert "Orphan" in prompt
+    assert prompt.endswith(
+        f'model\nWait.{CALL}<|tool_response>response:weather{{value:<|"|>Rain<|"|>}}<tool_response|>'
+    )
+
+
+@given(arguments=st.dictionaries(TEXTS, VALUES, max_size=4), data=st.data())
+def test_any_arguments_survive_rendering_and_parsing_however_the_stream_is_split(chat, arguments, data):
+    tokenizer, marks = chat._text.tokenizer, chat._reader.encoder.marks
+    ids = chat.tokenize_chat([user("Hi"), calling(json.dumps(arguments)), user("Go on")])
+    start, stop = (ids.index(tokenizer.token_id(mark)) for mark in ("<|tool_call>", "<tool_call|>"))
+    in_bytes, tokens = data.draw(st.randoms(use_true_random=False)), []
+    for token in ids[start : stop + 1]:
+        spelled = [tokenizer.token_id(f"<0x{byte:02X}>") for byte in chat.token_bytes(token)]
+        tokens += spelled if spelled and in_bytes.random() < 0.5 else [token]
+    reply = MarkedReply(TextDecoder(tokenizer, chat._hidden_tokens, starts_text=True), [","], marks, thinking=False)
+    assert "".join(map(reply.add, tokens)) + reply.finish() == ""
+    assert [json.loads(call["function"]["arguments"]) for call in reply.tool_calls] == [arguments]
+
+
+@given(st.text(f"{{}}[]:,\"' a1-\\{QUOTED}", max_size=30))
+def test_any_text_is_a_call_with_json_arguments_or_none(text):
+    call = read_call("call:f{" + text)
+    assert call is None or isinstance(json.loads(call["function"]["arguments"]), dict)
+
+
+def test_plain_quotes_and_python_constants_are_read():
+    call = read_call("""call:f{ "a": "x\\ny", b : 'z', c:None, d:[True,], }""")
+    assert json.loads(call["function"]["arguments"]) == {"a": "x\ny", "b": "z", "c": None, "d": [True]}
+
+
+def test_thoughts_come_apart_from_the_answer(chat):
+    said = "<|channel>thought\nOne.\n\nTwo END.\n<channel|>Three END four"
+    pieces = list(chat.stream_chat("Hi", thinking=True, stop="END", **saying(chat, said)))
+    streamed = ["".join(getattr(piece, part) for piece in pieces) for part in ("thinking", "text")]
+    assert streamed == [pieces[-1].completion.thinking, pieces[-1].completion.text] == ["One.\n\nTwo END.", "Three "]
+    conversation = chat.conversation()
+    assert conversation.send("Hi", thinking=True, **saying(chat, said)).thinking
+    assert conversation.messages[-1]["content"] == "Three END four"
+
+
+def test_a_call_after_a_thought_and_text(chat):
+    answer = chat.chat(
+        "Hi", tools=[tool()], thinking=True, **saying(chat, f"<|channel>thought\nHm<channel|>So:{CALL}<eos>")
+    )
+    assert (answer.thinking, answer.text, answer.finish_reason) == ("Hm", "So:", "tool_calls")
+    assert answer.tool_calls[0]["function"] == {"name": "weather", "arguments": '{"city": "Paris", "days": [1, 2]}'}
+
+
+def test_a_call_that_is_cut_off_comes_as_text(chat):
+    answer = chat.chat("Hi", tools=[tool()], **saying(chat, CALL[:40]))
+    assert (answer.text, answer.tool_calls) == (CALL[:40], [])
+
+
+SCHEMAS = [
+    PLACE,
+    {},
+    {
+        "properties": {"a b": {"type": "integer", "minimum": 3, "maximum": 9}, "z": {"const": {"k": [None]}}},
+        "required": ["z"],
+    },
+    {
+        "properties": {"s": {"type": "string", "pattern": "^[a-c/]+$", "minLength": 2, "maxLength": 4}},
+        "required": ["s"],
+    },
+    {"properties": {"t": {"type": "array", "items": {"type": ["boolean", "null"]}, "minItems": 2, "maxItems": 3}}},
+    {"properties": {"next": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/end"}]}}, "$defs": {"end": {"enum": [1, "x"]}}},
+    {"additionalProperties": {"type": "boolean"}, "required": ["on"]},
+    {"properties": {"pair": {"type": "array", "prefixItems": [{"type": "null"}, {"enum": ["a"]}], "items": False}}},
+]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
+def test_a_random_model_is_held_to_the_parameters(chat, schema):
+    tokenizer = chat._text.tokenizer
+    bias = {tokenizer.token_id(piece): 5 for piece in ('<|"|>', "<0x5D>", "<0x7D>", "<0x3A>", "<0x2C>")}
+    options = {"tools": [tool(schema, strict=True)], "tool_choice": "required", "max_tokens": 400, "logit_bias": bias}
+    for seed in range(6):
+        (call,) = chat.chat("Hi", temperature=1.5, top_k=0, top_p=1, seed=seed, **options).tool_calls
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+
+
+@pytest.mark.parametrize(
+    "property", [{"type": "text"}, {"$ref": "#/none"}, {"not": {}}, {"pattern": "("}, {"enum": []}, 3]
+)
+def test_parameters_that_cannot_be_enforced_are_refused(chat, property):
+    with pytest.raises(gemmule.OptionError, match="cannot be enforced"):
+        chat.chat("Hi", tools=[tool({"properties": {"a": property}}, strict=True)])
+
+
+def test_a_schema_holds_the_answer_and_not_the_thought(chat):
+    said = "<|channel>thought\nNo JSON<channel|>true"
+    answer = chat.chat("Hi", thinking=True, json_schema={"type": "boolean"}, **saying(chat, said))
+    assert (answer.thinking, answer.text) == ("No JSON", "true")
+
+
+def test_the_command_prints_thoughts_to_stderr(gemma4, chat, tmp_path):
+    folder = shutil.copytree(gemma4("unified").folder, tmp_path / "m")
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages[0].content }}{{ '<|channel>thought\\n' if enable_thinking }}"
+    )
+    options = ("--max-tokens", 3, "--logit-bias", f"{chat._text.tokenizer.token_id('<0x5A>')}=100", "--temperature", 0)
+    thought, plain = (run_cli("run", folder, "Hi", *options, flag) for flag in ("--thinking", "--no-thinking"))
+    assert (thought.stdout, plain.stdout) == ("", "ZZZ\n") and "ZZZ" in thought.stderr

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from gemmule.core.errors import StateError
 from gemmule.core.logits import Logits
+from gemmule.core.notices import notices
 from gemmule.core.step import Backend, Capacity, Segment
 from gemmule.engine.drafts import DraftModel
 from gemmule.engine.request import Request
@@ -35,14 +36,16 @@ class Engine:
         _engines.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
+        """If this raises, none of the requests was taken."""
         self.backend()
         if threading.current_thread() is self._thread:
             raise StateError("A callback cannot run the model that called it: the request would wait for itself.")
         with self._lock:
-            self._arrivals += requests
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+                thread.start()
+                self._thread = thread
+            self._arrivals += requests
 
     def backend(self) -> Backend:
         if self._process != os.getpid():
@@ -74,22 +77,33 @@ class Engine:
         self.speculator.draft = None
 
     def _serve(self) -> None:
+        """Nobody may be left waiting, so this thread outlives every exception: even a Rust panic is no `Exception`."""
         scheduler = self.scheduler
         while True:
             with self._lock:
-                arrivals, self._arrivals, backend = self._arrivals, [], self._backend
+                if self._thread is not threading.current_thread():  # Ctrl-C came as `submit` was starting it
+                    return
+                backend = self._backend
+                arrivals, self._arrivals = self._arrivals, []
                 if not (arrivals or scheduler.running or scheduler.waiting):
                     self._thread = None
                     return
-            scheduler.waiting += (Sequence(request, self._pools) for request in arrivals)
+            for request in arrivals:
+                self._enqueue(request)
             try:
                 if backend is None:
                     raise StateError("The model was closed while this request was running.")
                 self._drop_cancelled(everywhere=bool(arrivals))
                 self._step(backend, scheduler.next_batch())
-            except Exception as error:  # nobody may be left waiting
+            except BaseException as error:
                 for sequence in (*scheduler.running, *scheduler.waiting):
                     self._finish(sequence, error)
+
+    def _enqueue(self, request: Request) -> None:
+        try:
+            self.scheduler.waiting.append(Sequence(request, self._pools))
+        except BaseException as error:
+            _end(request, error)
 
     def _drop_cancelled(self, everywhere: bool) -> None:
         if everywhere or self._has_cancelled:
@@ -99,16 +113,15 @@ class Engine:
                     self._finish(sequence, None)
 
     def _step(self, backend: Backend, batch: Batch) -> None:
+        batch = [(sequence, segment) for sequence, segment in batch if sequence.started or self._start(sequence)]
         if not batch:
             return
-        for sequence, segment in batch:
-            if not sequence.started:
-                sequence.started = True
-                sequence.request.start(cached_tokens=segment.start)
         batch = self.speculator.extended(batch)
         self._stepping = [sequence.request for sequence, _ in batch]
-        logits = backend.step([segment for _, segment in batch])
-        self._stepping = []
+        try:
+            logits = backend.step([segment for _, segment in batch])
+        finally:
+            self._stepping = []
         if logits is None:  # aborted: whoever still wants these tokens gets them in the next step
             return
         for sequence, segment in batch:
@@ -120,6 +133,15 @@ class Engine:
             else:
                 if not sequence.wanted:
                     self._finish(sequence, None)
+
+    def _start(self, sequence: Sequence) -> bool:
+        sequence.started = True
+        try:
+            sequence.request.start(cached_tokens=sequence.computed)
+        except BaseException as error:
+            self._finish(sequence, error)
+            return False
+        return True
 
     def _advance(self, sequence: Sequence, segment: Segment, logits: list[Logits]) -> None:
         """A wrong guess stays in its page until the right token is written over it."""
@@ -145,9 +167,19 @@ class Engine:
             sequence.tokens.append(token)
 
     def _finish(self, sequence: Sequence, error: BaseException | None) -> None:
-        self.scheduler.remove(sequence)
-        self.speculator.forget(sequence)
-        sequence.request.finish(error)
+        for release in (self.scheduler.remove, self.speculator.forget):
+            try:
+                release(sequence)
+            except BaseException as failure:
+                error = failure if error is None else error
+        _end(sequence.request, error)
+
+
+def _end(request: Request, error: BaseException | None) -> None:
+    try:
+        request.finish(error)
+    except BaseException as failure:
+        notices.error("A request could not be ended cleanly: %r", failure, exc_info=True)
 
 
 @atexit.register

@@ -42,4 +42,4 @@ class Request(ABC):
 
     @abstractmethod
     def finish(self, error: BaseException | None) -> None:
-        """Called exactly once, after the request's pages were given back."""
+        """Called exactly once, after the request's pages were given back. It tells the caller, even if it raises."""

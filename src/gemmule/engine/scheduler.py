@@ -39,8 +39,9 @@ class Scheduler:
         return batch
 
     def remove(self, sequence: Sequence) -> None:
+        queue = self.running if sequence in self.running else self.waiting
+        queue.remove(sequence)
         self.cache.detach(sequence)
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
 
     def _chunk_end(self, sequence: Sequence, tokens: int, outputs: int) -> int:
         furthest = furthest_stop(sequence.computed, self._capacity.step_tokens)

@@ -35,7 +35,8 @@ class Generation(Request):
         self._scored_tokens = [] if sampling.prompt_logprobs is None else prompt.tokens[1:]
         super().__init__(prompt, range(len(prompt.tokens) - 1 - len(self._scored_tokens), len(prompt.tokens)))
         self.channel = Channel()
-        self.on_end: Callable[[Completion | None], None] = lambda _: None  # runs before the reader hears of the end
+        # Runs before the reader hears of the end. It gets None if the request fails, even by raising on a completion.
+        self.on_end: Callable[[Completion | None], None] = lambda _: None
         self._sampling, self._reply, self._grammar, self._end_tokens = sampling, reply, grammar, end_tokens
         self._sampler = Sampler(sampling, prompt.tokens)
         self._limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
@@ -83,12 +84,28 @@ class Generation(Request):
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
-            self.on_end(None)
-            self.channel.put(None, error)
+            self._fail(error)
             return
+        try:
+            completion = self._complete()
+            piece = self._piece(completion)
+            self.on_end(completion)
+        except BaseException as failure:
+            self._fail(failure)
+        else:
+            self.channel.put(piece, completion)
+
+    def _fail(self, error: BaseException) -> None:
+        try:
+            self.on_end(None)
+        finally:
+            self.channel.put(None, error)
+
+    def _complete(self) -> Completion:
         self._texts.append(self._reply.finish())
-        started, first_token, *_ = *self._times, (now := time.perf_counter()), now
-        completion = Completion(
+        now = time.perf_counter()
+        started, first_token, *_ = *self._times, now, now  # a cancelled request may have reached neither
+        return Completion(
             text="".join(self._texts),
             thinking="".join(self._reply.thoughts),
             tool_calls=self._reply.tool_calls,
@@ -101,8 +118,6 @@ class Generation(Request):
             prefill_seconds=self.prompt.encoder_seconds + first_token - started,
             decode_seconds=now - first_token,
         )
-        self.on_end(completion)
-        self.channel.put(self._piece(completion), completion)
 
     def _prompt_logprobs(self) -> list[TokenLogprob] | None:
         return None if self._sampling.prompt_logprobs is None else self._scores

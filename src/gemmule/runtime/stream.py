@@ -41,6 +41,8 @@ class Channel:
             if not self.ended.is_set():
                 self._wakers.append(wake)
                 return None
+        if isinstance(self.outcome, StopIteration | StopAsyncIteration):  # a loop would take it for the end
+            raise RuntimeError(f"A callback raised {type(self.outcome).__name__}.") from self.outcome
         if isinstance(self.outcome, BaseException):
             raise self.outcome
         raise StopIteration

@@ -35,17 +35,21 @@ class Compiler:
     def address(self, emitter: Emitter) -> int:
         """Loads the code from the disk cache, or compiles it. It stays loaded until the process ends."""
         with _lock:
-            if (address := _addresses.get((self, emitter))) is None:
-                identity = f"{_toolchain()} {self.target.name} {self.checked} {emitter}"
-                symbol = "k" + hashlib.sha256(identity.encode()).hexdigest()[:40]
-                if (code := object_cache.read(symbol)) is None:
-                    code = self.object_code(emitter, symbol)
-                    object_cache.write(symbol, code)
-                linker = _linker()
-                linker.add_object_file(llvm.ObjectFileRef.from_data(code))
-                linker.finalize_object()
-                address = _addresses[self, emitter] = linker.get_function_address(symbol)
+            address = _addresses.get((self, emitter))
+            if address is None:
+                address = _addresses[self, emitter] = self._load(emitter)
             return address
+
+    def _load(self, emitter: Emitter) -> int:
+        symbol = object_cache.key_for(f"{_toolchain()} {self.target.name} {self.checked} {emitter}")
+        code = object_cache.read(symbol)
+        if code is None:
+            code = self.object_code(emitter, symbol)
+            object_cache.write(symbol, code)
+        linker = _linker()
+        linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+        linker.finalize_object()
+        return int(linker.get_function_address(symbol))
 
     def object_code(self, emitter: Emitter, symbol: str, triple: str | None = None) -> bytes:
         machine = _machine(triple or llvm.get_process_triple(), self.target.features, quick=self.checked)

@@ -1,7 +1,11 @@
-"""sentencepiece's ModelProto, read and written directly: the protobuf package takes seconds for 262,144 pieces."""
+"""sentencepiece's ModelProto. The protobuf library reads it, and is imported only then.
+
+Pieces are written here, since opening a GGUF writes its whole vocabulary, and the library adds one piece at a time:
+for 262,144 pieces it takes about twice as long.
+"""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -58,29 +62,11 @@ def _varint(number: int) -> bytes:
 
 
 def read_pieces(model: bytes) -> list[Piece]:
-    pieces = []
-    for number, message in _fields(model):
-        if number == 1:
-            fields = dict(_fields(message))
-            (score,) = struct.unpack("<f", fields.get(2, bytes(4)))
-            pieces.append(Piece(fields[1].decode(errors="replace"), score, fields.get(3, b"\x01")[0]))
-    return pieces
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    return [Piece(_text(each.piece), each.score, each.type) for each in ModelProto.FromString(model).pieces]
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each field's number and bytes, for the wire types and the small field numbers that models use."""
-    at = 0
-    while at < len(message):
-        number, wire_type = divmod(message[at], 8)
-        start = at = at + 1
-        if wire_type == 5:
-            at += 4
-        else:
-            value = shift = 0
-            while True:
-                value, shift, at = value | (message[at] & 127) << shift, shift + 7, at + 1
-                if message[at - 1] < 128:
-                    break
-            if wire_type == 2:
-                start, at = at, at + value
-        yield number, message[start:at]
+def _text(piece: str | bytes) -> str:
+    """The library gives bytes for a piece that is not UTF-8."""
+    return piece if isinstance(piece, str) else piece.decode(errors="replace")

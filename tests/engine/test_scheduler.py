@@ -81,7 +81,7 @@ class HistoryBackend:
         pass
 
 
-class Job(Request):
+class Probe(Request):
     def __init__(self, prompt, new_tokens=0, wanted=None, cancel_at=None, blocks=(), speculate=False):
         super().__init__(Input(prompt, blocks=blocks), wanted or [len(prompt) - 1])
         self.new_tokens, self.cancel_at = new_tokens, cancel_at
@@ -105,14 +105,14 @@ class Job(Request):
         self.ended.set()
 
 
-def run(engine, jobs):
-    for job in jobs:
-        job.engine = engine
-    engine.submit(jobs)
-    for job in jobs:
-        assert job.ended.wait(60)
-        if job.endings[0]:
-            raise job.endings[0]
+def run(engine, probes):
+    for probe in probes:
+        probe.engine = engine
+    engine.submit(probes)
+    for probe in probes:
+        assert probe.ended.wait(60)
+        if probe.endings[0]:
+            raise probe.endings[0]
 
 
 def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=100, aborts=(), block=0):
@@ -123,7 +123,7 @@ def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=1
 
 
 @st.composite
-def jobs(draw, block):
+def probes(draw, block):
     stem = [draw(st.integers(0, 1))] * draw(st.integers(0, 150))
     prompt = stem + np.random.default_rng(draw(st.integers(0, 3))).integers(0, 9, draw(st.integers(1, 80))).tolist()
     blocks, start = [], draw(st.sampled_from([0, 20, 64]))
@@ -132,8 +132,10 @@ def jobs(draw, block):
         start = stop + draw(st.sampled_from([0, 50]))
     if draw(st.booleans()):
         cancel_at = draw(st.none() | st.integers(1, 40))
-        return Job(prompt, draw(st.integers(0, 70)), blocks=blocks, cancel_at=cancel_at, speculate=draw(st.booleans()))
-    return Job(
+        return Probe(
+            prompt, draw(st.integers(0, 70)), blocks=blocks, cancel_at=cancel_at, speculate=draw(st.booleans())
+        )
+    return Probe(
         prompt, blocks=blocks, wanted=sorted(draw(st.sets(st.integers(0, len(prompt) - 1), min_size=1, max_size=30)))
     )
 
@@ -149,16 +151,16 @@ def jobs(draw, block):
     aborts=st.sets(st.integers(1, 30), max_size=3),
 )
 def test_any_load_gets_the_right_answers_and_leaks_no_page(data, **sizes):
-    rounds = data.draw(st.lists(st.lists(jobs(sizes["block"]), min_size=1, max_size=8), min_size=1, max_size=3))
+    rounds = data.draw(st.lists(st.lists(probes(sizes["block"]), min_size=1, max_size=8), min_size=1, max_size=3))
     engine, _ = engine_of(**sizes)
     for batch in rounds:
         run(engine, batch)
-        for job in batch:
-            history = states(job.prompt.tokens + job.generated, job.prompt.blocks)
-            expected = [history[position] for position in job.wanted] + history[len(job.prompt.tokens) :]
-            assert job.seen == (expected[: job.cancel_at] if job.cancelled else expected)
-            assert job.cancelled or len(job.generated) == job.new_tokens
-            assert job.endings == [None]
+        for probe in batch:
+            history = states(probe.prompt.tokens + probe.generated, probe.prompt.blocks)
+            expected = [history[position] for position in probe.wanted] + history[len(probe.prompt.tokens) :]
+            assert probe.seen == (expected[: probe.cancel_at] if probe.cancelled else expected)
+            assert probe.cancelled or len(probe.generated) == probe.new_tokens
+            assert probe.endings == [None]
         for pool in engine.scheduler.cache.pools:
             assert pool.live == 0
             assert len(pool._idle) <= sizes["idle"]
@@ -167,40 +169,40 @@ def test_any_load_gets_the_right_answers_and_leaks_no_page(data, **sizes):
 
 def test_decoding_goes_on_between_the_chunks_of_a_long_prompt():
     engine, backend = engine_of()
-    run(engine, [Job([1], new_tokens=20), Job([2] * 280)])
+    run(engine, [Probe([1], new_tokens=20), Probe([2] * 280)])
     assert [step[0] for step in backend.steps] == [(position, 1) for position in range(21)]
     assert sum(len(step) == 2 for step in backend.steps) >= 280 / 64
 
 
 def test_guesses_save_steps_and_wrong_ones_leave_no_trace():
     engine, backend = engine_of(windows=(2, None))
-    run(engine, [job := Job([1], new_tokens=250, speculate=True)])
-    assert job.seen == states([1, *job.generated])
+    run(engine, [probe := Probe([1], new_tokens=250, speculate=True)])
+    assert probe.seen == states([1, *probe.generated])
     assert 0 < engine.speculator.confirmed < engine.speculator.guessed
     assert len(backend.steps) == 251 - engine.speculator.confirmed
 
 
 def test_a_prefix_that_a_batch_shares_is_computed_once():
     engine, backend = engine_of(windows=(40, None), step_tokens=256)
-    run(engine, [Job([1] * 96 + [index + 2]) for index in range(6)])
+    run(engine, [Probe([1] * 96 + [index + 2]) for index in range(6)])
     assert sum(count for step in backend.steps for _, count in step) == 96 + 6
 
 
 def test_the_least_recently_used_prefix_leaves_first():
     engine, _ = engine_of(idle=4)
     for token, cached in [(1, 0), (2, 0), (1, 64), (3, 0), (1, 64), (2, 0)]:
-        run(engine, [job := Job([token] * 65)])
-        assert job.cached_tokens == cached
+        run(engine, [probe := Probe([token] * 65)])
+        assert probe.cached_tokens == cached
 
 
 def test_a_failing_backend_fails_its_requests_and_the_engine_goes_on():
     engine, backend = engine_of()
     backend.step = lambda segments: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        run(engine, [Job([1, 2])])
+        run(engine, [Probe([1, 2])])
     del backend.step
-    run(engine, [job := Job([1, 2])])
-    assert job.seen == states([1, 2])[-1:]
+    run(engine, [probe := Probe([1, 2])])
+    assert probe.seen == states([1, 2])[-1:]
 
 
 @given(st.integers(1, 200_000), st.integers(10**7, 10**11))

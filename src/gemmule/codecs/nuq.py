@@ -82,7 +82,8 @@ def _cluster(values: NDArray[np.float32]) -> tuple[NDArray[np.float32], Bytes]:
 
     centres, indices, end = np.zeros(CLUSTERS, np.float32), np.zeros(GROUP, np.uint8), GROUP
     for cluster in reversed(range(CLUSTERS)):
-        if (begin := int(splits[cluster][end])) < end:
+        begin = int(splits[cluster][end])
+        if begin < end:
             centres[cluster], indices[order[begin:end]] = (sums[end] - sums[begin]) / (end - begin), cluster
         end = begin
     return centres, indices[: len(values)]

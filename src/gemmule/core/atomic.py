@@ -17,9 +17,8 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     prefix = f".{path.name[:100]}."
     for left in path.parent.glob(f"{glob.escape(prefix)}*-*.partial"):  # by writers that were killed
-        if (writer := left.name.removeprefix(prefix).partition("-")[0]).isdecimal() and not psutil.pid_exists(
-            int(writer)
-        ):
+        writer = left.name.removeprefix(prefix).partition("-")[0]
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
             _remove(left)
     partial = path.with_name(f"{prefix}{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
@@ -39,4 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -68,17 +68,20 @@ class HostLogits:
 
     def draw(self, top: float, temperature: float, top_p: float, min_p: float, random: Callable[[], float]) -> int:
         """Draw from all, and again from the likelier ones for as long as the draw falls outside the cut."""
-        weights = (self.exp if len(self) > BLOCK else _numpy_exp)(self.values, top, 1 / temperature)
+        exp = self.exp if len(self) > BLOCK else _numpy_exp
+        weights = exp(self.values, top, 1 / temperature)
         ids: Ids | None = None
         ends = _block_ends(weights)
         nucleus = top_p * ends[-1]
         while True:
             index = _pick(weights, ends, random())
-            weight, token = weights[index], index if ids is None else int(ids[index])
+            weight = weights[index]
+            token = index if ids is None else int(ids[index])
             if weight == 1 or (weight >= min_p and top_p == 1):
                 return token
             likelier = np.flatnonzero(weights > weight)
-            weights, ids = weights[likelier], likelier if ids is None else ids[likelier]
+            weights = weights[likelier]
+            ids = likelier if ids is None else ids[likelier]
             ends = _block_ends(weights)
             if weight >= min_p and ends[-1] < nucleus:
                 return token
@@ -110,10 +113,8 @@ def largest(values: Floats, count: int) -> Ids:
         columns = np.flatnonzero(maxima >= bound)
         ids = np.append((np.arange(FOLD)[:, None] * width + columns).ravel(), np.arange(width * FOLD, len(values)))
         ids = ids[values[ids] >= bound]
+    elif count < len(values):
+        ids = np.flatnonzero(values >= np.partition(values, -count)[-count])
     else:
-        ids = (
-            np.flatnonzero(values >= np.partition(values, -count)[-count])
-            if count < len(values)
-            else np.arange(len(values))
-        )
+        ids = np.arange(len(values))
     return ids[np.argsort(-values[ids], kind="stable")[:count]]

@@ -47,7 +47,8 @@ def peak_memory() -> int:
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, under cgroup v1 or v2."""
     for line in _words(CGROUP_MEMBERSHIP):
-        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        _hierarchy, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
         if path and (not controllers or controller in controllers.split(",")):
             group = Path(path.lstrip("/"))
             yield from (CGROUP_ROOT / controllers / level for level in (group, *group.parents))

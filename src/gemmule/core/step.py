@@ -19,11 +19,11 @@ Block = tuple[int, int]  # the start and stop of positions that all see each oth
 
 @dataclass(frozen=True)
 class PoolSize:
-    """The cache pages of all layers that have one window."""
+    """The KV cache's pages for all layers that have one window."""
 
     window: int | None
     pages: int
-    idle_pages: int  # the most that are kept for reuse alone
+    idle_pages: int  # the most that are kept for prefix caching alone
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Capacity:
 
 @dataclass(slots=True)
 class Segment:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence: a chunk of its prefill, or a decoded token and any guesses after it."""
 
     start: int
     tokens: Sequence[int]
@@ -52,9 +52,12 @@ class Segment:
         """For each token, the start and stop of the positions that it sees."""
         positions = range(self.start, self.start + len(self.tokens))
         visible = [(first_visible(position, window), position + 1) for position in positions]
-        for start, stop in () if blocks == "ignored" else self.blocks:
+        if blocks == "ignored":
+            return visible
+        for start, stop in self.blocks:
             for row in range(max(0, start - self.start), stop - self.start):
-                visible[row] = (min(start, visible[row][0]) if blocks == "override" else visible[row][0], stop)
+                first, _ = visible[row]
+                visible[row] = (min(start, first) if blocks == "override" else first, stop)
         return visible
 
 

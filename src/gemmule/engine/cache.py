@@ -1,4 +1,7 @@
-"""The paged cache's bookkeeping: which pages each sequence holds in each pool."""
+"""The paged KV cache's bookkeeping, with prefix caching: which pages each sequence holds in each pool.
+
+A page is what PagedAttention calls a block, and a page table its block table. Here a block is a two-way span of tokens.
+"""
 
 from gemmule.core.step import PAGE_TOKENS, Capacity, pages_for, peak_pages
 from gemmule.engine.pages import PagePool
@@ -10,9 +13,10 @@ class PagedCache:
         self.pools = [PagePool(size) for size in capacity.pools]
         self._capacity = capacity
 
-    def reusable_pages(self, sequence: Sequence) -> int:
+    def cached_prefix_pages(self, sequence: Sequence) -> int:
         """The longest cached prefix: every pool must have the pages that the token after it can see."""
-        best, unbroken_from = 0, [0] * len(self.pools)
+        best = 0
+        unbroken_from = [0] * len(self.pools)  # in each pool, the page after the latest miss
         for index in range(sequence.wanted[0] // PAGE_TOKENS):
             key = sequence.page_key(index)
             for number, pool in enumerate(self.pools):
@@ -29,10 +33,12 @@ class PagedCache:
 
     def attach(self, sequence: Sequence, reused: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its prompt would not fit."""
-        tables, capacity = [], self._capacity
+        capacity = self._capacity
+        tables = []
         for pool in self.pools:
             first = sequence.first_page(reused * PAGE_TOKENS, pool.window)
-            hits = [page for index in range(first, reused) if (page := pool.find(sequence.page_key(index))) is not None]
+            found = (pool.find(sequence.page_key(index)) for index in range(first, reused))
+            hits = [page for page in found if page is not None]
             needed = peak_pages(len(sequence.tokens), pool.window, capacity.step_tokens, capacity.block_tokens)
             if needed - sum(map(pool.in_use, hits)) > pool.available:
                 return False
@@ -41,7 +47,8 @@ class PagedCache:
             for page in table:
                 if page != NO_PAGE:
                     pool.share(page)
-        sequence.page_tables, sequence.computed = tables, reused * PAGE_TOKENS
+        sequence.page_tables = tables
+        sequence.computed = reused * PAGE_TOKENS
         return True
 
     def extend(self, sequence: Sequence, stop: int) -> bool:
@@ -57,7 +64,8 @@ class PagedCache:
 
     def commit(self, sequence: Sequence, stop: int) -> None:
         """After a step: publish the pages that it filled, and only now give back those behind the window."""
-        start, sequence.computed = sequence.computed, stop
+        start = sequence.computed
+        sequence.computed = stop
         for pool, table in zip(self.pools, sequence.page_tables, strict=True):
             for index in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
                 table[index] = pool.publish(table[index], sequence.page_key(index))

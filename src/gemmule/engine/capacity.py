@@ -1,4 +1,4 @@
-"""How a memory budget becomes a context and pools of pages."""
+"""How a memory budget becomes a context and the KV cache's pools of pages."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Guessing the next tokens with a small model of the same vocabulary."""
+"""Speculative decoding with a draft model: a small one of the same vocabulary guesses the next tokens."""
 
 from dataclasses import dataclass
 
@@ -22,26 +22,35 @@ class DraftGuesser:
     """Follows one sequence in the draft's own cache. Only tokens that are certain are committed there."""
 
     def __init__(self, model: DraftModel, followed: Sequence) -> None:
-        self._model, self._own = model, Sequence(followed.request, len(model.capacity.pools))
-        self._own.tokens, self._attached = followed.tokens, False
+        self._model = model
+        self._own = Sequence(followed.request, len(model.capacity.pools))
+        self._own.tokens = followed.tokens
+        self._attached = False
         self._last: tuple[int, list[int]] = (0, [])  # where the latest guesses began
-        self._chance, self._rested = 0.8, 0
+        self._chance = 0.8  # the acceptance rate, as a moving average
+        self._rested = 0
 
     def guess(self, most: int) -> list[int]:
         model, own = self._model, self._own
-        length, guesses = len(own.tokens), list[int]()
+        length = len(own.tokens)
+        guesses: list[int] = []
         wanted = min(most, model.capacity.context - length, self._worthwhile())
         segment = self._unread() if wanted > 0 else None
-        while segment and model.cache.extend(own, stop := segment.start + len(segment.tokens)):
-            if (logits := model.backend.step([segment])) is None:
+        while segment:
+            stop = segment.start + len(segment.tokens)
+            if not model.cache.extend(own, stop):
+                break
+            logits = model.backend.step([segment])
+            if logits is None:
                 break
             if not guesses:
                 model.cache.commit(own, stop)
-            if not len(logits):  # a long prompt is read a chunk at a time, so that other answers go on
+            if not logits:  # a long prompt is read a chunk at a time, so that other answers go on
                 break
-            if (best := int(logits[0].largest(1)[0][0])) >= model.vocabulary_size:
+            ids, _ = logits[0].largest(1)
+            if ids[0] >= model.vocabulary_size:
                 break
-            guesses.append(best)
+            guesses.append(int(ids[0]))
             segment = Segment(stop, guesses[-1:], own.page_tables, [stop]) if len(guesses) < wanted else None
         self._last = (length, guesses)
         return guesses
@@ -52,14 +61,15 @@ class DraftGuesser:
     def _unread(self) -> Segment | None:
         model, own = self._model, self._own
         own.wanted = [len(own.tokens) - 1]
-        self._attached = self._attached or model.cache.attach(own, model.cache.reusable_pages(own))
+        self._attached = self._attached or model.cache.attach(own, model.cache.cached_prefix_pages(own))
         stop = min(len(own.tokens), furthest_stop(own.computed, model.capacity.step_tokens))
         if not self._attached or stop <= own.computed or max(own.tokens[own.computed : stop]) >= model.vocabulary_size:
             return None
         return own.segment(stop)
 
     def _worthwhile(self) -> int:
-        (start, guesses), self._last = self._last, (0, [])
+        start, guesses = self._last
+        self._last = (0, [])
         for guess, token in zip(guesses, self._own.tokens[start:], strict=False):
             self._chance += LEARNING_RATE * ((guess == token) - self._chance)
             if guess != token:

@@ -1,4 +1,7 @@
-"""The one loop behind every request. It runs on a thread of its own, which exists only while there is work."""
+"""The one loop behind every request, with continuous batching: requests join and leave between any two steps.
+
+It runs on a thread of its own, which exists only while there is work.
+"""
 
 import atexit
 import os
@@ -50,7 +53,8 @@ class Engine:
     def backend(self) -> Backend:
         if self._process != os.getpid():
             raise StateError("A model cannot be used after fork(). Use the 'spawn' method, and load it in the child.")
-        if (backend := self._backend) is None:
+        backend = self._backend
+        if backend is None:
             raise StateError("This model is closed. Load it again.")
         return backend
 
@@ -60,7 +64,8 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         request.cancelled = self._has_cancelled = True
-        stepping, backend = self._stepping, self._backend
+        stepping = self._stepping
+        backend = self._backend
         if backend and request in stepping and all(other.cancelled for other in stepping):
             backend.abort()
 
@@ -69,7 +74,8 @@ class Engine:
         if self._process != os.getpid():
             return
         with self._lock:
-            backend, self._backend, thread = self._backend, None, self._thread
+            backend, self._backend = self._backend, None
+            thread = self._thread
         if backend:
             backend.abort()
         if thread and thread is not threading.current_thread():
@@ -144,7 +150,7 @@ class Engine:
         return True
 
     def _advance(self, sequence: Sequence, segment: Segment, logits: list[Logits]) -> None:
-        """A wrong guess stays in its page until the right token is written over it."""
+        """Verifies the guesses. A wrong one stays in its page until the right token is written over it."""
         guesses = segment.tokens[len(sequence.tokens) - segment.start :]
         certain = len(logits) - len(guesses)
         self.scheduler.cache.commit(sequence, segment.start + len(segment.tokens) - len(guesses))
@@ -162,7 +168,10 @@ class Engine:
         if len(sequence.tokens) == len(request.prompt.tokens):
             request.prefilled(sequence.computed, len(request.prompt.tokens))
         del sequence.wanted[: len(logits)]
-        if len(logits) and not request.cancelled and (token := request.read(logits)) is not None:
+        if not logits or request.cancelled:
+            return
+        token = request.read(logits)
+        if token is not None:
             sequence.wanted.append(len(sequence.tokens))
             sequence.tokens.append(token)
 

@@ -1,4 +1,4 @@
-"""The pages of one pool: which are in use, which are kept for reuse, and which are free."""
+"""One pool of the KV cache: pages in use (reference-counted), kept for prefix caching (LRU), and free."""
 
 from collections import OrderedDict
 
@@ -7,7 +7,8 @@ from gemmule.core.step import PoolSize
 
 class PagePool:
     def __init__(self, size: PoolSize) -> None:
-        self.window, self.idle_limit = size.window, size.idle_pages
+        self.window = size.window
+        self.idle_limit = size.idle_pages
         self._size = size
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -51,11 +52,13 @@ class PagePool:
 
     def publish(self, page: int, key: bytes) -> int:
         """Offer a full page for reuse. If its twin exists, the caller gets that one instead."""
-        if (twin := self._page_of.get(key)) is not None:
+        twin = self._page_of.get(key)
+        if twin is not None:
             self.share(twin)
             self.release(page)
             return twin
-        self._page_of[key], self._key_of[page] = page, key
+        self._page_of[key] = page
+        self._key_of[page] = key
         return page
 
     def release(self, page: int) -> None:

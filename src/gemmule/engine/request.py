@@ -31,7 +31,7 @@ class Request(ABC):
         self.guess_until = 0  # the position before which the engine may guess its tokens
 
     def start(self, cached_tokens: int) -> None:  # noqa: B027
-        """Work begins, and this much of the prompt was found in the cache."""
+        """Work begins, and this much of the prompt was found in the prefix cache."""
 
     def prefilled(self, done: int, total: int) -> None:  # noqa: B027
         """Another chunk of the prompt has been read."""

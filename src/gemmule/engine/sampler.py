@@ -31,13 +31,13 @@ class Sampler:
         self._generated: Counter[int] = Counter()
 
     def sample(self, logits: Logits, allowed: Ids | None = None) -> int:
-        logits, accept = self._adjusted(logits), self._options.accept_token
+        logits = self._adjusted(logits)
+        accept = self._options.accept_token
         if allowed is None:
             token = self._choose(logits, accept)
         elif len(allowed):
-            token = int(
-                allowed[self._choose(logits.only(allowed), accept and (lambda index: accept(int(allowed[index]))))]
-            )
+            accept_index = accept and (lambda index: accept(int(allowed[index])))
+            token = int(allowed[self._choose(logits.only(allowed), accept_index)])
         else:
             raise OptionError("The schema calls for text that this model's tokens cannot spell. Simplify it.")
         self._history.append(token)
@@ -56,16 +56,19 @@ class Sampler:
         if options.logit_bias:
             values[ids.searchsorted(list(options.logit_bias))] += np.array(list(options.logit_bias.values()))
         if repeats:
-            seen, penalty = ids.searchsorted(recent), options.repetition_penalty
+            seen = ids.searchsorted(recent)
+            penalty = options.repetition_penalty
             values[seen] = np.where(values[seen] < 0, values[seen] * penalty, values[seen] / penalty)
         if counts:
-            said, times = ids.searchsorted(list(self._generated)), np.array(list(self._generated.values()))
+            said = ids.searchsorted(list(self._generated))
+            times = np.array(list(self._generated.values()))
             values[said] -= options.presence_penalty + options.frequency_penalty * times
         return logits.replaced(ids, values)
 
     def _choose(self, logits: Logits, accept: Callable[[int], bool] | None) -> int:
         options = self._options
-        count = 1 if options.temperature < 1e-6 else options.top_k if options.top_k > 0 else len(logits)
+        top_k = options.top_k if options.top_k > 0 else len(logits)
+        count = 1 if options.temperature < 1e-6 else top_k
         ids, values = logits.largest(1)
         require_finite(values[0])
         if accept:
@@ -102,8 +105,10 @@ def _accepted(logits: Logits, count: int, accept: Callable[[int], bool]) -> tupl
 
 
 def logprob_of(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
-    require_finite(top := float(logits.largest(1)[1][0]))
-    total, best = logits.log_total(top), {}
+    top = float(logits.largest(1)[1][0])
+    require_finite(top)
+    total = logits.log_total(top)
+    best = {}
     if alternatives:
         ids, values = logits.largest(min(alternatives, len(logits)))
         best = {each: value - total for each, value in zip(ids.tolist(), values.tolist(), strict=True)}

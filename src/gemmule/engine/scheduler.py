@@ -1,4 +1,9 @@
-"""Which tokens go into the next step. Older requests come first, and every running one moves in every step."""
+"""Which tokens go into the next step.
+
+Continuous batching: every running request moves in every step, oldest first, and waiting ones join while there is room.
+Chunked prefill: a long prompt takes what is left of each step's token budget, so that decoding goes on beside it.
+Preemption: when the KV cache is full, the newest request gives back its pages, and is recomputed later.
+"""
 
 from collections import deque
 
@@ -21,29 +26,40 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         batch: Batch = []
-        tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
-        if any(len(sequence.tokens) > len(sequence.request.prompt.tokens) for sequence in self.running):
-            tokens = min(tokens, max(outputs, SHARED_STEP_TOKENS, tokens // 2))
+        token_budget = self._token_budget()
+        output_budget = self._capacity.step_outputs
         preempted = False
-        while len(batch) < len(self.running) or (tokens and outputs and not preempted and self._admit(batch)):
-            sequence, later = self.running[len(batch)], len(self.running) - len(batch) - 1
-            stop = self._chunk_end(sequence, tokens - later, outputs - later)
-            if self.cache.extend(sequence, stop):
-                segment = sequence.segment(stop)
-                batch.append((sequence, segment))
-                tokens = max(later, tokens - len(segment.tokens))
-                outputs = max(later, outputs - max(1, len(segment.outputs)))
-            else:
+        while True:
+            if len(batch) == len(self.running):
+                has_room = token_budget > 0 and output_budget > 0 and not preempted
+                if not (has_room and self._admit(batch)):
+                    return batch
+            sequence = self.running[len(batch)]
+            reserved = len(self.running) - len(batch) - 1  # a token and an output for each running request after it
+            stop = self._chunk_end(sequence, token_budget - reserved, output_budget - reserved)
+            if not self.cache.extend(sequence, stop):
                 self._preempt_newest()
                 preempted = True
-        return batch
+                continue
+            segment = sequence.segment(stop)
+            batch.append((sequence, segment))
+            # A two-way block may overdraw the budgets, but never what was reserved.
+            token_budget = max(reserved, token_budget - len(segment.tokens))
+            output_budget = max(reserved, output_budget - max(1, len(segment.outputs)))
 
     def remove(self, sequence: Sequence) -> None:
         queue = self.running if sequence in self.running else self.waiting
         queue.remove(sequence)
         self.cache.detach(sequence)
 
+    def _token_budget(self) -> int:
+        most = self._capacity.step_tokens
+        if not any(sequence.is_decoding for sequence in self.running):
+            return most
+        return min(most, max(self._capacity.step_outputs, SHARED_STEP_TOKENS, most // 2))
+
     def _chunk_end(self, sequence: Sequence, tokens: int, outputs: int) -> int:
+        """Where the sequence's next chunk stops, within these budgets."""
         furthest = furthest_stop(sequence.computed, self._capacity.step_tokens)
         stop = min(sequence.wanted[-1] + 1, sequence.computed + tokens, furthest)
         if len(sequence.wanted) > outputs:
@@ -55,7 +71,7 @@ class Scheduler:
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        reused = self.cache.reusable_pages(sequence)
+        reused = self.cache.cached_prefix_pages(sequence)
         if self._is_being_computed(sequence, reused, batch) or not self.cache.attach(sequence, reused):
             return False
         self.running.append(self.waiting.popleft())

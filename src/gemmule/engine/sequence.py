@@ -25,8 +25,13 @@ class Sequence:
         self._keys: list[bytes] = []
         self._block_digests: dict[Block, bytes] = {}
 
+    @property
+    def is_decoding(self) -> bool:
+        """Its prefill has given a first token."""
+        return len(self.tokens) > len(self.request.prompt.tokens)
+
     def page_key(self, index: int) -> bytes:
-        """Identifies a full page by everything that its tokens can see: the pages before, and their blocks' ends."""
+        """A full page's hash in the prefix cache. It covers all that its tokens see, to the end of their blocks."""
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_TOKENS
             parts = [*self._keys[-1:], self._digest(start, start + PAGE_TOKENS)]
@@ -47,13 +52,15 @@ class Sequence:
         return min([first_visible(position, window), *starts]) // PAGE_TOKENS
 
     def segment(self, stop: int) -> Segment:
-        start, outputs = self.computed, self.wanted[: bisect_left(self.wanted, stop)]
-        embeddings, blocks = self._embeddings(start, stop), self.blocks(start, stop)
-        return Segment(start, self.tokens[start:stop], self.page_tables, outputs, embeddings, blocks)
+        start = self.computed
+        outputs = self.wanted[: bisect_left(self.wanted, stop)]
+        embeddings = self._embeddings(start, stop)
+        return Segment(start, self.tokens[start:stop], self.page_tables, outputs, embeddings, self.blocks(start, stop))
 
     def _digest(self, start: int, stop: int) -> bytes:
         digest = hashlib.sha256(array("i", [start, stop, *self.tokens[start:stop]]))
-        if (embeddings := self._embeddings(start, stop)) is not None:
+        embeddings = self._embeddings(start, stop)
+        if embeddings is not None:
             digest.update(embeddings.tobytes())
         return digest.digest()
 

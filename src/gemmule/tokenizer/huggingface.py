@@ -113,8 +113,9 @@ def from_merges(
     user_defined: Iterable[int],
     splitter: str | None,
 ) -> HuggingFaceTokenizer:
-    """Byte-level; or with no splitter, as in Gemma 4: on the whole text, with SentencePiece's spaces and bytes."""
-    vocabulary, pieces = dict[str, int](), list(pieces)
+    """Byte-level; or with no splitter, on the whole text, with SentencePiece's spaces and bytes."""
+    vocabulary: dict[str, int] = {}
+    pieces = list(pieces)
     for token, piece in enumerate(pieces):
         if vocabulary.setdefault(piece, token) != token:  # only the first of its twins is ever produced
             pieces[token] = f"{piece}{_TWIN}{token}"

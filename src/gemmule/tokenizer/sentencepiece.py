@@ -84,7 +84,8 @@ def from_vocabulary(
     types[types == PieceType.UNKNOWN] = PieceType.CONTROL
     types[unknown] = PieceType.UNKNOWN
     aliases = {}
-    if len(distinct := set(pieces)) < len(pieces) or b"" in distinct:
+    distinct = set(pieces)
+    if len(distinct) < len(pieces) or b"" in distinct:
         seen = {b""}
         for token, piece in enumerate(pieces):
             if piece in seen:

@@ -17,7 +17,9 @@ from gemmule.codecs.tensor import Tensor
 
 def recoder(compiler: Compiler, threads: int) -> Recoder:
     def convert_rows(tensor: Tensor, start: int, stop: int, name: str) -> NDArray[np.uint8]:
-        layout, strips, rows = LAYOUTS[name], padded(tensor.shape[-1]) // STRIP, stop - start
+        layout = LAYOUTS[name]
+        strips = padded(tensor.shape[-1]) // STRIP
+        rows = stop - start
         packed = allocate(padded(rows) // BAND * strips * layout.strip_bytes)
         out = allocate(rows * strips * layout.block_bytes).reshape(rows, -1)
         calls = packing_calls(tensor, tensor.read_rows(start, stop), packed, layout, apply_scale=True)

@@ -34,7 +34,8 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
     ) -> Rows:
         spec, cache = self._spec.layers[layer].attention, self._caches[layer]
         pool = (self._inputs.pools if key else self._inputs.wanted_pools)[cache.pool]
-        pages, turns = Pages(cache.heads, pool, cache.memory, cache.page_stride), self._rotations_for(spec, pool, query)
+        pages = Pages(cache.heads, pool, cache.memory, cache.page_stride)
+        turns = self._rotations_for(spec, pool, query)
         return self._attend(
             query,
             key,
@@ -69,7 +70,8 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
         ):
             return super().gated_mlp(x, gate, up, down, activation)
         self._round(x, [gate])
-        hidden, rounding = x.like(matrices[gate].rows), self._rounding_for(down)
+        hidden = x.like(matrices[gate].rows)
+        rounding = self._rounding_for(down)
         out = hidden.rounded.setdefault(rounding, hidden.room_for(rounding)) if rounding else hidden.memory
         self._calls.append(self._matmul(x, [gate, up], out, Gate(activation, rounding)))
         return self.linear(hidden, down)
@@ -77,7 +79,9 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
     def add_norm(
         self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str, gain: float = 1.0
     ) -> tuple[Rows, Rows]:
-        total, out, vectors, place = residual.like(), residual.like(), self._weights.vectors, len(self._calls)
+        total, out = residual.like(), residual.like()
+        vectors = self._weights.vectors
+        place = len(self._calls)
         inputs = (residual.memory, update.memory, vectors[update_norm] if update_norm else UNUSED, vectors[next_norm])
 
         def record(rounding: Rounding | None, rounded: Argument) -> None:
@@ -102,7 +106,8 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
     def _rotations_for(self, spec: AttentionSpec, pool: PoolInputs, query: Rows) -> Temporary:
         """Computed once a step, for all layers that rotate the same rows alike."""
         size = spec.head_size
-        if (key := (spec.rope, size, spec.reads_layer is None)) not in self._rotations:
+        key = (spec.rope, size, spec.reads_layer is None)
+        if key not in self._rotations:
             table = self._rotations[key] = Temporary(query.capacity * size * 4)
             arguments = (pool.positions, rope_frequencies(spec.rope, size), table, query.count)
             self._call(rope.rotations, *arguments, self._spec.first_position, size=size)

@@ -24,7 +24,8 @@ def with_whole_bands(tensors: Mapping[str, Tensor], spec: ModelSpec) -> dict[str
     for index, layer in enumerate(spec.layers):
         for name in (f"layers.{index}.{matrix}" for matrix in EXPERT_MATRICES if layer.experts):
             assert layer.experts
-            tensor, size = tensors[name], tensors[name].rows // layer.experts.count
+            tensor = tensors[name]
+            size = tensors[name].rows // layer.experts.count
             if padded(size) > size:
                 zeros = replace(tensor.part(size, padded(size)), read=lambda _, count: np.zeros(count, np.uint8))
                 parts = (tensor.part(start, start + size) for start in range(0, tensor.rows, size))
@@ -36,7 +37,8 @@ class RecordingExpertOps(RecordingOps):
     def _experts(self, x: Rows, scores: Rows, at: str, spec: ExpertsSpec, activation: Activation) -> Rows:
         entries, sizes = x.capacity * spec.chosen, (spec.count, spec.chosen)
         picks, weights, places, sources = (Temporary(4 * entries) for _ in range(4))
-        groups, counts = np.zeros((spec.count + entries // BATCH_TOKENS, Group.SIZE), np.int32), np.zeros(2, np.int64)
+        groups = np.zeros((spec.count + entries // BATCH_TOKENS, Group.SIZE), np.int32)
+        counts = np.zeros(2, np.int64)
         scales = self._weights.vectors[at + "expert_scales"]
         self._call(routing.choose, scores.memory, scales, picks, weights, x.count, scores.stride, *sizes)
         self._call(routing.group, picks, places, sources, groups, counts, x.count, *sizes)
@@ -62,7 +64,8 @@ class RecordingExpertOps(RecordingOps):
         names: Sequence[str],
         gate: Gate | None = None,
     ) -> Rows:
-        matrix, rounding = self._weights.matrices[names[0]], self._rounding_for(names[0])
+        matrix = self._weights.matrices[names[0]]
+        rounding = self._rounding_for(names[0])
         if rounding and rounding not in x.rounded:
             x.rounded[rounding] = x.room_for(rounding)
             self._call(routing.round_groups, x.memory, groups, x.rounded[rounding], count, x.strips, rounding=rounding)

@@ -1,4 +1,4 @@
-"""The sampler's one costly pass. NumPy's exp over a Gemma vocabulary takes 4% of a small model's step."""
+"""The sampler's one costly pass. NumPy's exp over 262,144 logits takes 4% of a small model's step."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,8 @@ class Exponentials:
     """For one thread at a time. A result is valid until the next call."""
 
     def __init__(self, compiler: Compiler, most: int) -> None:
-        self._values, self._count = np.zeros(padded(most), np.float32), np.zeros(1, np.int64)
+        self._values = np.zeros(padded(most), np.float32)
+        self._count = np.zeros(1, np.int64)
         self._slope = np.zeros(1, np.float32)
         # On one thread: the sampler reads the result next, from this core's cache.
         self._plan = Plan(compiler, 1, [Call(Kernel.of(rows.exponentiate), (self._values, self._slope, self._count))])

@@ -16,13 +16,14 @@ SPARE_PARTIALS = 1024  # for rows whose spans are shared among threads
 
 
 class PoolInputs:
-    """Page tables and attention tasks for the layers of one pool."""
+    """Attention metadata: page tables and tasks for the layers of one pool."""
 
     def __init__(
         self, window: int | None, blocks: Blocks, task_rows: int, positions: NDArray[np.int32], pages: int
     ) -> None:
         self._window, self._blocks, self._task_rows = window, blocks, task_rows
-        self.positions, rows = positions, len(positions)
+        self.positions = positions
+        rows = len(positions)
         self.partial_capacity = rows + SPARE_PARTIALS
         self.page_tables = np.zeros(pages, np.int32)
         self.table_starts = np.zeros(rows, np.int32)
@@ -38,9 +39,12 @@ class PoolInputs:
         table_end = partials = 0
         for segment in segments:
             visible = segment.visible(self._window, self._blocks)
-            if wanted_only and not (visible := [visible[position - segment.start] for position in segment.outputs]):
+            if wanted_only:
+                visible = [visible[position - segment.start] for position in segment.outputs]
+            if not visible:
                 continue
-            row, count = len(table_starts), len(visible)
+            row = len(table_starts)
+            count = len(visible)
             self.visible[row : row + count] = visible
             first_page = visible[0][0] // PAGE_TOKENS
             pages = segment.page_tables[pool][first_page : pages_for(segment.start + len(segment.tokens))]
@@ -51,7 +55,7 @@ class PoolInputs:
             for offset in range(0, count, self._task_rows):
                 rows = min(self._task_rows, count - offset)
                 spans = range(visible[offset][0] // SPAN, (visible[offset + rows - 1][1] - 1) // SPAN + 1)
-                # A lone row is too little to occupy the threads, so each of its spans becomes a task.
+                # A lone row is too little to occupy the threads, so each of its spans becomes a task (split-KV).
                 if count == 1 and partials - row + len(spans) <= SPARE_PARTIALS:
                     tasks += [(row, 1, span, span + 1, partials + index) for index, span in enumerate(spans)]
                     partial_starts.append(partials)
@@ -85,19 +89,24 @@ class StepInputs:
                 PoolInputs(pool.window, blocks[pool.window], task_rows, positions, pages) for pool in capacity.pools
             ]
 
-        self.pools, self._wanted_positions = pools(self.positions), np.zeros(outputs, np.int32)
+        self.pools = pools(self.positions)
+        self._wanted_positions = np.zeros(outputs, np.int32)
         # Layers that share another's keys and values work on the wanted rows alone.
         self.wanted_pools = pools(self._wanted_positions) if spec.layers[-1].attention.reads_layer is not None else []
-        self._table, width = table, padded(table.width if table else 0)
+        self._table = table
+        width = padded(table.width if table else 0)
         self.table_rows = allocate(tokens * width * 4).view(np.float32).reshape(tokens, width)
 
     def fill(self, segments: Sequence[Segment]) -> None:
         ids, positions, outputs = flattened(segments)
-        if given := [segment.embeddings for segment in segments if segment.embeddings is not None]:
+        given = [segment.embeddings for segment in segments if segment.embeddings is not None]
+        if given:
             self.embeddings[np.flatnonzero(np.equal(ids, EMBEDDED)), : given[0].shape[1]] = np.concatenate(given)
-        self.ids[: len(ids)], self.positions[: len(ids)] = ids, positions
+        self.ids[: len(ids)] = ids
+        self.positions[: len(ids)] = positions
         self.output_rows[: len(outputs)] = outputs
-        self.token_count[0], self.output_count[0] = len(ids), len(outputs)
+        self.token_count[0] = len(ids)
+        self.output_count[0] = len(outputs)
         for index, pool in enumerate(self.pools):
             pool.fill(segments, index)
         for index, pool in enumerate(self.wanted_pools):

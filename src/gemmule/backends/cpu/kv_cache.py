@@ -1,4 +1,4 @@
-"""The memory behind the engine's cache pages. A page holds all layers of its pool, so unused pages stay untouched."""
+"""The memory of the paged KV cache. A page holds all layers of its pool, so unused pages stay untouched."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,8 @@ def allocate_cache(spec: ModelSpec, capacity: Capacity, exact: bool) -> list[Lay
         if layer.attention.reads_layer is not None:
             layers.append(layers[layer.attention.reads_layer])
             continue
-        heads, window = _heads(layer.attention, exact), layer.attention.window
+        heads = _heads(layer.attention, exact)
+        window = layer.attention.window
         layers.append(LayerCache(heads, list(rest).index(window), rest[window], strides[window]))
         rest[window] = rest[window][heads.page_bytes :]
     return layers

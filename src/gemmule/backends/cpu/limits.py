@@ -63,14 +63,16 @@ def read_bandwidth(threads: int, byte_count: int) -> float:
 
 def arithmetic_limit(threads: int, kind: Arithmetic) -> float:
     """Multiplications a second."""
-    lanes, tiles = Compiler.from_environment().target.lanes, 256 * threads
+    lanes = Compiler.from_environment().target.lanes
+    tiles = 256 * threads
     call = Call(Kernel.of(_multiply, kind=kind), (np.zeros(2 * CHAINS * lanes, np.int32), tiles))
     per_lane = {"float32": 1, "bfloat16": 2, "int8": 4}[kind]
     return tiles * TURNS * CHAINS * lanes * per_lane / _best_seconds(threads, call)
 
 
 def _best_seconds(threads: int, call: Call) -> float:
-    plan, seconds = Plan(Compiler.from_environment(), threads, [call]), []
+    plan = Plan(Compiler.from_environment(), threads, [call])
+    seconds = []
     for _ in range(PASSES):
         start = time.perf_counter()
         plan.run()

@@ -112,7 +112,8 @@ class RecordingOps(Ops[Rows]):
         for rounding in dict.fromkeys(filter(None, map(self._rounding_for, matrices))):
             if rounding not in x.rounded:
                 copy = x.rounded[rounding] = x.room_for(rounding)
-                if fuse := self._can_round.pop(x, None):
+                fuse = self._can_round.pop(x, None)
+                if fuse:
                     fuse(rounding, copy)
                 else:
                     calls.append(
@@ -122,12 +123,14 @@ class RecordingOps(Ops[Rows]):
 
     def _matmul(self, x: Rows, names: Sequence[str], out: Argument, gate: matmul.Gate | None = None) -> Call:
         """One matrix, or the two of a gate."""
-        matrices, rounding = [self._weights.matrices[name] for name in names], self._rounding_for(names[0])
+        matrices = [self._weights.matrices[name] for name in names]
+        rounding = self._rounding_for(names[0])
         sides = [
             (matrix.packed, self._weights.vectors.get(f"{name}.bias", self._no_bias), matrix.scale)
             for name, matrix in zip(names, matrices, strict=True)
         ]
-        layout, short_names = matrices[0].layout, (re.sub(r"layers\.\d+\.", "", name) for name in names)
+        layout = matrices[0].layout
+        short_names = (re.sub(r"layers\.\d+\.", "", name) for name in names)
         return Call(
             Kernel.of(matmul.matmul, layout=layout, rounding=rounding, gate=gate),
             (
@@ -156,14 +159,16 @@ class RecordingOps(Ops[Rows]):
     def _copy(
         self, x: Rows, start: int, width: int, factor: float = 1.0, low: float = -math.inf, high: float = math.inf
     ) -> Rows:
-        out, lanes = x.like(width), math.gcd(self._machine.compiler.target.lanes, width)
+        out = x.like(width)
+        lanes = math.gcd(self._machine.compiler.target.lanes, width)
         self._call(
             rows.copy_columns, x.memory, out.memory, x.count, x.stride, start, width, factor, low, high, lanes=lanes
         )
         return out
 
     def rms_norm(self, x: Rows, weight: str | None) -> Rows:
-        out, vector = x.like(), self._weights.vectors[weight] if weight else np.ones(x.stride, np.float32)
+        out = x.like()
+        vector = self._weights.vectors[weight] if weight else np.ones(x.stride, np.float32)
         self._call(rows.rms_norm, x.memory, vector, out.memory, x.count, x.stride, x.width, self._epsilon)
         return out
 
@@ -179,10 +184,12 @@ class RecordingOps(Ops[Rows]):
 
     def _look_up(self, table: str, ids: NDArray[np.int32], given: Rows, scale: float) -> Rows:
         """Rows of a table; where an id is negative, the row of `given`."""
-        matrix, out = self._weights.matrices[table], given.like()
+        matrix = self._weights.matrices[table]
+        out = given.like()
         arguments = (ids, matrix.packed, given.memory, out.memory, out.count, matrix.strips, scale * matrix.scale)
         self._call(rows.embed, *arguments, layout=matrix.layout)
-        if (down := self._weights.matrices.get(table + LORA_DOWN)) is None:
+        down = self._weights.matrices.get(table + LORA_DOWN)
+        if down is None:
             return out
         rank = down.strips * STRIP
         zeros = Rows(allocate(out.capacity * rank * 4).view(np.float32), rank, out.count, out.capacity)
@@ -240,8 +247,10 @@ class RecordingOps(Ops[Rows]):
 
 
 def _matmul_work(matrices: Sequence[Matrix], x: Rows, rounding: Rounding | None) -> Work:
-    count, kind = int(x.count[0]), "int8" if isinstance(rounding, Record) else "bfloat16" if rounding else "float32"
-    read, rows = sum(matrix.packed.nbytes for matrix in matrices), sum(matrix.rows for matrix in matrices)
+    count = int(x.count[0])
+    kind = "int8" if isinstance(rounding, Record) else "bfloat16" if rounding else "float32"
+    read = sum(matrix.packed.nbytes for matrix in matrices)
+    rows = sum(matrix.rows for matrix in matrices)
     return Work(read * bool(count), count * rows * x.width, kind)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.kernels.kernel import ARGUMENT_WORDS, Job, Kernel, argument_kinds
+from gemmule.backends.cpu.kernels.kernel import ARGUMENT_WORDS, Kernel, Launch, argument_kinds
 from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.pool import shared_pool
@@ -48,7 +48,8 @@ class Call:
 
 class Plan:
     def __init__(self, compiler: Compiler, threads: int, calls: Sequence[Call], results: Sequence[Temporary] = ()):
-        self.threads, self.calls = threads, calls  # keeps alive every array whose address is in the table
+        self.threads = threads
+        self.calls = calls  # keeps alive every array whose address is in the table
         self.memory = _place(calls, results)
         words = [self._encode(call) for call in calls]
         self._words = np.array([word for call in words for word in call], np.int64)
@@ -58,24 +59,27 @@ class Plan:
             np.int64,
         )
         self._cursors = np.zeros((threads, padded(len(calls)) + 32), np.int32)
-        self._job = allocate(Job.SIZE * 8).view(np.int64)
-        self._job[Job.THREADS] = threads
-        self._job[[Job.CURSORS, Job.CURSOR_STRIDE]] = self._cursors.ctypes.data, self._cursors.shape[1]
+        self._launch = allocate(Launch.SIZE * 8).view(np.int64)
+        self._launch[Launch.THREADS] = threads
+        self._launch[Launch.CURSORS] = self._cursors.ctypes.data
+        self._launch[Launch.CURSOR_STRIDE] = self._cursors.shape[1]
         self._after_run: Callable[[float], None] | None = None
 
     def run(self, first: int = 0, stop: int | None = None) -> bool:
         """Returns False if the run was aborted."""
         ops = self._ops[first:stop]
         self._cursors.fill(0)
-        self._job[Job.STOP :] = 0
-        self._job[Job.OPS], self._job[Job.OP_COUNT] = ops.ctypes.data, len(ops)
+        self._launch[Launch.STOP :] = 0
+        self._launch[Launch.OPS] = ops.ctypes.data
+        self._launch[Launch.OP_COUNT] = len(ops)
         start = time.perf_counter()
-        shared_pool().run(self._job)
+        shared_pool().run(self._launch)
         if self._after_run:
             self._after_run(time.perf_counter() - start)
-        if fault := self._job[Job.FAULT]:
+        fault = self._launch[Launch.FAULT]
+        if fault:
             raise IndexError(f"{self.calls[first + fault - 1].kernel} went outside a buffer")
-        return not self._job[Job.STOP]
+        return not self._launch[Launch.STOP]
 
     def run_in_pieces(self) -> None:
         """For a long plan: between its pieces, other plans get their turn and Python sees Ctrl-C."""
@@ -86,14 +90,16 @@ class Plan:
     @contextmanager
     def timed(self, ticks: NDArray[np.int64], after_run: Callable[[float], None]) -> Iterator[None]:
         """Whole runs add to ticks[thread, op] what was spent in the op, and at the barrier after it."""
-        self._job[Job.TICKS], self._after_run = ticks.ctypes.data, after_run
+        self._launch[Launch.TICKS] = ticks.ctypes.data
+        self._after_run = after_run
         try:
             yield
         finally:
-            self._job[Job.TICKS], self._after_run = 0, None
+            self._launch[Launch.TICKS] = 0
+            self._after_run = None
 
     def abort(self) -> None:
-        self._job[Job.STOP] = 1
+        self._launch[Launch.STOP] = 1
 
     def _encode(self, call: Call) -> list[int]:
         words = []

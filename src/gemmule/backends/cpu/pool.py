@@ -1,4 +1,4 @@
-"""The process's one pool of threads. The caller leads a job and the pool's threads help; idle, they sleep."""
+"""The process's one thread pool. The caller leads a launch and the pool's threads help; idle, they sleep."""
 
 import atexit
 import ctypes
@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.kernels.kernel import SCRATCH_BYTES, Job, Seat
-from gemmule.backends.cpu.kernels.walk import Board, Entry
+from gemmule.backends.cpu.kernels.kernel import SCRATCH_BYTES, Launch, ThreadState
+from gemmule.backends.cpu.kernels.walk import Entry, WorkQueue
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.targets import runnable_targets
 from gemmule.core.errors import StateError
@@ -22,13 +22,14 @@ _NativeEntry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)  # calls
 
 
 class _Member:
-    """A thread's seat and scratch memory."""
+    """A thread's state and scratch memory."""
 
     def __init__(self, index: int) -> None:
         self._scratch = allocate(SCRATCH_BYTES - 1)  # just too small for a huge page, most of which would idle
-        self.seat = allocate(Seat.SIZE * 8).view(np.int64)
-        self.seat[[Seat.INDEX, Seat.SCRATCH]] = index, self._scratch.ctypes.data
-        self.address = self.seat.ctypes.data
+        self.state = allocate(ThreadState.SIZE * 8).view(np.int64)
+        self.state[ThreadState.INDEX] = index
+        self.state[ThreadState.SCRATCH] = self._scratch.ctypes.data
+        self.address = self.state.ctypes.data
         self.wake = threading.Event()
 
 
@@ -36,9 +37,9 @@ class Pool:
     def __init__(self) -> None:
         compiler = Compiler(runnable_targets()[0], checked=False)
         self._lead, self._help = (_NativeEntry(compiler.address(Entry(leads))) for leads in (True, False))
-        self._board = allocate(Board.SIZE * 8).view(np.int64)
-        self._board[Board.YIELD] = ctypes.cast(_yield_function(), ctypes.c_void_p).value or 0
-        self._board_address = self._board.ctypes.data
+        self._queue = allocate(WorkQueue.SIZE * 8).view(np.int64)
+        self._queue[WorkQueue.YIELD] = ctypes.cast(_yield_function(), ctypes.c_void_p).value or 0
+        self._queue_address = self._queue.ctypes.data
         self._members = [_Member(0)]
         self._helpers: list[threading.Thread] = []
         self._next_in_line, self._turn = threading.Lock(), threading.Lock()
@@ -46,21 +47,21 @@ class Pool:
         self.process = os.getpid()
         atexit.register(self._close)
 
-    def run(self, job: NDArray[np.int64]) -> None:
-        """Walk a job to its end. Jobs of different models take turns."""
-        threads = int(job[Job.THREADS])
+    def run(self, launch: NDArray[np.int64]) -> None:
+        """Walk a launch to its end. Launches of different models take turns."""
+        threads = int(launch[Launch.THREADS])
         with ExitStack() as held:
             with self._next_in_line:  # or a thread that just had its turn would take the next one too
                 held.enter_context(self._turn)
             while len(self._members) < threads and not self._closed:
                 self._add_helper()
-            self._board[Board.THREADS] = 0 if self._closed else threads
+            self._queue[WorkQueue.THREADS] = 0 if self._closed else threads
             for member in self._members[1:threads]:
                 if not member.wake.is_set():
                     member.wake.set()
             leader = self._members[0]
-            leader.seat[Seat.JOB] = job.ctypes.data
-            self._lead(self._board_address, leader.address)
+            leader.state[ThreadState.LAUNCH] = launch.ctypes.data
+            self._lead(self._queue_address, leader.address)
 
     def _add_helper(self) -> None:
         member = _Member(len(self._members))
@@ -71,10 +72,10 @@ class Pool:
 
     def _serve(self, member: _Member) -> None:
         while member.wake.wait() and not self._closed:
-            self._help(self._board_address, member.address)
+            self._help(self._queue_address, member.address)
             member.wake.clear()
-            # A job posted, or a close begun, just before the clear did not wake this thread.
-            if self._board[Board.JOB] or self._closed:
+            # A launch posted, or a close begun, just before the clear did not wake this thread.
+            if self._queue[WorkQueue.LAUNCH] or self._closed:
                 member.wake.set()
 
     def _close(self) -> None:
@@ -82,7 +83,7 @@ class Pool:
         if self.process != os.getpid():
             return
         self._closed = True
-        self._board[Board.THREADS] = 0  # or they would go on helping an engine that has not stopped yet
+        self._queue[WorkQueue.THREADS] = 0  # or they would go on helping an engine that has not stopped yet
         for member in self._members:
             member.wake.set()
         for thread in self._helpers:

@@ -31,7 +31,8 @@ class Recording:
 @contextmanager
 def recording(plan: Plan) -> Iterator[Recording]:
     """The result is complete when the block ends."""
-    result, ticks = Recording(), np.zeros((plan.threads, len(plan.calls), 2), np.int64)
+    result = Recording()
+    ticks = np.zeros((plan.threads, len(plan.calls), 2), np.int64)
     costs = [(result.ops[_name(call)], call.work) for call in plan.calls if call.work]
     in_plan = 0.0
 

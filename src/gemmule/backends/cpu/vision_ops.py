@@ -23,9 +23,13 @@ class RecordingVisionOps(RecordingOps, VisionOps[Rows]):
     def __init__(self, spec: VisionSpec, weights: Weights, machine: Machine, shape: tuple[int, ...]) -> None:
         """For images of this [y, x, channel] shape."""
         super().__init__(weights, machine, spec.norm_epsilon)
-        self._spec, self._down, self._across = spec, shape[0] // spec.patch_side, shape[1] // spec.patch_side
-        self._places, count = patch_places(self._down, self._across), self._down * self._across
-        self._count, self._order = np.array([count], np.int64), np.arange(count, dtype=np.int32)
+        self._spec = spec
+        self._down = shape[0] // spec.patch_side
+        self._across = shape[1] // spec.patch_side
+        self._places = patch_places(self._down, self._across)
+        count = self._down * self._across
+        self._count = np.array([count], np.int64)
+        self._order = np.arange(count, dtype=np.int32)
         self._patches = np.zeros((count, padded(spec.patch_values)), np.float32)
         group = spec.heads // spec.kv_heads if spec.kv_heads else 1
         self._pool = PoolInputs(None, "inside", rows_per_task(group), self._order, pages_for(count))

@@ -41,7 +41,8 @@ def loaded_bytes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> d
     sizes = {}
     for name in loaded_names(tensors):
         tensor = tensors[name]
-        strips, layout = padded(tensor.shape[-1]) // STRIP, LAYOUTS[formats.get(name, tensor.format.name)]
+        strips = padded(tensor.shape[-1]) // STRIP
+        layout = LAYOUTS[formats.get(name, tensor.format.name)]
         sizes[name] = strips * (
             STRIP * 4 if len(tensor.shape) == 1 else padded(tensor.rows) // BAND * layout.strip_bytes
         )
@@ -57,7 +58,8 @@ def load_weights(
     """
     sizes = loaded_bytes(tensors, formats)
     arena = allocate(sum(padded(size, 64) for name, size in sizes.items() if len(tensors[name].shape) == 2))
-    weights, matrices = Weights({}, {}), dict[int, Matrix]()
+    weights = Weights({}, {})
+    matrices: dict[int, Matrix] = {}
     for name, tensor in tensors.items():
         columns = tensor.shape[-1]
         if name == LAYER_TABLE:
@@ -87,13 +89,18 @@ def packing_calls(
     tensor: Tensor, slab: NDArray[np.uint8], out: NDArray[np.uint8], layout: Layout, apply_scale: bool
 ) -> list[Call]:
     """From some of a tensor's stored rows to bands in a layout. A change of format always applies the scale."""
-    stored, strips, bands = LAYOUTS[tensor.format.name], padded(tensor.shape[-1]) // STRIP, padded(len(slab)) // BAND
-    pack, blocks = Kernel.of(packing.pack, layout=stored), strips // stored.strips
-    if missing := blocks * stored.block_bytes - slab.shape[1]:
+    stored = LAYOUTS[tensor.format.name]
+    strips = padded(tensor.shape[-1]) // STRIP
+    bands = padded(len(slab)) // BAND
+    blocks = strips // stored.strips
+    pack = Kernel.of(packing.pack, layout=stored)
+    missing = blocks * stored.block_bytes - slab.shape[1]
+    if missing:
         slab = np.pad(slab, ((0, 0), (0, missing)))
     if stored == layout and not apply_scale:
         return [Call(pack, (slab, out, len(slab), blocks))]
-    between, convert = allocate(bands * strips * stored.strip_bytes), Kernel.of(packing.convert, old=stored, new=layout)
+    between = allocate(bands * strips * stored.strip_bytes)
+    convert = Kernel.of(packing.convert, old=stored, new=layout)
     return [
         Call(pack, (slab, between, len(slab), blocks)),
         Call(convert, (between, out, bands, strips, tensor.scale * stored.unit)),

@@ -1,6 +1,6 @@
-"""Paged attention from PyTorch's own ops, for all sequences at once.
+"""Paged attention from PyTorch's own ops, for all sequences at once, with grouped-query attention (GQA).
 
-Rows go in tiles of one sequence each. The keys of all tiles are read a slice at a time, with a running softmax, so
+Rows go in tiles of one sequence each. The keys of all tiles are read a slice at a time, with an online softmax, so
 memory does not grow with the context, and a tile drops out after its last key.
 """
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gemmule.backends.torch.inputs import Reach
+from gemmule.backends.torch.inputs import AttentionMetadata
 from gemmule.backends.torch.place import Place
 from gemmule.core.spec import AttentionSpec
 from gemmule.core.step import PAGE_TOKENS
@@ -34,18 +34,23 @@ class _Slice:
 
 
 class _Tiles:
-    def __init__(self, tiles: NDArray[np.int64], reach: Reach, tables: NDArray[np.int64], place: Place) -> None:
+    def __init__(
+        self, tiles: NDArray[np.int64], metadata: AttentionMetadata, tables: NDArray[np.int64], place: Place
+    ) -> None:
         # A short tile repeats its last row.
         rows = tiles[:, :1] + np.minimum(np.arange(tiles[:, 1].max()), tiles[:, 1:] - 1)
-        first, last = reach.columns[0, rows].min(1) // PAGE_TOKENS, (reach.columns[1, rows].max(1) - 1) // PAGE_TOKENS
+        first = metadata.columns[0, rows].min(1) // PAGE_TOKENS
+        last = (metadata.columns[1, rows].max(1) - 1) // PAGE_TOKENS
         order = np.argsort(first - last, kind="stable")
         rows, first, last = rows[order], first[order, None], last[order, None]
-        self.rows, self.slices = place.put(rows), list[_Slice]()
-        self.starts, self.stops = (place.put(column[rows][:, :, None, None]) for column in reach.columns[:2])
-        for start in range(0, longest := int((last - first).max()) + 1, SLICE_PAGES):
+        self.rows = place.put(rows)
+        self.slices: list[_Slice] = []
+        self.starts, self.stops = (place.put(column[rows][:, :, None, None]) for column in metadata.columns[:2])
+        longest = int((last - first).max()) + 1
+        for start in range(0, longest, SLICE_PAGES):
             live = int((first + start <= last).sum())
             pages = first[:live] + np.arange(start, min(longest, start + SLICE_PAGES))
-            stored = tables[reach.columns[2, rows[:live, :1]] + np.minimum(pages, last[:live])]
+            stored = tables[metadata.columns[2, rows[:live, :1]] + np.minimum(pages, last[:live])]
             positions = (pages[:, :, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).reshape(live, 1, 1, -1)
             self.slices.append(_Slice(place.put(stored), place.put(positions)))
 
@@ -61,7 +66,8 @@ class _Tiles:
                 scores.div_(cap).tanh_().mul_(cap)
             scores.masked_fill_((part.positions < self.starts[:live]) | (part.positions >= self.stops[:live]), HIDDEN)
             top = torch.maximum(tops[:, :live], scores.amax(-1, keepdim=True))
-            fade, weights = (tops[:, :live] - top).exp_(), scores.sub_(top).exp_()
+            fade = (tops[:, :live] - top).exp_()
+            weights = scores.sub_(top).exp_()
             totals[:, :live].mul_(fade).add_(weights.sum(-1, keepdim=True))
             sums[:, :live].mul_(fade).add_((weights.flatten(2, 3) @ values).unflatten(2, query.shape[2:4]))
             tops[:, :live] = top
@@ -71,11 +77,11 @@ class _Tiles:
 class PlainAttention:
     """For one step, and all layers of one pool."""
 
-    def __init__(self, reach: Reach, tables: NDArray[np.int64], place: Place, heads: int) -> None:
+    def __init__(self, metadata: AttentionMetadata, tables: NDArray[np.int64], place: Place, heads: int) -> None:
         most = max(1, WORKING_BYTES // (4 * heads * TILE_ROWS * SLICE_PAGES * PAGE_TOKENS))
         self._groups = [
-            _Tiles(tiles[start : start + most], reach, tables, place)
-            for tiles in reach.tiles(TILE_ROWS)
+            _Tiles(tiles[start : start + most], metadata, tables, place)
+            for tiles in metadata.tiles(TILE_ROWS)
             for start in range(0, len(tiles), most)
         ]
 

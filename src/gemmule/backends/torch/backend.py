@@ -81,14 +81,14 @@ class TorchBackend:
         if self._graphs is None:
             heads = max(layer.attention.heads for layer in self._spec.layers)
             attends |= {
-                key: PlainAttention(each, inputs.host_tables, place, heads) for key, each in inputs.reaches.items()
+                key: PlainAttention(each, inputs.host_tables, place, heads) for key, each in inputs.metadata.items()
             }
             return TorchDecoderOps(self._decoder, inputs, attends)
         from gemmule.backends.torch.cuda import attention
 
-        for key, reach in inputs.reaches.items():
+        for key, metadata in inputs.metadata.items():
             attends[key] = partial(
-                attention.attend, inputs.columns[key], inputs.tables, attention.tiles_of(reach, place)
+                attention.attend, inputs.columns[key], inputs.tables, attention.tiles_of(metadata, place)
             )
         return TorchDecoderOps(self._decoder, inputs, attends)
 

@@ -36,13 +36,14 @@ class Decoder:
 
 class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
     def __init__(self, decoder: Decoder, inputs: StepInputs, attends: Mapping[tuple[int | None, bool], Attend]) -> None:
-        """`attends` has the keys of the inputs' reaches."""
+        """`attends` has the keys of the inputs' metadata."""
         super().__init__(decoder.weights, decoder.place, decoder.spec.norm_epsilon)
         self._decoder, self._spec, self._inputs, self._attends = decoder, decoder.spec, inputs, attends
         self._turns: dict[tuple[RopeSpec, int, bool], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def embed(self, table: str, scale: float) -> torch.Tensor:
-        rows, given = self.look_up(table, self._inputs.ids) * scale, self._inputs.embeddings
+        rows = self.look_up(table, self._inputs.ids) * scale
+        given = self._inputs.embeddings
         return rows if given is None else rows.index_copy_(0, *given)
 
     def attention(
@@ -50,7 +51,8 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
     ) -> torch.Tensor:
         if self._decoder.aborted.is_set():
             raise AbortedError
-        spec, query = self._spec.layers[layer].attention, self._rotate_and_cache(query, key, value, layer, norms)
+        spec = self._spec.layers[layer].attention
+        query = self._rotate_and_cache(query, key, value, layer, norms)
         return self._attends[spec.window, False](query, self._decoder.caches[layer], spec).flatten(1)
 
     def _rotate_and_cache(
@@ -58,7 +60,8 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
     ) -> torch.Tensor:
         """Returns the queries."""
         spec, cache = self._spec.layers[layer].attention, self._decoder.caches[layer]
-        key, value = self._rotated(key, spec, norms[1] if norms else None), value.unflatten(1, (-1, spec.head_size))
+        key = self._rotated(key, spec, norms[1] if norms else None)
+        value = value.unflatten(1, (-1, spec.head_size))
         # A hidden key's value is multiplied by zero, so a NaN in a page would reach the page's next user.
         value = (self.rms_norm(value, None) if spec.value_norm else value).nan_to_num(0, 0, 0)
         slots = self._inputs.columns[spec.window, False][3]
@@ -76,7 +79,8 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
         return turned(self.rms_norm(heads, norm) if norm else heads, *self._turns_for(spec))
 
     def _turns_for(self, spec: AttentionSpec) -> tuple[torch.Tensor, torch.Tensor]:
-        if (key := (spec.rope, spec.head_size, spec.reads_layer is not None)) not in self._turns:
+        key = (spec.rope, spec.head_size, spec.reads_layer is not None)
+        if key not in self._turns:
             positions = self._inputs.positions if spec.reads_layer is None else self.wanted_rows(self._inputs.positions)
             counted = (positions + self._spec.first_position).float()
             self._turns[key] = turns(counted[:, None, None] * self._decoder.frequencies[key[:2]])
@@ -98,7 +102,8 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
         """Rows are sorted into tiles of one expert each, so that no size depends on what the router chose."""
         if not len(x):
             return x
-        spec, at = self._spec.layers[layer], f"layers.{layer}."
+        spec = self._spec.layers[layer]
+        at = f"layers.{layer}."
         assert spec.experts
         count, chosen = spec.experts.count, spec.experts.chosen
         best, picks = scores.topk(chosen)

@@ -14,7 +14,7 @@ from gemmule.core.step import EMBEDDED, PAGE_TOKENS, Segment, flattened, pages_f
 Put = Callable[[NDArray[Any]], torch.Tensor]
 
 
-class Reach:
+class AttentionMetadata:
     """What some rows see of one pool. Position p of a row lies in page `tables[table_start + p // PAGE_TOKENS]`."""
 
     def __init__(
@@ -30,26 +30,26 @@ class Reach:
         rows: list[tuple[int, int, int, int]] = []
         self.counts: list[int] = []  # the rows of each sequence
         for segment in segments:
-            visible, stop = segment.visible(window, blocks), segment.start + len(segment.tokens)
-            if not (positions := segment.outputs if wanted_only else range(segment.start, stop)):
+            stop = segment.start + len(segment.tokens)
+            positions = segment.outputs if wanted_only else range(segment.start, stop)
+            if not positions:
                 continue
-            first_page, pages = min(visible)[0] // PAGE_TOKENS, segment.page_tables[pool]
-            rows += [
-                (
-                    *visible[at - segment.start],
-                    len(tables) - first_page,
-                    pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS,
-                )
-                for at in positions
-            ]
+            visible = segment.visible(window, blocks)
+            pages = segment.page_tables[pool]
+            first_page = min(visible)[0] // PAGE_TOKENS
+            table_start = len(tables) - first_page
+            for position in positions:
+                slot = pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+                rows.append((*visible[position - segment.start], table_start, slot))
             tables += pages[first_page : pages_for(stop)]
             self.counts.append(len(positions))
-        # The start and stop of what each row sees, its table's start, and its own place in the cache.
+        # The start and stop of what each row sees, its table's start, and its own slot in the KV cache.
         self.columns = np.array(rows, np.int64).reshape(-1, 4).T.copy()
 
     def tiles(self, height: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """[tile, (first row, rows)], each of one sequence: those of its only row, and the others."""
-        lone, tall, row = [], [], 0
+        lone, tall = [], []
+        row = 0
         for count in self.counts:
             if count == 1:
                 lone.append((row, 1))
@@ -64,7 +64,8 @@ class StepInputs:
 
     def __init__(self, spec: ModelSpec, segments: Sequence[Segment], table: StoredTable | None, put: Put) -> None:
         ids, positions, outputs = flattened(segments)
-        self.ids, self.positions = put(np.maximum(ids, 0)), put(np.array(positions))
+        self.ids = put(np.maximum(ids, 0))
+        self.positions = put(np.array(positions))
         self.outputs = None if len(outputs) == len(ids) else put(np.array(outputs, np.int64))  # None: all rows
         self.table_rows = put(table.rows(ids)) if table else None
         given = [segment.embeddings for segment in segments if segment.embeddings is not None]
@@ -76,11 +77,11 @@ class StepInputs:
         # Layers that share another's keys and values work on the wanted rows alone.
         has_readers = self.outputs is not None and spec.layers[-1].attention.reads_layer is not None
         tables: list[int] = []
-        self.reaches = {
-            (window, wanted_only): Reach(segments, pool, window, blocks[window], wanted_only, tables)
+        self.metadata = {
+            (window, wanted_only): AttentionMetadata(segments, pool, window, blocks[window], wanted_only, tables)
             for pool, window in enumerate(spec.windows)
             for wanted_only in (False, True)[: 1 + has_readers]
         }
-        self.columns = {key: put(reach.columns) for key, reach in self.reaches.items()}
+        self.columns = {key: put(metadata.columns) for key, metadata in self.metadata.items()}
         self.host_tables = np.array(tables, np.int64)
         self.tables = put(self.host_tables)

@@ -15,7 +15,8 @@ FEW_ROWS = 64
 
 def multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """x · matrixᵀ in float32, or a batch of such."""
-    product, operands = torch.mm if matrix.ndim == 2 else torch.bmm, (x.to(matrix.dtype), matrix.mT)
+    product = torch.mm if matrix.ndim == 2 else torch.bmm
+    operands = (x.to(matrix.dtype), matrix.mT)
     if matrix.is_cuda and matrix.dtype != torch.float32:  # the sums need no rounding there
         return product(*operands, out_dtype=torch.float32)
     if matrix.is_cpu and x.shape[-2] <= FEW_ROWS:  # MKL is up to twice as fast this way round
@@ -45,7 +46,8 @@ class TorchOps(Ops[torch.Tensor]):
         return [self._completed(product, x, matrix) for product, matrix in zip(products, matrices, strict=True)]
 
     def _completed(self, product: torch.Tensor, x: torch.Tensor, matrix: str) -> torch.Tensor:
-        if (bias := self._tensors.get(f"{matrix}.bias")) is not None:
+        bias = self._tensors.get(f"{matrix}.bias")
+        if bias is not None:
             product = product + bias
         if matrix + LORA_DOWN in self._tensors:
             product = product + self.linear(self.linear(x, matrix + LORA_DOWN), matrix + LORA_UP)

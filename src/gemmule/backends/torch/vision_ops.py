@@ -19,7 +19,8 @@ class TorchVisionOps(TorchOps, VisionOps[torch.Tensor]):
         self._spec, self._patches = spec, place.put(patch_rows(pixels, spec))
         self._across = pixels.shape[1] // spec.patch_side
         places = patch_places(pixels.shape[0] // spec.patch_side, self._across)
-        self._places, self._turns = place.put(places), turns(place.put(patch_angles(places, spec))[:, None])
+        self._places = place.put(places)
+        self._turns = turns(place.put(patch_angles(places, spec))[:, None])
 
     def patches(self) -> torch.Tensor:
         return self._patches

@@ -44,7 +44,8 @@ class Weights:
 
     def joined(self, names: Sequence[str]) -> torch.Tensor:
         """Matrices one below another, for a single matmul. They become views of the result."""
-        if (key := tuple(names)) not in self._joined:
+        key = tuple(names)
+        if key not in self._joined:
             parts = [self.tensors[name] for name in names]
             self._joined[key] = torch.cat(parts)
             self.tensors |= zip(names, self._joined[key].split([len(part) for part in parts]), strict=True)
@@ -53,7 +54,8 @@ class Weights:
     def _load(self, name: str, tensor: Tensor) -> torch.Tensor:
         if len(tensor.shape) == 1:
             return self._place.put(tensor.values())
-        if (chosen := self._formats.get(name, "sfp")) != "sfp" and (chosen in _FLOATS or tensor.shape[-1] % 32 == 0):
+        chosen = self._formats.get(name, "sfp")
+        if chosen != "sfp" and (chosen in _FLOATS or tensor.shape[-1] % 32 == 0):
             tensor = self._recoder.to(tensor, chosen)
         if tensor.format.name not in _FLOATS or tensor.scale != 1:
             tensor = self._recoder.to(tensor, "f32")

@@ -45,12 +45,14 @@ class Record:
         return STRIP + 4 + 4 * self.groups
 
     def store(self, records: Buffer, place: Place, values: list[Vec]) -> None:
-        lanes, first = values[0].lanes, place.token // BATCH_TOKENS * BATCH_TOKENS
+        lanes = values[0].lanes
+        first = place.token // BATCH_TOKENS * BATCH_TOKENS
         batch_size = minimum(place.tokens - first, BATCH_TOKENS)
         out = records.at((first * place.strips + place.strip * batch_size + place.token - first) * self.size)
         # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
         largest = reduce(maximum, (abs(value).view(I32) for value in values)).reduce(maximum).view(F32)
-        inverse, scale = select(largest > 1e-30, 127.0 / largest, 0.0), largest * (1 / 127)
+        inverse = select(largest > 1e-30, 127.0 / largest, 0.0)
+        scale = largest * (1 / 127)
         codes = [nearest_int(value * inverse) for value in values]
         for index, code in enumerate(codes):
             out.view(I8).store(index * lanes, code.to(I8))

@@ -1,4 +1,4 @@
-"""Paged attention.
+"""Paged attention, with grouped-query attention (GQA), sliding windows and an online softmax as in FlashAttention.
 
 Positions are cut into spans at fixed multiples of SPAN. Each span gives a partial result (a maximum, a sum of weights
 and weighted values), and partials are merged from left to right. One thread may do that for a whole row, or each span
@@ -60,16 +60,21 @@ def attend(
 ) -> None:
     """`visible` holds, for each row, the start and stop of the positions that it sees. Neither ever decreases."""
     target, size, group = worker.target, heads.size, heads.group
-    lanes, most, record = target.lanes, rows_per_task(group) * group, partial_floats(heads)
+    lanes = target.lanes
+    most = rows_per_task(group) * group
+    record = partial_floats(heads)
     # The odd line keeps neighbouring rows out of each other's cache sets.
     query_stride, score_stride = heads.padded_size + 16, SPAN + 16
-    gathered, scores = worker.scratch(F32, most * query_stride), worker.scratch(F32, most * score_stride)
+    gathered = worker.scratch(F32, most * query_stride)
+    scores = worker.scratch(F32, most * score_stride)
     fresh = worker.scratch(F32, most * record)
 
     with worker.tiles(task_count * heads.keys) as tile:
-        head, task = tile // task_count, tasks.at(tile % task_count * Task.SIZE.value)
+        head = tile // task_count
+        task = tasks.at(tile % task_count * Task.SIZE.value)
         first_row, rows = task.index(Task.FIRST_ROW.value), task.index(Task.ROWS.value)
-        seen, table = visible.at(2 * first_row), page_tables.at(table_starts.index(first_row))
+        seen = visible.at(2 * first_row)
+        table = page_tables.at(table_starts.index(first_row))
         count = rows * group
 
         def partial(query: Vec) -> Buffer:
@@ -110,12 +115,14 @@ def attend(
                 multiply(scores.at(position - base), score_stride, gathered, query_stride, size, keys)
 
             with loop(0, count) as query:
-                row, statistics = scores.at(query * score_stride), fresh.at(query * record + heads.padded_size)
+                row = scores.at(query * score_stride)
+                statistics = fresh.at(query * record + heads.padded_size)
                 own = (seen.index(query // group * 2) - base, seen.index(query // group * 2 + 1) - base)
                 _softmax(target, row, start - base, stop - base, own, cap if capped else None, statistics)
 
             with loop(start, stop, PAGE_TOKENS) as position:
-                page, filled = page_at(position), minimum(stop - position, PAGE_TOKENS)
+                page = page_at(position)
+                filled = minimum(stop - position, PAGE_TOKENS)
                 with loop(0, heads.padded_size // STRIP) as strip:
                     values = heads.values_in(page, head, strip)
                     multiply(fresh.at(strip * STRIP), record, scores.at(position - base), score_stride, filled, values)
@@ -140,7 +147,8 @@ def _softmax(
         score = select(seen(index), score if cap is None else maths.soft_cap(target, score, cap), NO_SCORE)
         scores.store(index, score)
         largest.value = maximum(largest.value, score)
-    top, total = largest.value.reduce(maximum), Var(const(0, F32, lanes))
+    top = largest.value.reduce(maximum)
+    total = Var(const(0, F32, lanes))
     with loop(start, stop, lanes) as index:
         weight = select(seen(index), maths.exp(target, scores.load(index, lanes) - top), 0.0)
         scores.store(index, weight)
@@ -179,7 +187,8 @@ def finish_attention(
     lanes = heads.lanes(target)
     with worker.tiles(tokens * heads.keys) as tile:
         token, key_head = tile // heads.keys, tile % heads.keys
-        first, row = partial_starts.index(token), out.at(token * heads.query_stride)
+        first = partial_starts.index(token)
+        row = out.at(token * heads.query_stride)
         with loop(key_head * heads.group, (key_head + 1) * heads.group) as head:
             merged = partials.at((first * heads.queries + head) * record)
             with loop(first + 1, partial_starts.index(token + 1)) as other:

@@ -37,7 +37,8 @@ def accumulate(
     the size of the tile that its row falls in. The terms are added up before they join the sum, so that a long row,
     given in pieces, loses less to rounding. With `bf16_pairs`, each number of x and of the weights is two bfloat16.
     """
-    lanes, multiply = range(0, width, target.lanes), target.bf16_dot if bf16_pairs else target.fma
+    lanes = range(0, width, target.lanes)
+    multiply = target.bf16_dot if bf16_pairs else target.fma
 
     def tile(first: Vec, height: int) -> None:
         tile_sums = [sums.at((first + row) * sums_stride) for row in range(height)]

@@ -26,7 +26,9 @@ Panel = Callable[[int], Vec]  # its part of a line
 
 class IntegerStrips:
     def __init__(self, worker: Worker, layout: IntegerLayout) -> None:
-        self._target, self._layout, self._record = worker.target, layout, Record.of(worker.target, layout)
+        self._target = worker.target
+        self._layout = layout
+        self._record = Record.of(worker.target, layout)
         self._scratch = worker.scratch(I32, LINES * BAND)
         self._has_offsets = False
 
@@ -38,7 +40,8 @@ class IntegerStrips:
             self._scratch.store(line * BAND + row, field.view(I32))
 
     def add_unpacked(self, records: Buffer, count: Vec, sums: Buffer) -> None:
-        lanes, (width, tallest) = self._target.lanes, self._target.integer_tile
+        lanes = self._target.lanes
+        width, tallest = self._target.integer_tile
 
         def unpacked(row: Vec, line: int) -> Vec:
             return self._scratch.load(line * BAND + row, lanes)
@@ -55,7 +58,8 @@ class IntegerStrips:
         return record.view(I32).load(index).splat(self._target.lanes)
 
     def _lines(self, band: Buffer, strip: Vec, row: Vec) -> dict[int, Vec]:
-        groups, moved = self._layout.groups(self._target, band, strip, row), self._layout.signed and self._record.zero
+        groups = self._layout.groups(self._target, band, strip, row)
+        moved = self._layout.signed and self._record.zero
         lines = dict(enumerate(word ^ SIGN_BITS if moved else word for group in groups for word in group.codes))
         for index, group in enumerate(groups):
             lines[SCALES + index] = group.scale
@@ -68,9 +72,11 @@ class IntegerStrips:
         for group in range(self._layout.group_count):
             dots = self._dots(tokens, panels, group)
             for t, token in enumerate(tokens):
-                scale, extra = token(SCALE_FIELD).view(F32), token(SUM_FIELDS[group])
+                scale = token(SCALE_FIELD).view(F32)
+                extra = token(SUM_FIELDS[group])
                 for p, panel in enumerate(panels):
-                    dot, total = dots[t, p].total(), sums.load(t * BAND + p * lanes, lanes)
+                    dot = dots[t, p].total()
+                    total = sums.load(t * BAND + p * lanes, lanes)
                     if self._record.zero and not target.wide_byte_dot:
                         dot += extra
                     if self._has_offsets:
@@ -79,7 +85,9 @@ class IntegerStrips:
                     sums.store(t * BAND + p * lanes, total)
 
     def _dots(self, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> dict[tuple[int, int], ByteDot]:
-        target, layout, words = self._target, self._layout, WORDS // self._layout.group_count
+        target = self._target
+        layout = self._layout
+        words = WORDS // self._layout.group_count
 
         def start(token: Token) -> Vec | None:
             """Free with a wide dot product. Without one it would hold a register, so the sum joins at the end."""

@@ -1,7 +1,7 @@
 """What a kernel is: its calling convention, and how the threads of a step share its tiles.
 
 A kernel is `def name(worker, *arguments, **options)`. The arguments exist at run time, and their annotations say how
-they are passed. The options are keyword-only and are compiled in. Natively it is `void (arguments*, seat*)`.
+they are passed. The options are keyword-only and are compiled in. Natively it is `void (arguments*, state*)`.
 """
 
 import inspect
@@ -28,19 +28,19 @@ SCRATCH_BYTES = 2 << 20
 CACHE_LINE = 64
 
 
-class Seat(IntEnum):
-    """The int64 fields that belong to one thread."""
+class ThreadState(IntEnum):
+    """The int64 fields of one thread's thread-local state."""
 
     INDEX = 0
     SCRATCH = 1
-    JOB = 2
+    LAUNCH = 2
     OP = 3
     TILES_DUE = 4  # of all ops up to this one
     SIZE = 16
 
 
-class Job(IntEnum):
-    """The int64 fields of one run of a plan. Those that change lie on cache lines of their own."""
+class Launch(IntEnum):
+    """The int64 fields of a launch, which is one run of a plan. Those that change lie on cache lines of their own."""
 
     OPS = 0
     OP_COUNT = 1
@@ -57,54 +57,57 @@ class Job(IntEnum):
 class Worker:
     """The thread that runs a kernel."""
 
-    def __init__(self, target: Target, seat: Buffer) -> None:
+    def __init__(self, target: Target, state: Buffer) -> None:
         self.target = target
-        self._seat = seat
-        self._job = Buffer.from_address(seat.load(Seat.JOB.value), Job.SIZE * 8, I64)
+        self._state = state
+        self._launch = Buffer.from_address(state.load(ThreadState.LAUNCH.value), Launch.SIZE * 8, I64)
         self._scratch_used = 0
 
     def scratch(self, dtype: DType, count: int) -> Buffer:
         """Memory of this thread's own, with arbitrary contents."""
-        start, size = self._scratch_used, count * dtype.size
+        start = self._scratch_used
+        size = count * dtype.size
         self._scratch_used += -(-size // CACHE_LINE) * CACHE_LINE
         if self._scratch_used > SCRATCH_BYTES:
             raise ValueError(f"a kernel needs {self._scratch_used} bytes of scratch memory")
-        return Buffer.from_address(self._seat.load(Seat.SCRATCH.value) + start, size, dtype)
+        return Buffer.from_address(self._state.load(ThreadState.SCRATCH.value) + start, size, dtype)
 
     @contextmanager
     def tiles(self, count: Index) -> Iterator[Vec]:
         """Run the body once for each tile, on whichever thread claims it.
 
-        A thread starts on its own run of consecutive tiles, so that it streams through memory, and then helps with the
-        others' runs. Nothing waits for a thread that holds no tile.
+        A thread starts on its own run of consecutive tiles, so that it streams through memory, and then steals work
+        from the others' runs. Nothing waits for a thread that holds no tile.
         """
-        seat, job = self._seat, self._job
-        threads, stride = job.load(Job.THREADS.value), job.load(Job.CURSOR_STRIDE.value)
-        cursors = Buffer.from_address(job.load(Job.CURSORS.value), threads * stride * 4, I32)
-        due = seat.load(Seat.TILES_DUE.value) + count
-        seat.store(Seat.TILES_DUE.value, due)
+        state, launch = self._state, self._launch
+        threads = launch.load(Launch.THREADS.value)
+        stride = launch.load(Launch.CURSOR_STRIDE.value)
+        cursors = Buffer.from_address(launch.load(Launch.CURSORS.value), threads * stride * 4, I32)
+        due = state.load(ThreadState.TILES_DUE.value) + count
+        state.store(ThreadState.TILES_DUE.value, due)
 
         turn = Var(const(0))
-        with repeat_while(lambda: (turn.value < threads) & (job.atomic_load(Job.TILES_DONE.value) < due)):
-            owner = (seat.load(Seat.INDEX.value) + turn.value) % threads
+        with repeat_while(lambda: (turn.value < threads) & (launch.atomic_load(Launch.TILES_DONE.value) < due)):
+            owner = (state.load(ThreadState.INDEX.value) + turn.value) % threads
             first, stop = ((share * count + threads - 1) // threads for share in (owner, owner + 1))
-            cursor = cursors.at(owner * stride + seat.load(Seat.OP.value))
-            tile, finished = Var(first), Var(const(0))
+            cursor = cursors.at(owner * stride + state.load(ThreadState.OP.value))
+            tile = Var(first)
+            finished = Var(const(0))
 
             def claim() -> Vec:
                 tile.value = first + cursor.atomic_add(0, 1).to(I64)
-                return (tile.value < stop) & job.atomic_load(Job.STOP.value).equals(0)
+                return (tile.value < stop) & launch.atomic_load(Launch.STOP.value).equals(0)
 
             with repeat_while(claim):
                 yield tile.value
                 finished.value += 1
             with when(finished.value > 0):
-                job.atomic_add(Job.TILES_DONE.value, finished.value)
+                launch.atomic_add(Launch.TILES_DONE.value, finished.value)
             turn.value += 1
 
     def report_fault(self) -> None:
-        self._job.atomic_store(Job.FAULT.value, self._seat.load(Seat.OP.value) + 1)
-        self._job.atomic_store(Job.STOP.value, 1)
+        self._launch.atomic_store(Launch.FAULT.value, self._state.load(ThreadState.OP.value) + 1)
+        self._launch.atomic_store(Launch.STOP.value, 1)
 
 
 @cache
@@ -129,9 +132,9 @@ class Kernel:
 
     def emit(self, module: Any, symbol: str, target: Target, checked: bool) -> None:
         kinds = argument_kinds(self.body)
-        with function(module, symbol, 2) as (words_pointer, seat_pointer):
+        with function(module, symbol, 2) as (words_pointer, state_pointer):
             words = Buffer.from_pointer(words_pointer, len(kinds) * ARGUMENT_WORDS * 8, I64)
-            worker = Worker(target, Buffer.from_pointer(seat_pointer, Seat.SIZE * 8, I64))
+            worker = Worker(target, Buffer.from_pointer(state_pointer, ThreadState.SIZE * 8, I64))
             arguments = [_argument(words.at(index * ARGUMENT_WORDS), kind) for index, kind in enumerate(kinds)]
             if checked:
                 check_bounds(worker.report_fault)

@@ -1,4 +1,4 @@
-"""How one head's keys and values lie in a cache page.
+"""How one head's keys and values lie in a page of the KV cache.
 
 Keys are [dimension][token] and values [strip][token][32 dimensions], so that both halves of attention are the same
 float tile, 32 sums wide.
@@ -17,7 +17,7 @@ HALF_MAX = 65504.0
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of one layer's attention."""
+    """The shape of one layer's grouped-query attention: several query heads share each head of keys and values."""
 
     queries: int
     keys: int

@@ -43,7 +43,8 @@ class Panel:
 
     def byte_field(self, offset: Index, shift: Index, width: int, moved_to: int = 0) -> Vec:
         """From each of four bytes, `width` bits starting at bit `shift`, placed at bit `moved_to`."""
-        word, distance = self.word(offset).view(U32), const(shift - moved_to, I32)
+        word = self.word(offset).view(U32)
+        distance = const(shift - moved_to, I32)
         if moved_to:
             left, right = (select(amount > 0, amount, 0).view(U32) for amount in (-distance, distance))
             word = word << left >> right

@@ -151,9 +151,11 @@ def _tiles(
 ) -> Iterator[_Tile]:
     """Clear each tile's sums, and write them out, scaled and with the bias, when the body has added the products."""
     target, rows = worker.target, range(0, BAND, worker.target.lanes)
-    sums, pairs = worker.scratch(F32, 2 * BATCH_TOKENS * BAND), bands if gate else (bands + 1) // 2
+    sums = worker.scratch(F32, 2 * BATCH_TOKENS * BAND)
+    pairs = bands if gate else (bands + 1) // 2
     with worker.tiles(batches.count * pairs) as number:
-        band, (expert, first, tokens) = number % pairs, batches.describe(number // pairs)
+        band = number % pairs
+        expert, first, tokens = batches.describe(number // pairs)
         indices = (band, band if gate else band + bands // 2)  # an odd matrix's middle band is done twice
         one, other = (
             matrix.at((bands * expert + index) * band_bytes)
@@ -184,7 +186,9 @@ def _tiles(
 
 
 def _integers(worker: Worker, layout: IntegerLayout, tile: _Tile, records: Buffer, strips: Vec) -> None:
-    target, product, size = worker.target, IntegerStrips(worker, layout), Record.of(worker.target, layout).size
+    target = worker.target
+    product = IntegerStrips(worker, layout)
+    size = Record.of(worker.target, layout).size
     with either(tile.tokens.equals(1)) as (one_token, many_tokens):
         with one_token, loop(0, strips) as strip, loop(0, BAND, target.lanes) as row:
             for index, band in enumerate(tile.bands):
@@ -207,7 +211,8 @@ def _prefetch_ahead(target: Target, layout: Layout, band: Buffer, strip: Vec, ro
 
 def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec, bf16_pairs: bool) -> None:
     """Weights that take work to unpack are first expanded, a few strips at a time, for all tokens to share."""
-    target, expanded = worker.target, worker.scratch(F32, FLOAT_STRIPS * STRIP * BAND)
+    target = worker.target
+    expanded = worker.scratch(F32, FLOAT_STRIPS * STRIP * BAND)
     per_strip = STRIP // 2 if bf16_pairs else STRIP
     column_bytes = layout.strip_bytes // per_strip
 

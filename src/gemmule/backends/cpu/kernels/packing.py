@@ -68,7 +68,8 @@ def unpack(worker: Worker, packed: Bytes, out: Bytes, rows: Int, blocks: Int, *,
 def _field_types(layout: Layout) -> Iterator[tuple[int, DType]]:
     offset = 0
     while offset < layout.block_bytes:
-        yield offset, (dtype := U8 if layout.name == "sfp" else U16 if offset in layout.shorts else U32)
+        dtype = U8 if layout.name == "sfp" else U16 if offset in layout.shorts else U32
+        yield offset, dtype
         offset += dtype.size
 
 

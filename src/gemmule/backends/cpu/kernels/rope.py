@@ -1,4 +1,4 @@
-"""What happens to queries and keys before attention: head norms, rotation, and the write to the cache."""
+"""What happens to queries and keys before attention: QK-norm, rotary embeddings (RoPE), the KV cache's write."""
 
 import math
 from collections.abc import Callable
@@ -51,7 +51,9 @@ def rotate_and_cache(
     queries_only: bool = False,
 ) -> None:
     """Writes the rotated queries, times `scale`, to `rotated`. Each of `axes` parts of a head turns by itself."""
-    target, size, half = worker.target, heads.size, heads.size // (2 * axes)
+    target = worker.target
+    size = heads.size
+    half = heads.size // (2 * axes)
     lanes = math.gcd(target.lanes, half)
     key_row = worker.scratch(heads.cache_dtype, size)
 
@@ -78,7 +80,8 @@ def rotate_and_cache(
             return
 
         page = cache.at(page_tables.index(table_starts.index(token) + position // PAGE_TOKENS) * page_stride)
-        slot, source = position % PAGE_TOKENS, token * padded(heads.keys * size) + head * size
+        slot = position % PAGE_TOKENS
+        source = token * padded(heads.keys * size) + head * size
         rotate(keys.at(source), key_norm, angles, lambda at, x: key_row.store(at, heads.to_cache(target, x)))
         with loop(0, size) as index:
             heads.keys_in(page, head).store(index * PAGE_TOKENS + slot, key_row.load(index))

@@ -1,4 +1,4 @@
-"""Around the experts' matmuls: choosing each token's experts, grouping the rows by expert, and mixing the results.
+"""Mixture-of-experts (MoE) routing: choosing each token's experts, grouping the rows by expert, mixing the results.
 
 A token's choice number j is entry token · chosen + j. Grouping gives each entry a row, and the rows of one expert
 follow one another. A row's result does not depend on the others in its group.
@@ -26,7 +26,9 @@ def choose(
 ) -> None:
     """The best experts, ties to the lower number; and a softmax over those, times their scales. Overwrites `scores`."""
     with worker.tiles(tokens) as token:
-        row, own, shares = scores.at(token * stride), picks.at(token * chosen), weights.at(token * chosen)
+        row = scores.at(token * stride)
+        own = picks.at(token * chosen)
+        shares = weights.at(token * chosen)
         with loop(0, chosen) as rank:
             best = Var(const(0))
             with loop(1, experts) as expert:
@@ -54,7 +56,8 @@ def group(
     chosen: Int,
 ) -> None:
     """`rows` gets each entry's row, `sources` each row's token, and `counts` the numbers of groups and of rows."""
-    next_rows, entries = worker.scratch(I32, MAX_EXPERTS), tokens * chosen
+    next_rows = worker.scratch(I32, MAX_EXPERTS)
+    entries = tokens * chosen
     with worker.tiles(1):
         with loop(0, experts) as expert:
             next_rows.store(expert, const(0, I32))

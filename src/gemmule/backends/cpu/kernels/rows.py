@@ -1,4 +1,7 @@
-"""Kernels that work on each token's row by itself. Rows are padded to whole strips, and the padding stays zero."""
+"""Kernels that work on each token's row by itself: embedding, RMSNorm, residual sums and activations.
+
+Rows are padded to whole strips, and the padding stays zero.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,7 +39,8 @@ def embed(
             with is_given:
                 _copy(target, given.at(start), out.at(start), strips * STRIP)
             with is_token, loop(0, strips) as strip:
-                band, lane = table.at(token_id // BAND * strips * layout.strip_bytes), token_id % target.lanes
+                band = table.at(token_id // BAND * strips * layout.strip_bytes)
+                lane = token_id % target.lanes
                 for index, column in enumerate(layout.columns(target, band, strip, token_id % BAND - lane)):
                     panel.store(index * target.lanes, column * scale)
                 with loop(0, STRIP) as index_:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from gemmule.backends.cpu.kernels.kernel import Job, Seat
+from gemmule.backends.cpu.kernels.kernel import Launch, ThreadState
 from gemmule.backends.cpu.lang import I64, Buffer, Var, Vec, const, either, intrinsic, loop, repeat_while, when
 from gemmule.backends.cpu.lang.function import function
 from gemmule.backends.cpu.lang.memory import call_address
@@ -24,78 +24,86 @@ class Op(IntEnum):
     SIZE = 3
 
 
-class Board(IntEnum):
-    """The int64 fields through which a pool's threads find work."""
+class WorkQueue(IntEnum):
+    """The int64 fields through which a pool's threads find work: a queue of one launch."""
 
-    JOB = 0  # zero when there is none
-    SERIAL = 1  # counts jobs
+    LAUNCH = 0  # zero when there is none
+    SERIAL = 1  # counts launches
     THREADS = 2
-    INSIDE = 3  # helpers that may be looking at the job
+    INSIDE = 3  # helpers that may be looking at the launch
     YIELD = 4  # the address of the system's sched_yield
     SIZE = 8
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`void (board*, seat*)`: the entry point of the thread that leads a job, or of one that helps."""
+    """`void (queue*, state*)`: the entry point of the thread that leads a launch, or of one that helps."""
 
     leads: bool
 
     def emit(self, module: Any, symbol: str, target: Target, checked: bool) -> None:
-        with function(module, symbol, 2) as (board, seat):
+        with function(module, symbol, 2) as (queue, state):
             thread = _Thread(
-                target, Buffer.from_pointer(board, Board.SIZE * 8, I64), Buffer.from_pointer(seat, Seat.SIZE * 8, I64)
+                target,
+                Buffer.from_pointer(queue, WorkQueue.SIZE * 8, I64),
+                Buffer.from_pointer(state, ThreadState.SIZE * 8, I64),
             )
-            thread.lead() if self.leads else thread.help()
+            if self.leads:
+                thread.lead()
+            else:
+                thread.help()
 
 
 @dataclass(frozen=True)
 class _Thread:
     target: Target
-    board: Buffer
-    seat: Buffer
+    queue: Buffer
+    state: Buffer
 
     def lead(self) -> None:
-        """Post the job in this thread's seat, work on it, and return when no helper can touch it any more."""
-        board, job = self.board, self.seat.load(Seat.JOB.value)
-        board.atomic_store(Board.JOB.value, job)
-        board.atomic_add(Board.SERIAL.value, 1)
-        self._walk(job)
-        board.atomic_store(Board.JOB.value, 0)
-        self._spin_while(lambda: board.atomic_load(Board.INSIDE.value) > 0)
+        """Post the launch in this thread's state, work on it, and return when no helper can touch it any more."""
+        queue = self.queue
+        launch = self.state.load(ThreadState.LAUNCH.value)
+        queue.atomic_store(WorkQueue.LAUNCH.value, launch)
+        queue.atomic_add(WorkQueue.SERIAL.value, 1)
+        self._walk(launch)
+        queue.atomic_store(WorkQueue.LAUNCH.value, 0)
+        self._spin_while(lambda: queue.atomic_load(WorkQueue.INSIDE.value) > 0)
 
     def help(self) -> None:
-        """Join every job that is posted. Returns, to sleep in Python, when none has come for a while."""
-        board = self.board
+        """Join every launch that is posted. Returns, to sleep in Python, when none has come for a while."""
+        queue = self.queue
         seen, idle = Var(const(-1)), Var(const(0))
         with repeat_while(lambda: idle.value < IDLE_SPINS):
-            serial = board.atomic_load(Board.SERIAL.value)
-            wanted = self.seat.load(Seat.INDEX.value) < board.atomic_load(Board.THREADS.value)
+            serial = queue.atomic_load(WorkQueue.SERIAL.value)
+            wanted = self.state.load(ThreadState.INDEX.value) < queue.atomic_load(WorkQueue.THREADS.value)
             with either(serial.differs(seen.value) & wanted) as (posted, nothing_new):
                 with posted:
-                    seen.value, idle.value = serial, const(0)
-                    board.atomic_add(Board.INSIDE.value, 1)
-                    address = board.atomic_load(Board.JOB.value)
+                    seen.value = serial
+                    idle.value = const(0)
+                    queue.atomic_add(WorkQueue.INSIDE.value, 1)
+                    address = queue.atomic_load(WorkQueue.LAUNCH.value)
                     with when(address.differs(0)):
-                        threads = Buffer.from_address(address, Job.SIZE * 8, I64).load(Job.THREADS.value)
-                        with when(self.seat.load(Seat.INDEX.value) < threads):
+                        threads = Buffer.from_address(address, Launch.SIZE * 8, I64).load(Launch.THREADS.value)
+                        with when(self.state.load(ThreadState.INDEX.value) < threads):
                             self._walk(address)
-                    board.atomic_add(Board.INSIDE.value, -1)
+                    queue.atomic_add(WorkQueue.INSIDE.value, -1)
                 with nothing_new:
                     self._relax(idle)
 
     def _walk(self, address: Vec) -> None:
-        seat, job = self.seat, Buffer.from_address(address, Job.SIZE * 8, I64)
-        count = job.load(Job.OP_COUNT.value)
-        ops = Buffer.from_address(job.load(Job.OPS.value), count * (Op.SIZE * 8), I64)
-        seat.store(Seat.JOB.value, address)
-        seat.store(Seat.TILES_DUE.value, const(0))
+        state = self.state
+        launch = Buffer.from_address(address, Launch.SIZE * 8, I64)
+        count = launch.load(Launch.OP_COUNT.value)
+        ops = Buffer.from_address(launch.load(Launch.OPS.value), count * (Op.SIZE * 8), I64)
+        state.store(ThreadState.LAUNCH.value, address)
+        state.store(ThreadState.TILES_DUE.value, const(0))
 
         def running() -> Vec:
-            return job.atomic_load(Job.STOP.value).equals(0)
+            return launch.atomic_load(Launch.STOP.value).equals(0)
 
-        ticks = job.load(Job.TICKS.value)
-        own_ticks = Buffer.from_address(ticks + seat.load(Seat.INDEX.value) * count * 16, count * 16, I64)
+        ticks = launch.load(Launch.TICKS.value)
+        own_ticks = Buffer.from_address(ticks + state.load(ThreadState.INDEX.value) * count * 16, count * 16, I64)
         last = Var(const(0))
 
         def lap(slot: Vec | None) -> None:
@@ -108,12 +116,12 @@ class _Thread:
         lap(None)
         with loop(0, count) as index, when(running()):
             op = ops.at(index * Op.SIZE.value)
-            seat.store(Seat.OP.value, index)
-            call_address(op.load(Op.KERNEL.value), op.load(Op.ARGUMENTS.value), seat.address)
+            state.store(ThreadState.OP.value, index)
+            call_address(op.load(Op.KERNEL.value), op.load(Op.ARGUMENTS.value), state.address)
             lap(2 * index)
             with when(op.load(Op.WAIT.value).differs(0)):
-                due = seat.load(Seat.TILES_DUE.value)
-                self._spin_while(lambda: (job.atomic_load(Job.TILES_DONE.value) < due) & running())
+                due = state.load(ThreadState.TILES_DUE.value)
+                self._spin_while(lambda: (launch.atomic_load(Launch.TILES_DONE.value) < due) & running())
                 lap(2 * index + 1)
 
     def _spin_while(self, condition: Callable[[], Vec]) -> None:
@@ -127,4 +135,4 @@ class _Thread:
             with briefly:
                 self.target.pause()
             with long:
-                call_address(self.board.load(Board.YIELD.value))
+                call_address(self.queue.load(WorkQueue.YIELD.value))

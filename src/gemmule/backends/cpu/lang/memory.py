@@ -81,7 +81,8 @@ class Buffer:
 
     def _access(self, offset: Index, lanes: int = 1) -> Any:
         place = self.at(offset)
-        if (fault_block := current().fault_block) is not None:
+        fault_block = current().fault_block
+        if fault_block is not None:
             address = place.address
             inside = (address >= self.start) & (address + lanes * self.dtype.size <= self.end)
             onward = builder().append_basic_block()

@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from gemmule.backends.torch.attention import LayerCache
-from gemmule.backends.torch.inputs import Reach
+from gemmule.backends.torch.inputs import AttentionMetadata
 from gemmule.backends.torch.place import Place
 from gemmule.core.spec import AttentionSpec
 from gemmule.core.step import PAGE_TOKENS
@@ -96,8 +96,8 @@ def _join(
     tl.store(out + (tl.load(tiles + 2 * tile) * heads + head) * size + dimension, joined, dimension < size)
 
 
-def tiles_of(reach: Reach, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
-    lone, tall = reach.tiles(TILE_ROWS)
+def tiles_of(metadata: AttentionMetadata, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
+    lone, tall = metadata.tiles(TILE_ROWS)
     return place.put(lone), place.put(tall)
 
 
@@ -110,8 +110,11 @@ def attend(
     spec: AttentionSpec,
 ) -> torch.Tensor:
     """From and to [row, head, dimension]. The result has the cache's type, which the next matmul takes."""
-    (lone, tall), query, group = tiles, query.contiguous(), spec.heads // spec.kv_heads
-    out, width = torch.empty_like(query, dtype=cache.keys.dtype), max(16, triton.next_power_of_2(spec.head_size))
+    lone, tall = tiles
+    query = query.contiguous()
+    group = spec.heads // spec.kv_heads
+    out = torch.empty_like(query, dtype=cache.keys.dtype)
+    width = max(16, triton.next_power_of_2(spec.head_size))
     sizes = {"heads": spec.heads, "size": spec.head_size, "width": width}
     row_bytes = width * cache.keys.element_size()
 

@@ -2,6 +2,8 @@
 
 Where the CPU lacks a target's instructions, the target's own code still runs, with each x86 intrinsic replaced by plain
 arithmetic that follows Intel's definition of it, saturation included. NEON's real instructions run under qemu.
+
+Checked code is not optimised. So each target that the CPU has also runs as users get it: unchecked and optimised.
 """
 
 from llvmlite import ir
@@ -77,4 +79,6 @@ def _runnable(target):
 
 
 _TESTED = [target for target in TARGETS.values() if target.name != "neon" or target in runnable_targets()]
-COMPILERS = {target.name: Compiler(target, checked=True) for target in map(_runnable, _TESTED)}
+CHECKED = {target.name: Compiler(target, checked=True) for target in map(_runnable, _TESTED)}
+SHIPPED = {f"{target.name}-shipped": Compiler(target, checked=False) for target in runnable_targets()}
+COMPILERS = CHECKED | SHIPPED

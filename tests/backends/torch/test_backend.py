@@ -129,11 +129,6 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_sequences(gemma4, torch_
     assert not [op for ops in steps for op in ops if any(word in op for word in ("item", "scalar_dense", "nonzero"))]
 
 
-def test_cuda_gets_its_kernel_and_graphs(torch_device):
-    backend = gemmule.load(FIXTURE, device=torch_device)._engine.backend()
-    assert (backend._graphs is not None) == ("cuda" in torch_device)
-
-
 def test_guesses_drafts_and_schemas(torch_device):
     options = {"max_tokens": 30, "temperature": 0, "repetition_penalty": 1.2}
     ours = gemmule.load(FIXTURE, precision="float32", device=torch_device, draft=FIXTURE)

@@ -1,0 +1,115 @@
+"""Which steps get Triton's kernel and CUDA graphs. The choice needs no GPU: stand-ins record what was asked of them."""
+
+import importlib.util
+import os
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import FIXTURE, random_ids
+
+import gemmule
+from gemmule.backends.torch import cuda
+from gemmule.backends.torch import device as torch_devices
+from gemmule.backends.torch.place import Place
+
+CUDA_DEVICES = [name for name in os.environ.get("GEMMULE_TEST_DEVICES", "").split() if "cuda" in name]
+
+
+class SaysCuda:
+    """A place on the CPU, under CUDA's name."""
+
+    device = SimpleNamespace(type="cuda")
+
+    def __init__(self, place):
+        self._place = place
+
+    def __getattr__(self, name):
+        return getattr(self._place, name)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Its `calls` are those of the kernel and the graphs. Its `fault` is raised by the graphs."""
+    gpu = SimpleNamespace(calls=[], fault=None)
+
+    def attend(columns, tables, tiles, query, cache, spec):
+        gpu.calls.append("kernel")
+        return query
+
+    monkeypatch.setattr(cuda, "attention", SimpleNamespace(attend=attend, tiles_of=lambda *_: None), raising=False)
+    spec = importlib.util.find_spec("gemmule.backends.torch.cuda.graphs")
+    spec.loader.exec_module(graphs := importlib.util.module_from_spec(spec))
+
+    class Graphs(graphs.Graphs):
+        spare = None
+
+        def __init__(self, *_, **__):
+            pass
+
+        def run(self, segments):
+            if gpu.fault:
+                raise gpu.fault
+            gpu.calls.append("graph")
+            return torch.zeros(1, 512), [0]
+
+    graphs.Graphs = Graphs
+    monkeypatch.setitem(sys.modules, spec.name, graphs)
+    return gpu
+
+
+def load_as_cuda(monkeypatch):
+    backend = torch_devices.TorchBackend
+
+    def on_cuda(*arguments):
+        return backend(*(SaysCuda(each) if isinstance(each, Place) else each for each in arguments))
+
+    monkeypatch.setattr(torch_devices, "TorchBackend", on_cuda)
+    return load_on_the_cpu()
+
+
+def load_on_the_cpu():
+    return gemmule.load(FIXTURE, device="torch:cpu", precision="float32", threads=1)
+
+
+def test_small_steps_get_a_graph_and_the_others_the_kernel(gpu, monkeypatch):
+    model = load_as_cuda(monkeypatch)
+    assert gpu.calls == ["graph"]  # the trial at loading
+
+    def calls(prompt):
+        gpu.calls.clear()
+        model.logits(prompt, positions=[-1])
+        return gpu.calls
+
+    assert calls(random_ids(64, seed=1)) == ["graph"]
+    assert calls(random_ids(65, seed=2)) == ["kernel"] * 3  # one for each layer
+    assert calls(model.embed([5, 6])) == ["kernel"] * 3
+
+
+def test_other_devices_get_neither(gpu):
+    model = load_on_the_cpu()
+    for count in (5, 100):
+        model.logits(random_ids(count))
+    assert gpu.calls == []
+
+
+def test_without_triton_plain_attention_runs_with_a_note(gpu, monkeypatch, caplog):
+    gpu.fault, ids = RuntimeError("no C compiler"), random_ids(100)
+    expected = load_on_the_cpu().logits(ids)
+    assert np.array_equal(load_as_cuda(monkeypatch).logits(ids), expected)
+    assert gpu.calls == [] and "Triton cannot run: no C compiler" in caplog.text
+
+
+def test_a_lack_of_memory_is_not_blamed_on_triton(gpu, monkeypatch):
+    gpu.fault = torch.OutOfMemoryError("CUDA out of memory.")
+    with pytest.raises(gemmule.OutOfMemoryError, match="ran out of memory"):
+        load_as_cuda(monkeypatch)
+
+
+if CUDA_DEVICES:
+
+    @pytest.mark.parametrize("name", CUDA_DEVICES)
+    def test_a_real_gpu_gets_its_kernel_and_graphs(name):
+        assert gemmule.load(FIXTURE, device=name)._engine.backend()._graphs is not None

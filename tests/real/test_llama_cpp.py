@@ -15,7 +15,8 @@ SMOLLM, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "The three primary colou
 
 def their_text(path):
     command = [PROGRAM, "-m", path, "-p", PROMPT, "-n", 16, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256]
-    result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result.stdout.decode(errors="replace").removesuffix("\n\n").removesuffix(" [end of text]\n")
 
 
@@ -41,9 +42,16 @@ def test_quantized_smollm_differs_only_at_near_ties(tmp_path, quantize):
     assert len(shortfalls) == 16 and max(shortfalls) < 0.25 and shortfalls.count(0) >= 14
 
 
-@pytest.mark.parametrize("name", ["gemma1/hf", "gemma2/sfp.sbs", "gemma3/sfp.sbs"])
+@pytest.mark.parametrize("name", ["gemma1/hf", "gemma2/sfp.sbs"])
 def test_tiny_gemmas(tmp_path, name):
     gemmule.convert(DATA / "sbs" / f"tiny-{name}", tmp_path / "m.gguf", quantize="f32")
+    assert_same_greedy_text(tmp_path / "m.gguf")
+
+
+def test_a_tiny_gemma3_by_way_of_sbs(tiny, tmp_path):
+    """With every sixth layer global, as published: build 9222 ignores a Gemma 3's list of sliding layers."""
+    gemmule.convert(tiny("gemma3-plain").folder, tmp_path / "m.sbs", quantize="sfp")
+    gemmule.convert(tmp_path / "m.sbs", tmp_path / "m.gguf", quantize="f32")
     assert_same_greedy_text(tmp_path / "m.gguf")
 
 

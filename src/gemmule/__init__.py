@@ -13,6 +13,8 @@ from gemmule.core.errors import (
     StateError,
     UnsupportedError,
 )
+from gemmule.core.options.loading import LoadOptions
+from gemmule.core.options.sampling import SamplingOptions
 from gemmule.engine.sampler import TokenLogprob
 from gemmule.runtime.conversation import Conversation
 from gemmule.runtime.detection import Detection, Detections
@@ -43,6 +45,7 @@ __all__ = [
     "HubError",
     "ImageError",
     "ImageFeatures",
+    "LoadOptions",
     "Model",
     "ModelFileError",
     "ModelInfo",
@@ -52,6 +55,7 @@ __all__ = [
     "OutputError",
     "Piece",
     "PromptError",
+    "SamplingOptions",
     "StateError",
     "Status",
     "Stream",

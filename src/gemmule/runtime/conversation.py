@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from gemmule.chat.messages import Attachment, Turn, image_list
 from gemmule.core.errors import PromptError, StateError
 from gemmule.core.notices import notices
+from gemmule.core.options.sampling import SamplingOptions
 from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion
 from gemmule.runtime.stream import Stream
@@ -42,8 +43,16 @@ class Conversation:
         """A copy of the history, OpenAI-style."""
         return [turn.as_message() for turn in self._turns(0)]
 
-    def send(self, text: str, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
-        return self.stream(text, images=images, **sampling).result()
+    def send(
+        self,
+        text: str,
+        *,
+        images: Sequence[Any] = (),
+        thinking: bool | None = None,
+        image_tokens: int | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Completion:
+        return self.stream(text, images=images, thinking=thinking, image_tokens=image_tokens, **sampling).result()
 
     def stream(
         self,
@@ -52,7 +61,7 @@ class Conversation:
         images: Sequence[Any] = (),
         thinking: bool | None = None,
         image_tokens: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[SamplingOptions],
     ) -> Stream:
         """A cancelled answer is kept as far as it came. A turn that fails, or gets no token, changes nothing."""
         if not isinstance(text, str):

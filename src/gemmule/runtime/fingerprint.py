@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gemmule.checkpoints.sources import open_checkpoint
-from gemmule.core.errors import GemmuleError
+from gemmule.core.capabilities import runs_raw
+from gemmule.runtime.cache_fallback import source_or_cache
 
 BLOCK_BYTES = 4096
 MODEL_SAMPLES = 1024  # files of up to 4 MiB are read whole
@@ -29,19 +31,15 @@ class Identity:
 def identify(source: str, options: Mapping[str, Any]) -> Identity:
     """`options` are those of `load`."""
     files: dict[str, Any] = {name: options.get(name) for name in ("tokenizer", "config", "mmproj")}
-    try:
-        checkpoint = open_checkpoint(source, adapter=options.get("lora"), **files)
-    except GemmuleError:
-        if not (cache := Path(options.get("weights_cache") or "").expanduser()).is_file():
-            raise
-        checkpoint = open_checkpoint(cache)
+    open_source = partial(open_checkpoint, source, adapter=options.get("lora"), **files)
+    checkpoint = source_or_cache(options, open_source, open_checkpoint)
     paths = {place for place in checkpoint.places if place.is_file()}
     for folder in filter(Path.is_dir, checkpoint.places):
         paths |= {path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name)}
     samples = sorted({_content(path) for path in paths})
     fingerprint = hashlib.sha256(b"".join([*samples, str(options.get("config") or "").encode() * _is_preset(options)]))
     tuned, spec = options.get("tuned", checkpoint.tuned), checkpoint.spec
-    is_base = tuned is False and spec.two_way != "prefix"
+    is_base = runs_raw(tuned, checkpoint.capabilities)
     return Identity(fingerprint.hexdigest(), spec.vocabulary_size, spec.vision is not None, is_base)
 
 

@@ -1,13 +1,13 @@
 """The memory that a model needs, known before anything is loaded."""
 
-import re
 from dataclasses import dataclass
 
 from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.checkpoints.quantizing import QUANTIZATIONS, chosen_formats
-from gemmule.core.errors import OptionError, OutOfMemoryError
+from gemmule.checkpoints.quantizing import chosen_formats
+from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.notices import notices
+from gemmule.core.options.loading import byte_count, checked_option
 from gemmule.core.spec import EXPERT_MATRICES, VISION
 from gemmule.core.step import Capacity
 from gemmule.engine.capacity import CacheShape
@@ -18,11 +18,9 @@ SHORTEST_CONTEXT = 256
 
 def check_formats(quantize: str | None, precision: str) -> str | None:
     """Returns `quantize` in its usual spelling."""
-    if precision not in ("fast", "float32"):
-        raise OptionError(f"precision must be 'fast' or 'float32', not {precision!r}.")
-    if quantize is not None and str(quantize).lower() not in QUANTIZATIONS:
-        raise OptionError(f"quantize={quantize!r} is not supported. Use one of: {', '.join(QUANTIZATIONS)}.")
-    return quantize and quantize.lower()
+    checked_option("precision", precision)
+    spelled: str | None = checked_option("quantize", quantize)
+    return spelled
 
 
 def usable_memory(limit: int | str | None, device: str = "cpu") -> int:
@@ -30,10 +28,7 @@ def usable_memory(limit: int | str | None, device: str = "cpu") -> int:
     available = open_device(device).available_memory()
     if limit is None:
         return available
-    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(limit).strip().lower())):
-        raise OptionError(f"memory must be a number of bytes or a size such as '6GB', not {limit!r}.")
-    unit = (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " ")
-    return min(available, int(float(size[1]) * unit))
+    return min(available, byte_count("memory", limit))
 
 
 def memory_of(device: str) -> str:

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.errors import ImageError, OptionError, UnsupportedError
-from gemmule.core.spec import IMAGE_BUDGETS, ImageSetup, ModelSpec
+from gemmule.core.options.loading import checked_option
+from gemmule.core.spec import ImageSetup, ModelSpec
 from gemmule.engine.engine import Engine
 from gemmule.media.views import Grid, grid_of, views_of, within_budget
 
@@ -49,15 +50,10 @@ def open_image(source: Any) -> Image:
 
 
 def with_budget(setup: ImageSetup | None, tokens: int) -> ImageSetup:
-    check_budget(tokens)
+    checked_option("image_tokens", tokens)
     if setup is None or setup.token_budget is None:
         raise OptionError("image_tokens is for Gemma 4's images, which this model does not take. Leave it out.")
     return replace(setup, token_budget=int(tokens))
-
-
-def check_budget(tokens: int | None) -> None:
-    if tokens not in (None, *IMAGE_BUDGETS):
-        raise OptionError(f"image_tokens must be one of {', '.join(map(str, IMAGE_BUDGETS))}, not {tokens!r}.")
 
 
 class ImageEncoder:

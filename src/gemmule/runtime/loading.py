@@ -4,75 +4,59 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import chosen_formats, quantized, with_sfp
-from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.codecs.recoding import Recoder
 from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
 from gemmule.core.machine import default_threads
 from gemmule.core.notices import notices
-from gemmule.core.sampling import Sampling, whole_number
+from gemmule.core.options.declaration import lists_keywords
+from gemmule.core.options.loading import LOAD_OPTIONS, LoadOptions, checked_option, resolve_load_options
+from gemmule.core.sampling import Sampling
 from gemmule.core.spec import LAYER_TABLE
 from gemmule.core.step import Backend, Capacity
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.drafts import DraftModel
 from gemmule.engine.engine import Engine
 from gemmule.runtime.cached import through_cache
-from gemmule.runtime.devices import check_device, open_device
-from gemmule.runtime.footprint import Footprint, check_formats, draft_capacity, usable_memory
-from gemmule.runtime.images import check_budget, with_budget
+from gemmule.runtime.devices import open_device
+from gemmule.runtime.footprint import Footprint, draft_capacity, usable_memory
+from gemmule.runtime.images import with_budget
 from gemmule.runtime.model import Model
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
-MAX_THREADS = 1024
 
-
-def load(
-    source: PathLike,
-    *,
-    quantize: str | None = None,
-    precision: str = "fast",
-    context: int | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    lora: PathLike | None = None,
-    tokenizer: PathLike | None = None,
-    mmproj: PathLike | None = None,
-    draft: PathLike | None = None,
-    config: PathLike | None = None,
-    weights_cache: PathLike | None = None,
-    tuned: bool | None = None,
-    pan_and_scan: bool | None = None,
-    image_tokens: int | None = None,
-    memory: int | str | None = None,
-) -> Model:
+@lists_keywords(LOAD_OPTIONS)
+def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
-    check_load_options(locals())
-    quantize, threads = check_formats(quantize, precision), thread_count(threads)
-    place = open_device(device, precision == "float32")
+    options = check_load_options(options)
+    quantize, threads = options["quantize"], thread_count(options["threads"])
+    context, draft = options["context"], options["draft"]
+    files: dict[str, Any] = {key: options.get(key) for key in ("tokenizer", "mmproj", "config")}
+    place = open_device(options["device"], options["precision"] == "float32")
     coder, name = recoder(Compiler.from_environment(), threads), str(source)
 
     def open_source() -> Checkpoint:
-        opened = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
+        opened = open_checkpoint(source, adapter=options["lora"], **files)
         return opened.without_duplicate_head()
 
-    if weights_cache is None:
+    if options["weights_cache"] is None:
         checkpoint = open_source()
     else:
-        files = {"source": source, "lora": lora, "tokenizer": tokenizer, "mmproj": mmproj, "config": config}
-        recipe = {"quantize": quantize, **{key: value and as_path(value, key) for key, value in files.items()}}
-        cache = as_path(weights_cache, "weights_cache")
+        named = {"source": source, "lora": options["lora"], **files}
+        recipe = {"quantize": quantize, **{key: value and as_path(value, key) for key, value in named.items()}}
+        cache = as_path(options["weights_cache"], "weights_cache")
         checkpoint = through_cache(cache, recipe, lambda: quantized(open_source(), quantize, coder))
-    checkpoint = _with_choices(checkpoint, tuned, pan_and_scan)
-    if image_tokens is not None:
-        checkpoint = replace(checkpoint, images=with_budget(checkpoint.images, image_tokens))
-    spec, room = checkpoint.spec, usable_memory(memory, device)
+    checkpoint = _with_choices(checkpoint, options["tuned"], options["pan_and_scan"])
+    if options["image_tokens"] is not None:
+        checkpoint = replace(checkpoint, images=with_budget(checkpoint.images, options["image_tokens"]))
+    spec, room = checkpoint.spec, usable_memory(options["memory"], options["device"])
     footprint, start = Footprint.of(name, checkpoint, quantize, place), partial(_start, place, coder, quantize, threads)
     if draft is not None:
         try:
@@ -83,7 +67,7 @@ def load(
             Footprint.of(str(draft), small, quantize, place), context or spec.context
         )
         room -= taken
-    capacity = footprint.capacity(context and int(context), room)
+    capacity = footprint.capacity(context, room)
     backend, text = start(checkpoint, capacity)
 
     if isinstance(text.tokenizer, MissingTokenizer):
@@ -118,20 +102,11 @@ def _same_vocabulary(one: Tokenizer, other: Tokenizer, size: int) -> bool:
     return sum(one.token_bytes(token) != other.token_bytes(token) for token in sample) <= len(sample) // 10
 
 
-def check_load_options(options: Mapping[str, Any]) -> None:
-    """What can be known to be wrong without opening a file."""
-    check_formats(options.get("quantize"), options.get("precision", "fast"))
-    thread_count(options.get("threads"))
-    usable_memory(options.get("memory"))
-    check_budget(options.get("image_tokens"))
-    if options.get("context") is not None:
-        whole_number("context", options["context"], 1, MAX_SIZE)
-    for name in ("tuned", "pan_and_scan"):
-        if options.get(name) not in (None, True, False):
-            raise OptionError(f"{name} must be True, False or None, not {options[name]!r}.")
-    check_device(options.get("device", "cpu"))
+def check_load_options(options: Mapping[str, Any]) -> LoadOptions:
+    """What can be known to be wrong without opening a file. Returns every option, in its usual spelling."""
     if options.get("draft") is not None:
         as_path(options["draft"], "draft")
+    return resolve_load_options(options)
 
 
 def keep_few_pages(model: Model, count: int) -> None:
@@ -156,4 +131,4 @@ def _with_choices(checkpoint: Checkpoint, tuned: bool | None, pan_and_scan: bool
 
 
 def thread_count(threads: int | None) -> int:
-    return default_threads() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
+    return checked_option("threads", threads) or default_threads()

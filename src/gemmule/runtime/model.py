@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from gemmule.checkpoints.sources import PathLike, as_path
 from gemmule.core.errors import OptionError, OutOfMemoryError, PromptError, StateError, UnsupportedError
 from gemmule.core.machine import available_memory
 from gemmule.core.notices import notices
+from gemmule.core.options.sampling import SamplingOptions
 from gemmule.core.sampling import Sampling
 from gemmule.core.step import EMBEDDED
 from gemmule.engine.engine import Engine
@@ -114,12 +115,24 @@ class Model:
         """[positions, vocabulary]: every position, or those picked, in order. Negative ones count from the end."""
         return self._score(self._reader.within(image_tokens).raw(prompt, images, prefix_length), positions)
 
-    def generate(self, prompt: Prompt, *, images: Sequence[Any] = (), **sampling: Any) -> Completion:
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[Any] = (),
+        image_tokens: int | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Completion:
         """Continue a prompt, with no chat template."""
-        return self.stream(prompt, images=images, **sampling).result()
+        return self.stream(prompt, images=images, image_tokens=image_tokens, **sampling).result()
 
     def stream(
-        self, prompt: Prompt, *, images: Sequence[Any] = (), image_tokens: int | None = None, **sampling: Any
+        self,
+        prompt: Prompt,
+        *,
+        images: Sequence[Any] = (),
+        image_tokens: int | None = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> Stream:
         options, read = self._sampling(sampling), self._reader.within(image_tokens).raw(prompt, images)
         return self._start([self._generation(read, options, is_reply=False)])[0]
@@ -130,11 +143,23 @@ class Model:
         *,
         images: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
-        **sampling: Any,
+        image_tokens: int | None = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> Completion:
         """Answer OpenAI-style messages, or one string. `images` go with the last user message."""
-        return self.stream_chat(messages, images=images, tools=tools, thinking=thinking, **sampling).result()
+        return self.stream_chat(
+            messages,
+            images=images,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            thinking=thinking,
+            image_tokens=image_tokens,
+            **sampling,
+        ).result()
 
     def stream_chat(
         self,
@@ -146,7 +171,7 @@ class Model:
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
         image_tokens: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[SamplingOptions],
     ) -> Stream:
         options, toolbox = self._sampling(sampling), parse_tools(tools, tool_choice, parallel_tool_calls)
         prompt = self._reader.within(image_tokens).chat(parse_messages(messages, image_list(images)), toolbox, thinking)
@@ -165,12 +190,17 @@ class Model:
             embeddings[np.equal(read.tokens, EMBEDDED)] = read.embeddings
         return embeddings
 
-    def detect(self, image: Any, labels: str | Sequence[str], **sampling: Any) -> Detections:
+    def detect(self, image: Any, labels: str | Sequence[str], **sampling: Unpack[SamplingOptions]) -> Detections:
         """PaliGemma's boxes around the things named."""
         return read_detections(*self._locate(task_prompt("detect", labels), image, sampling), masks=None)
 
     def segment(
-        self, image: Any, labels: str | Sequence[str], *, mask_decoder: PathLike | None = None, **sampling: Any
+        self,
+        image: Any,
+        labels: str | Sequence[str],
+        *,
+        mask_decoder: PathLike | None = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> Detections:
         """Boxes with masks. `mask_decoder` is the path of vae-oid.npz, which is otherwise fetched on first use."""
         prompt = task_prompt("segment", labels)
@@ -187,7 +217,7 @@ class Model:
         *,
         images: Sequence[Sequence[Any]] | None = None,
         image_tokens: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[SamplingOptions],
     ) -> list[Completion]:
         """Batched, in order. An item that fails has finish_reason "error", and costs no other."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gemmule.backends.cpu.targets import choose_target
 from gemmule.checkpoints.sources import PathLike
 from gemmule.core.errors import ContextError, UnsupportedError
 from gemmule.core.machine import available_memory, peak_memory
+from gemmule.core.options.loading import LoadOptions
 from gemmule.core.sampling import whole_number
 from gemmule.core.step import PAGE_TOKENS
 from gemmule.runtime.loading import load, thread_count
@@ -62,7 +63,7 @@ def bench(
     runs: int = 3,
     depth: int = 0,
     profile: bool = False,
-    **options: Any,
+    **options: Unpack[LoadOptions],
 ) -> Benchmark:
     """Median rates after a warm-up, on random prompts that no cache can hold. `options` are those of `load`."""
     sizes = {"prefill": prefill, "decode": decode, "runs": runs}
@@ -82,7 +83,9 @@ def bench(
         rates = [[phase() for phase in phases.values()] for _ in range(runs)]
         recordings = {name: _record(model, phase) for name, phase in phases.items() if profile}
     peak, threads = peak_memory(), thread_count(options.get("threads"))
-    shaping = {name: options[name] for name in ("quantize", "config", "mmproj", "lora", "device") if name in options}
+    shaping: dict[str, Any] = {
+        name: value for name, value in options.items() if name in ("quantize", "config", "mmproj", "lora", "device")
+    }
     info = inspect(source, **shaping)
     bandwidth = read_bandwidth(threads, min(BANDWIDTH_BYTES, available_memory() // 2))
     limit = cache(partial(arithmetic_limit, threads))

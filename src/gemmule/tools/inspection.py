@@ -4,9 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gemmule.checkpoints.settings import MAX_SIZE
 from gemmule.checkpoints.sources import PathLike, open_checkpoint
-from gemmule.core.sampling import whole_number
+from gemmule.core.options.loading import checked_option
 from gemmule.runtime.devices import open_device
 from gemmule.runtime.footprint import Footprint, check_formats
 
@@ -63,7 +62,7 @@ def inspect(
     quantize, place = check_formats(quantize, precision), open_device(device, precision == "float32")
     checkpoint = open_checkpoint(source, config=config, mmproj=mmproj, adapter=lora, weights=False)
     spec, tensors = checkpoint.spec, checkpoint.tensors
-    context = spec.context if context is None else whole_number("context", context, 1, MAX_SIZE)
+    context = spec.context if context is None else int(checked_option("context", context))
     footprint, first = Footprint.of(str(source), checkpoint, quantize, place), spec.layers[0]
     windows = [layer.attention.window for layer in spec.layers if layer.attention.window]
     described = [

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.quantizing import merged, quantized
 from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.core.errors import OptionError, UnsupportedError
+from gemmule.core.options.loading import LoadOptions
 from gemmule.core.sampling import number, whole_number
 from gemmule.runtime.footprint import check_formats
 from gemmule.runtime.images import open_image
@@ -37,7 +38,7 @@ def verify(
     images: Sequence[Any] = (),
     atol: float | None = None,
     max_tokens: int | None = None,
-    **options: Any,
+    **options: Unpack[LoadOptions],
 ) -> Verification:
     """Compare the logits of a raw prompt and its greedy answer with transformers, or with another model's file.
 
@@ -59,7 +60,8 @@ def verify(
         import_reference()
     pictures = [open_image(image) for image in image_list(images)]
     prompt = (IMAGE_PROMPT if pictures else DEFAULT_PROMPT) if prompt is None else prompt
-    with load(source, **{"precision": "float32", **options}) as model:
+    options.setdefault("precision", "float32")
+    with load(source, **options) as model:
         read = model._reader.raw(prompt, pictures)
         ids, our_features = read.tokens, read.embeddings
         answer = model.generate(

@@ -16,8 +16,8 @@ from helpers.masks import CAT
 from helpers.vision import picture
 
 import gemmule
-from gemmule.batch.answers import IDLE_PAGES, Answerer, Task
 from gemmule.batch.rows import Row
+from gemmule.batch.worker import IDLE_PAGES, JobConfig, Worker
 
 ROWS = [{"id": index, "prompt": f"question {index}"} for index in range(12)]
 
@@ -66,8 +66,8 @@ def test_a_folder_gets_boxes_and_a_mended_image_is_asked_again(vision, tmp_path,
     assert "b.jpg" in results(out)['"in/b.jpg"']["error"]
 
     picture().save(folder / "b.jpg")
-    tally = run(folder.parent.rename(tmp_path / "moved"), out, **options)
-    assert (tally.resumed, tally.failed, len(results(out))) == (1, 0, 2)
+    stats = run(folder.parent.rename(tmp_path / "moved"), out, **options)
+    assert (stats.resumed, stats.failed, len(results(out))) == (1, 0, 2)
     picture(200, 100, seed=1).save(tmp_path / "moved" / "in" / "a.png")
     with pytest.raises(gemmule.OutputError, match=r"'in/a.png' has changed"):
         run(tmp_path / "moved", out, **options)
@@ -154,9 +154,9 @@ def test_a_common_prefix_is_computed_once(model, data, out):
 
 
 def test_finished_rows_leave_few_pages_behind():
-    answerer = Answerer(Task(str(FIXTURE), {"threads": 1}, {"max_tokens": 1}, raw=True))
-    assert len(list(answerer.answers(Row(index, f"{index} " + "a b c d " * 40) for index in range(100)))) == 100
-    assert 0 < answerer._model.status().reusable_pages <= 2 * IDLE_PAGES
+    worker = Worker(JobConfig(str(FIXTURE), {"threads": 1}, {"max_tokens": 1}, raw=True))
+    assert len(list(worker.answers(Row(index, f"{index} " + "a b c d " * 40) for index in range(100)))) == 100
+    assert 0 < worker._model.status().reusable_pages <= 2 * IDLE_PAGES
 
 
 def test_any_id_stays_on_one_line(tmp_path, out):

@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 
-from gemmule.batch.answers import Task
 from gemmule.batch.job import run_job
+from gemmule.batch.worker import JobConfig
 from helpers import FIXTURE
 from helpers.server import eventually
 
@@ -13,7 +13,7 @@ GREEDY = {"temperature": 0, "max_tokens": 6}
 
 
 def run(data, out, source=FIXTURE, sampling=GREEDY, system=None, load=None, **options):
-    task = Task(str(source), {"tuned": True, **(load or {})}, sampling, system)
+    task = JobConfig(str(source), {"tuned": True, **(load or {})}, sampling, system)
     defaults = {"prompt": None, "ray": None, "retry_failed": False, "on_progress": lambda _: None}
     return run_job(task, data, out, **defaults | options)
 

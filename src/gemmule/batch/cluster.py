@@ -12,39 +12,41 @@ from pathlib import Path
 from typing import Any
 
 import gemmule
-from gemmule.batch.answers import Answer, Answerer, Task
 from gemmule.batch.rows import Row
+from gemmule.batch.worker import JobConfig, RowResult, Worker
 from gemmule.core.errors import missing_extra
 from gemmule.core.machine import default_threads
+from gemmule.core.options.loading import LOAD_OPTIONS
 
 # The driver holds one wave of rows, and the actors load the model again for each.
-WAVE_ROWS, WAVE_BYTES = 100_000, 256 << 20
+WAVE_ROWS = 100_000
+WAVE_BYTES = 256 << 20
 # A task's results come together, and a lost task is done again whole.
-TASK_ROWS, IMAGE_TASK_ROWS = 48, 8
+TASK_ROWS = 48
+IMAGE_TASK_ROWS = 8
 TASKS_AT_ONCE = 2  # in one actor, so that its engine stays full while a task ends
 CONNECT_SECONDS = 10
-
-_PATH_OPTIONS = ("lora", "tokenizer", "mmproj", "config", "draft", "weights_cache")
 
 
 class _Actor:
     """One engine. An error of the whole job goes back as data, since Ray would try the task again."""
 
-    def __init__(self, task: Task, cpus: int) -> None:
-        threads = task.load_options.get("threads") or min(cpus, default_threads())
-        self._task = replace(task, load_options={**task.load_options, "threads": threads})
-        self._answerer: Answerer | None = None
+    def __init__(self, config: JobConfig, cpus: int) -> None:
+        threads = config.load_options.get("threads") or min(cpus, default_threads())
+        self._config = replace(config, load_options={**config.load_options, "threads": threads})
+        self._worker: Worker | None = None
         self._loading = threading.Lock()
         self._error: gemmule.GemmuleError | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
-        outcome: list[Answer] | gemmule.GemmuleError
+        outcome: list[RowResult] | gemmule.GemmuleError
         try:
             with self._loading:
-                self._answerer = self._answerer or Answerer(self._task)
-            outcome = list(self._answerer.answers(row for rows in batch["rows"] for row in _unpacked(rows)))
+                self._worker = self._worker or Worker(self._config)
+            outcome = list(self._worker.answers(row for rows in batch["rows"] for row in _unpacked(rows)))
         except gemmule.GemmuleError as error:
-            outcome = self._error = self._error or type(error)(f"On the worker {socket.gethostname()}: {error}")
+            self._error = self._error or type(error)(f"On the worker {socket.gethostname()}: {error}")
+            outcome = self._error
         return {"answers": [_packed(outcome)]}
 
 
@@ -57,14 +59,14 @@ def _unpacked(text: str) -> Any:
     return pickle.loads(bytes.fromhex(text))
 
 
-def cluster_answers(task: Task, rows: Iterable[Row], address: str) -> Iterator[Answer]:
+def cluster_answers(config: JobConfig, rows: Iterable[Row], address: str) -> Iterator[RowResult]:
     with _connected(address) as ray:
         options = {
-            name: _anywhere(value) if name in _PATH_OPTIONS else value for name, value in task.load_options.items()
+            name: _anywhere(value) if LOAD_OPTIONS[name].path else value for name, value in config.load_options.items()
         }
-        task, unread = replace(task, source=_anywhere(task.source), load_options=options), iter(rows)
-        while wave := _next_wave(unread):
-            actors, needs = _placement(ray.nodes(), task)
+        config = replace(config, source=_anywhere(config.source), load_options=options)
+        for wave in _waves(rows):
+            actors, needs = _placement(ray.nodes(), config)
             parts = [{"rows": _packed(part)} for part in _parts(wave, actors)]
             actors = min(actors, len(parts))
             pool = ray.data.ActorPoolStrategy(
@@ -76,7 +78,7 @@ def cluster_answers(task: Task, rows: Iterable[Row], address: str) -> Iterator[A
             )
             answered = ray.data.from_items(parts, override_num_blocks=len(parts)).map_batches(
                 _Actor,
-                fn_constructor_args=(task, needs["num_cpus"]),
+                fn_constructor_args=(config, needs["num_cpus"]),
                 batch_size=None,
                 compute=pool,
                 max_concurrency=TASKS_AT_ONCE,
@@ -124,17 +126,22 @@ def _connected(address: str) -> Iterator[Any]:
 
 def _anywhere(name: str) -> str:
     """Workers have other working folders."""
-    return str(path.absolute()) if (path := Path(name).expanduser()).exists() else name
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
 
 
-def _next_wave(rows: Iterator[Row]) -> list[Row]:
-    wave, size = [], 0
+def _waves(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    wave = []
+    size = 0
     for row in rows:
         wave.append(row)
         size += len(row.prompt) + sum(map(len, row.images))
         if len(wave) == WAVE_ROWS or size > WAVE_BYTES:
-            break
-    return wave
+            yield wave
+            wave = []
+            size = 0
+    if wave:
+        yield wave
 
 
 def _parts(wave: list[Row], actors: int) -> list[list[Row]]:
@@ -143,19 +150,19 @@ def _parts(wave: list[Row], actors: int) -> list[list[Row]]:
     return [wave[start : start + size] for start in range(0, len(wave), size)]
 
 
-def _placement(nodes: list[dict[str, Any]], task: Task) -> tuple[int, dict[str, int]]:
+def _placement(nodes: list[dict[str, Any]], config: JobConfig) -> tuple[int, dict[str, int]]:
     """How many actors, and what each takes: a GPU, or else as many CPUs as the smallest node has."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     cpus = [int(node["CPU"]) for node in resources if node.get("CPU", 0) >= 1]
-    if task.load_options.get("device", "").startswith("torch:cuda"):
-        actors, needs, lack = (
-            int(sum(node.get("GPU", 0) for node in resources)),
-            {"num_cpus": 1, "num_gpus": 1},
-            "a GPU",
-        )
+    if config.load_options.get("device", "").startswith("torch:cuda"):
+        actors = int(sum(node.get("GPU", 0) for node in resources))
+        needs = {"num_cpus": 1, "num_gpus": 1}
+        lack = "a GPU"
     else:
-        each = task.load_options.get("threads") or min(cpus, default=1)
-        actors, needs, lack = sum(count // each for count in cpus), {"num_cpus": each}, f"{each} CPUs"
+        each = config.load_options.get("threads") or min(cpus, default=1)
+        actors = sum(count // each for count in cpus)
+        needs = {"num_cpus": each}
+        lack = f"{each} CPUs"
     if not actors:
         raise gemmule.OptionError(f"No node of the Ray cluster has {lack}. Add one, or change --threads or --device.")
     return actors, needs

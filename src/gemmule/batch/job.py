@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import gemmule
-from gemmule.batch.answers import Answer, Answerer, Task
 from gemmule.batch.journal import Journal
 from gemmule.batch.rows import DataSet, Row, key_of
+from gemmule.batch.worker import JobConfig, RowResult, Worker
 from gemmule.core.notices import notices
+from gemmule.core.options.loading import LOAD_OPTIONS
 from gemmule.runtime.fingerprint import identify
 from gemmule.runtime.loading import check_load_options, check_sampling
 
-# The files of the others are in the model's fingerprint, or they change no answer.
-_SHAPING_OPTIONS = ("quantize", "precision", "pan_and_scan", "image_tokens")
-
 
 @dataclass
-class Tally:
+class JobStats:
     rows: int
     finished: int
     failed: int
@@ -32,70 +30,77 @@ class Tally:
 
 
 def run_job(
-    task: Task,
+    config: JobConfig,
     source: Path,
     out: Path,
     *,
     prompt: str | None,
     ray: str | None,
     retry_failed: bool,
-    on_progress: Callable[[Tally], None],
-) -> Tally:
-    check_load_options(task.load_options)
+    on_progress: Callable[[JobStats], None],
+) -> JobStats:
+    check_load_options(config.load_options)
     if out.exists() and source.exists() and out.samefile(source):
         raise gemmule.OutputError(f"{out} is the input. Name another output.")
     rows = DataSet(source, prompt)
-    task, model = _settled(task, rows)
-    settings: dict[str, Any] = {"model": model, "prompt": prompt, "system": task.system, "raw": task.raw or None}
-    settings |= {name: task.load_options.get(name) for name in _SHAPING_OPTIONS}
-    settings |= {name: value for name, value in task.sampling.items() if name != "speculate"}
-    with Journal(out, settings | {"thinking": task.thinking or None}) as journal:
+    config, fingerprint = _settled(config, rows)
+    with Journal(out, _stored_settings(config, fingerprint, prompt)) as journal:
         journal.resume(rows, retry_failed)
-        tally = Tally(rows.count, len(journal.finished), journal.failed, resumed=len(journal.finished))
-        if tally.finished == tally.rows:
-            return tally
-        on_progress(tally)
-        with closing(_answers(task, (row for row in rows if key_of(row.id) not in journal.finished), ray)) as answers:
+        stats = JobStats(rows.count, len(journal.finished), journal.failed, resumed=len(journal.finished))
+        if stats.finished == stats.rows:
+            return stats
+        on_progress(stats)
+        missing = (row for row in rows if key_of(row.id) not in journal.finished)
+        with closing(_answers(config, missing, ray)) as answers:
             for answer in answers:
                 if journal.write(answer.result, answer.digest):
-                    _count(tally, answer)
-                    on_progress(tally)
-    if tally.finished != tally.rows:
+                    _count(stats, answer)
+                    on_progress(stats)
+    if stats.finished != stats.rows:
         raise gemmule.PromptError(f"{source} changed while it was read. Run the same command again.")
-    return tally
+    return stats
 
 
-def _settled(task: Task, rows: DataSet) -> tuple[Task, str]:
+def _stored_settings(config: JobConfig, fingerprint: str, prompt: str | None) -> dict[str, Any]:
+    """What a job must have in common with the one that it resumes. The fingerprint covers the model's files."""
+    settings = {"model": fingerprint, "prompt": prompt, "system": config.system, "raw": config.raw or None}
+    settings |= {name: config.load_options.get(name) for name, option in LOAD_OPTIONS.items() if option.shapes_answers}
+    settings |= {name: value for name, value in config.sampling.items() if name != "speculate"}
+    return settings | {"thinking": config.thinking or None}
+
+
+def _settled(config: JobConfig, rows: DataSet) -> tuple[JobConfig, str]:
     """With what the model's files decide, and its fingerprint."""
-    model = identify(task.source, task.load_options)
-    check_sampling(task.sampling, model.vocabulary_size)
+    model = identify(config.source, config.load_options)
+    check_sampling(config.sampling, model.vocabulary_size)
     if rows.with_images == rows.count and not model.takes_images:
         raise gemmule.UnsupportedError(
-            f"{task.source} takes no images, and every row has one. Use a vision model; a GGUF also needs --mmproj."
+            f"{config.source} takes no images, and every row has one. Use a vision model; a GGUF also needs --mmproj."
         )
-    if model.is_base and not (task.raw or task.thinking or task.system):
-        notices.warning("%s is a base model, so it continues the text. --tuned applies a chat template.", task.source)
-        task = replace(task, raw=True)
-    return task, model.fingerprint
+    if model.is_base and not (config.raw or config.thinking or config.system):
+        notices.warning("%s is a base model, so it continues the text. --tuned applies a chat template.", config.source)
+        config = replace(config, raw=True)
+    return config, model.fingerprint
 
 
-def _answers(task: Task, rows: Iterable[Row], ray: str | None) -> Generator[Answer, None, None]:
+def _answers(config: JobConfig, rows: Iterable[Row], ray: str | None) -> Generator[RowResult, None, None]:
     if ray is not None:
         from gemmule.batch.cluster import cluster_answers
 
-        yield from cluster_answers(task, rows, ray)
+        yield from cluster_answers(config, rows, ray)
         return
-    with closing(Answerer(task)) as answerer:
-        yield from answerer.answers(rows)
+    with closing(Worker(config)) as worker:
+        yield from worker.answers(rows)
 
 
-def _count(tally: Tally, answer: Answer) -> None:
+def _count(stats: JobStats, answer: RowResult) -> None:
     result = answer.result
-    tally.finished += 1
-    tally.prompt_tokens += result["prompt_tokens"]
-    tally.cached_tokens += answer.cached_tokens
-    tally.tokens += result["completion_tokens"]
-    tally.cut_off += result["finish_reason"] == "length"
+    stats.finished += 1
+    stats.prompt_tokens += result["prompt_tokens"]
+    stats.cached_tokens += answer.cached_tokens
+    stats.tokens += result["completion_tokens"]
+    if result["finish_reason"] == "length":
+        stats.cut_off += 1
     if result["error"] is not None:
-        tally.failed += 1
-        tally.first_error = tally.first_error or f"{result['id']!r:.100}: {result['error']}"
+        stats.failed += 1
+        stats.first_error = stats.first_error or f"{result['id']!r:.100}: {result['error']}"

@@ -28,9 +28,11 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # so
 
 class Journal:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self._path, self._settings = path, json.loads(json.dumps(settings))
+        self._path = path
+        self._settings = json.loads(json.dumps(settings))
         self._resume = path.with_name(path.name + ".resume")
-        self._open, self._synced = ExitStack(), time.monotonic()
+        self._open = ExitStack()
+        self._synced = time.monotonic()
         self._files: list[BinaryIO] = []
         self.finished: set[bytes] = set()
         self.failed = 0
@@ -61,7 +63,9 @@ class Journal:
         digests = self._read_resume()
         unseen = {key: has_failed for key, has_failed, _ in self._results()}
         for row in rows:
-            if (has_failed := unseen.get(key := key_of(row.id))) is None:
+            key = key_of(row.id)
+            has_failed = unseen.get(key)
+            if has_failed is None:
                 continue
             is_same = key not in digests or digests[key] == row.digest()
             if not (is_same or has_failed):
@@ -70,13 +74,15 @@ class Journal:
                 self.finished.add(key)
                 self.failed += has_failed
             del unseen[key]
-        if gone := sum(not has_failed for has_failed in unseen.values()):
+        gone = sum(not has_failed for has_failed in unseen.values())
+        if gone:
             raise self._foreign(f"another input: {rows.path} lacks {gone:,} of its rows")
         self._keep_finished()
 
     def write(self, result: Mapping[str, Any], digest: bytes) -> bool:
         """Returns whether the row is new. A task that a cluster runs again may deliver one twice."""
-        if (key := key_of(result["id"])) in self.finished:
+        key = key_of(result["id"])
+        if key in self.finished:
             return False
         line = json.dumps(result, ensure_ascii=False).translate(_LINE_BREAKS).encode(errors="backslashreplace")
         try:
@@ -114,8 +120,10 @@ class Journal:
                 if header["version"] != VERSION:
                     raise OutputError(f"{self._resume} was written by a later gemmule. Upgrade to resume it.")
                 for name in dict.fromkeys([*self._settings, *header["settings"]]):
-                    if (was := header["settings"].get(name)) != self._settings.get(name):
-                        option = f"--{name.replace('_', '-')} ({'not set' if was is None else f'{was!r:.200}'})"
+                    was = header["settings"].get(name)
+                    if was != self._settings.get(name):
+                        shown = "not set" if was is None else f"{was!r:.200}"
+                        option = f"--{name.replace('_', '-')} ({shown})"
                         raise self._foreign("another model" if name == "model" else f"another {option}")
                 entries = filter(None, map(_ENTRY.fullmatch, file))
                 return {bytes.fromhex(entry[1].decode()): bytes.fromhex(entry[2].decode()) for entry in entries}

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gemmule.batch.text_tables import Cells, column_name, csv_cells, encoding_of, lines_of
+from gemmule.batch.text_tables import Cells, column_name, csv_cells, lines_of
 from gemmule.core.errors import PromptError, missing_extra
 from gemmule.core.notices import notices
+from gemmule.core.text import decode_text, is_unicode
 
 # With some that Pillow cannot read, which are then reported and not passed over.
 IMAGE_SUFFIXES = {
@@ -51,13 +52,15 @@ def open_records(path: Path, columns: Collection[str]) -> Callable[[], Iterator[
     for magic, cure in _NO_TABLES.items():
         if head.startswith(magic):
             raise PromptError(f"{path} is {cure}.")
-    encoding = encoding_of(path)
-    start = head.decode(encoding, "replace").lstrip()
+    with path.open("rb") as file:
+        if not is_unicode(file):
+            notices.warning("%s is not all UTF-8; reading the other bytes as Windows-1252.", path)
+    start = decode_text(head).lstrip()
     if re.match(r"\[\s*\{", start):
         raise PromptError(f"{path} is one JSON array. Write an object on each line, as `jq -c '.[]'` does.")
     if re.match(r'\{\s*["}]', start) or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return partial(_json_lines, path, encoding, columns)
-    return partial(_csv, path, encoding, columns)
+        return partial(_json_lines, path, columns)
+    return partial(_csv, path, columns)
 
 
 def _folder(root: Path, warned: set[str]) -> Iterator[Record]:
@@ -66,28 +69,30 @@ def _folder(root: Path, warned: set[str]) -> Iterator[Record]:
 
     visited = set()
     for folder, folders, files in os.walk(root, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:  # through a link
+        real = os.path.realpath(folder)
+        if real in visited:  # through a link
             folders.clear()
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         for path in (Path(folder, name) for name in sorted(files) if not name.startswith(".")):
-            relative, suffix = path.relative_to(root).as_posix(), path.suffix.lower()
-            if suffix in IMAGE_SUFFIXES:
+            relative = path.relative_to(root).as_posix()
+            if path.suffix.lower() in IMAGE_SUFFIXES:
                 yield Record(relative, {"id": relative, "image": relative, "name": path.stem})
             elif not warned:
                 warned.add(relative)
                 notices.warning("Passing over files that are not named as images, such as %s.", relative)
 
 
-def _csv(path: Path, encoding: str, columns: Collection[str]) -> Iterator[Record]:
-    for line, cells, fault in csv_cells(path, encoding, columns, OWN_COLUMNS):
+def _csv(path: Path, columns: Collection[str]) -> Iterator[Record]:
+    for line, cells, fault in csv_cells(path, columns, OWN_COLUMNS):
         yield Record(f"line {line}", cells, fault)
 
 
-def _json_lines(path: Path, encoding: str, columns: Collection[str]) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(path, encoding), 1):
-        if not (line := line.lstrip("\ufeff").strip("\x1a \t\n")):
+def _json_lines(path: Path, columns: Collection[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines_of(path), 1):
+        line = line.lstrip("\ufeff").strip("\x1a \t\n")
+        if not line:
             continue
         try:
             value = json.loads(line)
@@ -119,7 +124,8 @@ def _parquet(path: Path, columns: Collection[str]) -> Iterator[Record]:
 def _named(place: str, values: dict[str, Any], columns: Collection[str]) -> Record:
     cells: Cells = {}
     for key, value in values.items():
-        if (name := column_name(key)) in cells and name in (*columns, *OWN_COLUMNS):
+        name = column_name(key)
+        if name in cells and name in (*columns, *OWN_COLUMNS):
             return Record(place, cells, f"It has two columns named {name!r}. Rename one.")
         cells[name] = None if value != value else value  # pandas writes NaN for an empty cell
     return Record(place, cells)

@@ -44,7 +44,8 @@ class DataSet:
     def __init__(self, path: Path, prompt: str | None) -> None:
         if prompt is None and path.is_dir():
             raise OptionError('A folder of images needs --prompt, such as --prompt "caption en".')
-        self.path, self._template = path, Template("{prompt}" if prompt is None else prompt)
+        self.path = path
+        self._template = Template("{prompt}" if prompt is None else prompt)
         self._folder = (path if path.is_dir() else path.parent).absolute()
         self._records = open_records(path, self._template.columns)
         self.count = self.with_images = 0
@@ -54,7 +55,8 @@ class DataSet:
 
     def __iter__(self) -> Iterator[Row]:
         for number, record in enumerate(self._records(), 1):
-            if (row_id := _own_id(record)) is None:
+            row_id = _own_id(record)
+            if row_id is None:
                 row_id = f"row {number}" if self._numbers_clash else number
             try:
                 yield Row(row_id, *self._question(record))
@@ -67,27 +69,30 @@ class DataSet:
         columns: dict[str, None] = {}
         first_fault = ""
         for self.count, record in enumerate(self._records(), 1):  # noqa: B020
-            if (row_id := _own_id(record)) is None:
+            row_id = _own_id(record)
+            if row_id is None:
                 numbered.append(self.count)
-            elif (key := key_of(row_id)) in ids:
+            elif key_of(row_id) in ids:
                 raise PromptError(
                     f"{self.path}, {record.place}: the id {row_id!r:.100} is used twice, so its answers could not be "
                     "told apart. Correct it, or rename the column to get row numbers."
                 )
             else:
-                ids.add(key)
+                ids.add(key_of(row_id))
             columns |= dict.fromkeys(
                 name for name in record.cells if len(columns) < 100 or name in self._template.columns
             )
             self.with_images += bool(record.cells.get("image"))
-            first_fault = first_fault or (f"{record.place}: {record.fault}" if record.fault else "")
+            if record.fault and not first_fault:
+                first_fault = f"{record.place}: {record.fault}"
         self._numbers_clash = bool(ids) and any(key_of(number) in ids for number in numbered)
 
         if not self.count:
             raise PromptError(f"{self.path} has no {'images' if self.path.is_dir() else 'rows'}. Check the path.")
         if not columns and first_fault:
             raise PromptError(f"No row of {self.path} can be read; {first_fault}")
-        if missing := [name for name in self._template.columns if name not in columns]:
+        missing = [name for name in self._template.columns if name not in columns]
+        if missing:
             cure = "Correct --prompt; {{ and }} give braces" if self._has_prompt else 'Name one: --prompt "{column}"'
             names = ", ".join(filter(None, columns))[:500]
             raise PromptError(f"{self.path} has no column {missing[0]!r}. Its columns are: {names}. {cure}.")
@@ -99,7 +104,8 @@ class DataSet:
             raise PromptError(record.fault)
         if not self._has_prompt and isinstance(record.cells.get("prompt"), list | dict):
             raise PromptError("Its prompt must be text, and no list of messages or ids.")
-        prompt, given = self._template.fill(record.cells), record.cells.get("image")
+        prompt = self._template.fill(record.cells)
+        given = record.cells.get("image")
         images = tuple(self._image(each) for each in (given if isinstance(given, list) else [given]) if _is_set(each))
         if is_undecoded(prompt):
             raise PromptError("It has bytes that are not text. Save the file as UTF-8.")

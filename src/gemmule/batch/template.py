@@ -12,8 +12,9 @@ _COLUMN = r"""\{(\s*[^{}"':,\s][^{}"':,\n]*)\}"""
 
 class Template:
     def __init__(self, text: str) -> None:
+        self._text = text
         # Nested JSON ends in }} too, so that is an escape only where {{ is used.
-        self._text, self._pattern = text, re.compile(rf"\{{\{{|\}}\}}|{_COLUMN}" if "{{" in text else _COLUMN)
+        self._pattern = re.compile(rf"\{{\{{|\}}\}}|{_COLUMN}" if "{{" in text else _COLUMN)
         self.columns = list(dict.fromkeys(column_name(name) for name in self._pattern.findall(text) if name))
 
     def fill(self, cells: Cells) -> str:

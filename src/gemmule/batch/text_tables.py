@@ -2,14 +2,13 @@
 
 import csv
 import itertools
-import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from gemmule.core.errors import PromptError
-from gemmule.core.notices import notices
+from gemmule.core.text import open_text
 
 Cells = dict[str, Any]
 
@@ -25,54 +24,39 @@ def column_name(name: str) -> str:
     return " ".join(name.replace("\ufeff", "").split()).casefold()
 
 
-def encoding_of(path: Path) -> str:
-    """A few bad bytes among good UTF-8 spoil their own rows, and do not turn the rest into Windows-1252."""
-    with path.open("rb") as file:
-        if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
-            return encoding
-    good = bad = 0
-    with path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while chunk := text.read(1 << 20):
-            undecoded = len(chunk) - len(chunk.encode(errors="ignore").decode())
-            bad, good = bad + undecoded, good + len(chunk) - len(chunk.encode("ascii", "ignore")) - undecoded
-    if bad <= good:
-        return "utf-8"
-    notices.warning("%s is not UTF-8; reading it as Windows-1252.", path)
-    return "cp1252"
-
-
 def is_undecoded(text: str) -> bool:
     return bool(_UNDECODED.search(text))
 
 
-def lines_of(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+def lines_of(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
         try:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+            for line in iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise PromptError(f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters, the limit.")
                 yield line
         except UnicodeError as error:
-            raise PromptError(f"{path} is cut off or damaged: it is not all {encoding}. Save it again.") from error
+            raise PromptError(f"{path} is cut off or damaged: it is not all {file.encoding}. Save it again.") from error
 
 
 def csv_cells(
-    path: Path, encoding: str, needed: Collection[str], optional: Collection[str]
+    path: Path, needed: Collection[str], optional: Collection[str]
 ) -> Iterator[tuple[int, Cells, str | None]]:
     """Each row's line, its cells, and what is wrong with it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    if not (found := _find_header(path, encoding, needed, optional)):
+    found = _find_header(path, needed, optional)
+    if not found:
         return
     delimiter, header_line, names = found
     for name in (*needed, *optional):
         if names.count(name) > 1:
             raise PromptError(f"{path} has two columns named {name!r}, on line {header_line}. Rename one.")
-    for line, cells in _records(path, encoding, delimiter, first_line=header_line):
+    for line, cells in _records(path, delimiter, first_line=header_line):
         if cells is None:
             yield line, {}, 'It has text after a closing quote. Quote the whole cell, and write a quote in it as "".'
-        elif line > header_line and (
-            len(names) == 1 or list(map(column_name, cells)) != names
-        ):  # joined files repeat it
+            continue
+        repeats_header = len(names) > 1 and list(map(column_name, cells)) == names  # as joined files do
+        if line > header_line and not repeats_header:
             row: Cells = dict(zip(names, cells, strict=False))
             if "id" in row:
                 row["id"] = row["id"].strip()
@@ -81,18 +65,19 @@ def csv_cells(
             yield line, row, f"It has {len(cells)} cells for {len(names)} columns. {cure}" if is_long else None
 
 
-def _find_header(
-    path: Path, encoding: str, needed: Collection[str], optional: Collection[str]
-) -> tuple[str, int, list[str]] | None:
+def _find_header(path: Path, needed: Collection[str], optional: Collection[str]) -> tuple[str, int, list[str]] | None:
     """The record that names the most known columns; of those the first, split into the most cells."""
-    best, best_rank, known = None, (0, 0, 0), {*needed, *optional}
+    best = None
+    best_rank = (0, 0, 0)
+    known = {*needed, *optional}
     for delimiter in (_NO_DELIMITER, *DELIMITERS):
         try:
-            for line, cells in itertools.islice(_records(path, encoding, delimiter), HEADER_RECORDS):
+            for line, cells in itertools.islice(_records(path, delimiter), HEADER_RECORDS):
                 names = list(map(column_name, cells or ()))
                 rank = (len(known.intersection(names)), -line, len(names))
                 if any(names) and not names[0].startswith("sep=") and (best is None or rank > best_rank):
-                    best, best_rank = (delimiter, line, names), rank
+                    best = (delimiter, line, names)
+                    best_rank = rank
         except _OpenQuoteError:
             pass  # the wrong delimiter can cause that. With the right one, reading the rows reports it
     if best and "\0" in "".join(best[2]):
@@ -104,9 +89,9 @@ class _OpenQuoteError(PromptError):
     pass
 
 
-def _records(path: Path, encoding: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str] | None]]:
+def _records(path: Path, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str] | None]]:
     """Those that are not empty, with the line that each starts on. None stands for one with a stray quote."""
-    lines = itertools.islice(lines_of(path, encoding), first_line - 1, None)
+    lines = itertools.islice(lines_of(path), first_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = first_line + reader.line_num

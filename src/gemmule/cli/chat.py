@@ -50,7 +50,9 @@ def chat(model: gemmule.Model, system: str | None, raw: bool, images: list[Any],
                     note("The image goes with your next message.")
                 case _:
                     with prefill_progress() as progress:
-                        start, attached, images = model.stream if raw else conversation.stream, images, []
+                        start = model.stream if raw else conversation.stream
+                        attached = images
+                        images = []
                         stream = start(text, images=attached, on_prefill=progress, **sampling)
                         completion = print_stream(stream)
                     print_figures(completion, model.context)
@@ -91,7 +93,8 @@ def _history() -> History:
     """A file that only its owner can read. GEMMULE_HISTORY moves it, and turns it off when empty."""
     try:
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-        if not (name := os.environ.get("GEMMULE_HISTORY", state / "gemmule" / "history")):
+        name = os.environ.get("GEMMULE_HISTORY", state / "gemmule" / "history")
+        if not name:
             return InMemoryHistory()
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         os.close(os.open(name, os.O_CREAT | os.O_RDWR, 0o600))

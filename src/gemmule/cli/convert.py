@@ -2,32 +2,17 @@
 
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import gemmule
 from gemmule.cli import options
-from gemmule.cli.options import pick
+from gemmule.cli.flags import load_flags, with_flags
 from gemmule.cli.output import byte_size, note, write
 
-_PASSED_ON = (
-    "quantize",
-    "lora",
-    "tokenizer",
-    "mmproj",
-    "config",
-    "tuned",
-    "metadata",
-    "sbs_layout",
-    "prefill",
-    "context",
-    "check",
-    "force",
-    "threads",
-)
 
-
+@with_flags
 def convert(
     source: options.Source,
     out: Annotated[str, Argument(metavar="OUT", help="A .sbs, .gguf, .tflite or .litertlm file, or a folder.")],
@@ -47,15 +32,10 @@ def convert(
     context: Annotated[int | None, Option(help="LiteRT: the tokens that the cache holds.")] = None,
     check: Annotated[bool, Option(help="LiteRT: run the export, and compare it with its source.")] = True,
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
-    lora: options.Lora = None,
-    tokenizer: options.Tokenizer = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
-    tuned: options.Tuned = None,
-    threads: options.Threads = None,
+    *,
+    load_options: Annotated[dict[str, Any], load_flags("lora", "tokenizer", "mmproj", "config", "tuned", "threads")],
 ) -> None:
     """Write a model as .sbs, GGUF, a folder or for LiteRT, with any LoRA merged. Prints the command that runs it."""
-    passed_on = pick(locals(), _PASSED_ON)
     from rich import progress  # slow to import
     from rich.console import Console
 
@@ -69,8 +49,15 @@ def convert(
             source,
             out,
             format=kind,
+            quantize=quantize,
+            metadata=metadata,
+            sbs_layout=sbs_layout,
+            prefill=prefill,
+            context=context,
+            check=check,
+            force=force,
             on_progress=lambda done, total: bar.update(task, completed=done, total=total),
-            **passed_on,
+            **load_options,
         )
     if result.check:
         note(f"In LiteRT's interpreter, it agrees with its source: {result.check.summary()}.")

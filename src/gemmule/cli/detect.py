@@ -2,19 +2,21 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import gemmule
 from gemmule.cli import options
-from gemmule.cli.options import LOAD_OPTIONS, pick
+from gemmule.cli.flags import all_load_flags, with_flags
 from gemmule.cli.output import note
 from gemmule.core.atomic import replacing
 
 DRAWING_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_UNUSED_OPTIONS = ("draft", "tuned", "pan_and_scan", "image_tokens", "memory")
 
 
+@with_flags
 def locate(
     command: Context,
     source: options.Source,
@@ -23,18 +25,10 @@ def locate(
     draw: Annotated[Path | None, Option(metavar="OUT.png", help="Also draw the result over the image.")] = None,
     mask_decoder: options.MaskDecoder = None,
     max_tokens: Annotated[int | None, Option(help="The longest answer. Default: 1024.")] = None,
-    quantize: options.Quantize = None,
-    precision: options.Precision = "fast",
-    context: options.Context = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
-    lora: options.Lora = None,
-    tokenizer: options.Tokenizer = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
-    weights_cache: options.WeightsCache = None,
+    *,
+    load_options: Annotated[dict[str, Any], all_load_flags(without=_UNUSED_OPTIONS)],
 ) -> None:
-    load_options, picture = pick(locals(), LOAD_OPTIONS), gemmule.open_image(image)
+    picture = gemmule.open_image(image)
     if draw:
         _check_output(draw, image)
     with gemmule.load(source, **load_options) as model:

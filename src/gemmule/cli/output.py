@@ -62,12 +62,8 @@ def prefill_progress() -> Iterator[Callable[[int, int], None]]:
         nonlocal shown
         if shown or (done < total and sys.stderr.isatty()):
             shown = done < total
-            print(
-                "\r\x1b[K" + f"reading the prompt: {done} of {total} tokens" * shown,
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            counter = f"reading the prompt: {done} of {total} tokens" if shown else ""
+            print("\r\x1b[K" + counter, end="", file=sys.stderr, flush=True)
 
     try:
         yield show
@@ -77,13 +73,15 @@ def prefill_progress() -> Iterator[Callable[[int, int], None]]:
 
 def print_stream(stream: Stream) -> Completion:
     """Ctrl-C cancels the stream, ends the line and is raised again. Thoughts go to stderr."""
-    last, is_thinking = "\n", False
+    last = "\n"
+    is_thinking = False
     try:
         with stream:
             for piece in stream:
                 if piece.thinking:
                     write(piece.thinking, sys.stderr, style="2;3")
-                if (is_thinking := is_thinking or bool(piece.thinking)) and (piece.text or piece.completion):
+                    is_thinking = True
+                if is_thinking and (piece.text or piece.completion):
                     is_thinking = False
                     write("\n\n", sys.stderr)
                 write(piece.text, sys.stdout)
@@ -95,15 +93,16 @@ def print_stream(stream: Stream) -> Completion:
 
 
 def print_figures(completion: Completion, context: int) -> None:
-    read, written = completion.prompt_tokens - completion.cached_tokens, len(completion.tokens)
+    read = completion.prompt_tokens - completion.cached_tokens
+    written = len(completion.tokens)
     prompt = f"prompt: {completion.prompt_tokens} tokens"
     if completion.cached_tokens:
         prompt += f" ({completion.cached_tokens} cached)"
     if completion.prefill_seconds:
         prompt += f", {read / completion.prefill_seconds:.0f}/s"
-    answer = f"answer: {written} tokens" + (
-        f", {(written - 1) / completion.decode_seconds:.1f}/s" if written > 1 else ""
-    )
+    answer = f"answer: {written} tokens"
+    if written > 1:
+        answer += f", {(written - 1) / completion.decode_seconds:.1f}/s"
     if completion.finish_reason == "length":
         full = completion.prompt_tokens + written >= context
         answer += f", cut off by the context of {context} tokens" if full else ", cut off by --max-tokens"

@@ -1,28 +1,28 @@
 """`gemmule inspect`, `verify` and `bench`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 import gemmule
 from gemmule.cli import options
-from gemmule.cli.options import LOAD_OPTIONS, pick
+from gemmule.cli.flags import load_flags, with_flags
 from gemmule.cli.output import byte_size, note, print_json, print_table
 
+_INSPECT_FLAGS = load_flags("quantize", "precision", "context", "device", "lora", "mmproj", "config")
+_BENCH_OPTIONS = ("quantize", "precision", "context", "threads", "device", "tokenizer", "lora", "mmproj", "config")
+_VERIFY_FLAGS = load_flags("pan_and_scan", "image_tokens", *_BENCH_OPTIONS).with_default("precision", "float32")
 
+
+@with_flags
 def inspect(
     source: options.Source,
     as_json: options.Json = False,
-    quantize: options.Quantize = None,
-    precision: options.Precision = "fast",
-    context: options.Context = None,
-    device: options.Device = "cpu",
-    lora: options.Lora = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
+    *,
+    load_options: Annotated[dict[str, Any], _INSPECT_FLAGS],
 ) -> None:
     """Show a model's family, shapes, tensor types and memory needs, without reading its weights."""
-    info = gemmule.inspect(source, **pick(locals(), LOAD_OPTIONS))
+    info = gemmule.inspect(source, **load_options)
     if as_json:
         print_json(info)
         return
@@ -45,28 +45,19 @@ def inspect(
     )
 
 
+@with_flags
 def verify(
     source: options.Source,
     against: Annotated[str | None, Option(metavar="MODEL", help="Compare with this, not with transformers.")] = None,
     prompt: Annotated[str | None, Option(help="A raw prompt.")] = None,
     images: options.Images = None,
-    pan_and_scan: options.PanAndScan = None,
-    image_tokens: options.ImageTokens = None,
     atol: Annotated[float | None, Option(help="The largest difference in a logit that passes. Default: 0.001.")] = None,
     max_tokens: Annotated[int | None, Option(help="The greedy answer's length. Default: 16; for LiteRT, 128.")] = None,
     as_json: options.Json = False,
-    quantize: options.Quantize = None,
-    precision: options.Precision = "float32",
-    context: options.Context = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
-    tokenizer: options.Tokenizer = None,
-    lora: options.Lora = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
+    *,
+    load_options: Annotated[dict[str, Any], _VERIFY_FLAGS],
 ) -> None:
     """Compare logits and a greedy answer with transformers or another file. A mismatch exits with 1."""
-    load_options = pick(locals(), LOAD_OPTIONS)
     result = gemmule.verify(
         source, against=against, prompt=prompt, images=images or (), atol=atol, max_tokens=max_tokens, **load_options
     )
@@ -98,6 +89,7 @@ def verify(
     raise Exit(0 if result.ok else 1)
 
 
+@with_flags
 def bench(
     source: options.Source,
     prefill: Annotated[int, Option(help="Prompt tokens.")] = 512,
@@ -106,18 +98,10 @@ def bench(
     profile: Annotated[bool, Option("--profile", help="Show each op's share of the time, beside its limit.")] = False,
     runs: Annotated[int, Option(help="The median of this many is reported.")] = 3,
     as_json: options.Json = False,
-    quantize: options.Quantize = None,
-    precision: options.Precision = "fast",
-    context: options.Context = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
-    tokenizer: options.Tokenizer = None,
-    lora: options.Lora = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
+    *,
+    load_options: Annotated[dict[str, Any], load_flags(*_BENCH_OPTIONS)],
 ) -> None:
     """Measure prefill, decode and memory, beside this machine's read bandwidth."""
-    load_options = pick(locals(), LOAD_OPTIONS)
     note(f"Measuring {source}...")
     result = gemmule.bench(
         source, prefill=prefill, decode=decode, runs=runs, depth=depth, profile=profile, **load_options

@@ -1,6 +1,7 @@
 """`gemmule run`."""
 
 import codecs
+import io
 import os
 import select
 import stat
@@ -11,13 +12,15 @@ from typer import Argument
 
 import gemmule
 from gemmule.cli import options
-from gemmule.cli.options import LOAD_OPTIONS, pick
+from gemmule.cli.flags import with_flags
 from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
-from gemmule.core.text import decode_text
+from gemmule.core.capabilities import runs_raw
+from gemmule.core.text import decode_text, is_unicode
 
 MAX_INPUT_BYTES = 64 << 20
 
 
+@with_flags
 def run(
     source: options.Source,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.")] = None,
@@ -25,42 +28,13 @@ def run(
     system: options.System = None,
     raw: options.Raw = False,
     as_json: options.Json = False,
-    quantize: options.Quantize = None,
-    precision: options.Precision = "fast",
-    context: options.Context = None,
-    memory: options.Memory = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
-    draft: options.Draft = None,
-    lora: options.Lora = None,
-    tokenizer: options.Tokenizer = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
-    weights_cache: options.WeightsCache = None,
-    tuned: options.Tuned = None,
-    pan_and_scan: options.PanAndScan = None,
-    image_tokens: options.ImageTokens = None,
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    ignore_eos: options.IgnoreEos = False,
-    repetition_penalty: options.RepetitionPenalty = None,
-    repeat_last_n: options.RepeatLastN = None,
-    presence_penalty: options.PresencePenalty = None,
-    frequency_penalty: options.FrequencyPenalty = None,
-    logit_bias: options.LogitBias = None,
-    logprobs: options.Logprobs = None,
-    json_schema: options.JsonSchema = None,
-    thinking: options.Thinking = None,
-    speculate: options.Speculate = True,
+    *,
+    load_options: options.LoadFlags,
+    sampling: options.SamplingFlags,
 ) -> None:
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
-    load_options = pick(locals(), LOAD_OPTIONS)
-    sampling_options = options.sampling_options(locals())
+    thinking = sampling.pop("thinking")
+    sampling = options.read_sampling(sampling)
     options.check_raw(raw, system, thinking)
     text = _prompt(prompt)
     pictures = [gemmule.open_image(path) for path in images or ()]
@@ -70,20 +44,22 @@ def run(
         text = ""
 
     with gemmule.load(source, **load_options) as model:
-        if model.tuned is False and system is None and not (raw or thinking) and not model.family.startswith("pali"):
+        if runs_raw(model.tuned, model.capabilities) and system is None and not (raw or thinking):
             raw = True
             note(f"{source} is a base model, so it continues the text. --tuned applies a chat template.")
-        sampling_options |= {} if raw else {"thinking": thinking}
+        if not raw:
+            sampling["thinking"] = thinking
         if text is None:
             from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
 
-            chat(model, system, raw, pictures, sampling_options)
+            chat(model, system, raw, pictures, sampling)
         else:
-            _answer(model, text, system, raw, as_json, sampling_options | {"images": pictures})
+            _answer(model, text, system, raw, as_json, sampling | {"images": pictures})
 
 
 def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_json: bool, sampling: Any) -> None:
-    messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": text}]
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": text})
     with prefill_progress() as progress:
         sampling = {**sampling, "on_prefill": progress}
         stream = model.stream(text, **sampling) if raw else model.stream_chat(messages, **sampling)
@@ -114,5 +90,6 @@ def _piped_text(patient: bool) -> str:
         raise gemmule.ContextError(f"The piped input is over the limit of {MAX_INPUT_BYTES >> 20} MiB. Shorten it.")
     if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise gemmule.PromptError("The piped input is not text: it contains zero bytes. Save it as UTF-8.")
-    text = decode_text(data, lambda: note("The piped input is not UTF-8; reading it as Windows-1252."))
-    return text.replace("\r\n", "\n")
+    if not is_unicode(io.BytesIO(data)):
+        note("The piped input is not all UTF-8; reading the other bytes as Windows-1252.")
+    return decode_text(data).replace("\r\n", "\n")

@@ -1,14 +1,19 @@
 """`gemmule serve`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import gemmule
 from gemmule.cli import options
-from gemmule.cli.options import LOAD_OPTIONS, pick
+from gemmule.cli.flags import all_load_flags, with_flags
+from gemmule.core.options.loading import LOAD_OPTIONS
+from gemmule.core.sampling import without_unset
+
+_LEADING_FLAGS = ("memory", "quantize", "precision", "context", "threads", "device", "draft")
 
 
+@with_flags
 def serve(
     sources: Annotated[
         list[str],
@@ -25,35 +30,31 @@ def serve(
     allow_origin: Annotated[list[str] | None, Option(help="A web site whose pages may call it. Repeatable.")] = None,
     max_queue: Annotated[int, Option(min=1, help="Unfinished answers, past which requests get a 503.")] = 512,
     mask_decoder: options.MaskDecoder = None,
-    memory: options.Memory = None,
-    quantize: options.Quantize = None,
-    precision: options.Precision = "fast",
-    context: options.Context = None,
-    threads: options.Threads = None,
-    device: options.Device = "cpu",
-    draft: options.Draft = None,
-    lora: options.Lora = None,
-    tokenizer: options.Tokenizer = None,
-    mmproj: options.Mmproj = None,
-    config: options.Config = None,
-    weights_cache: options.WeightsCache = None,
-    tuned: options.Tuned = None,
-    pan_and_scan: options.PanAndScan = None,
-    image_tokens: options.ImageTokens = None,
+    *,
+    load_options: Annotated[dict[str, Any], all_load_flags(first=_LEADING_FLAGS)],
 ) -> None:
     """Serve models over OpenAI's and Ollama's APIs, with a web page."""
-    shared = {
-        name: value for name, value in pick(locals(), LOAD_OPTIONS).items() if value is not None and name != "memory"
-    }
+    memory = load_options.pop("memory")  # for all models together
+    shared = without_unset(load_options)
     if api_key is not None and not api_key.strip():
         raise gemmule.OptionError("--api-key is empty, which would leave the server open. Give a key, or leave it out.")
 
     from gemmule.server import process, settings  # slow to import
 
     models = settings.model_settings(sources, shared)
-    if len(models) > 1 and (own := [name for name in ("lora", "mmproj", "draft", "weights_cache") if name in shared]):
-        raise gemmule.OptionError(
-            f"--{own[0].replace('_', '-')} belongs to one model. With several, set it in a TOML file."
-        )
-    key, hosts, origins = api_key and api_key.strip(), allow_host or (), allow_origin or ()
-    process.serve(settings.Settings(models, host, port, key, hosts, origins, max_queue, memory, mask_decoder))
+    for name, option in LOAD_OPTIONS.items():
+        if len(models) > 1 and option.per_model and name in shared:
+            flag = "--" + name.replace("_", "-")
+            raise gemmule.OptionError(f"{flag} belongs to one model. With several, set it in a TOML file.")
+    chosen = settings.Settings(
+        models,
+        host=host,
+        port=port,
+        api_key=api_key and api_key.strip(),
+        allowed_hosts=allow_host or (),
+        allowed_origins=allow_origin or (),
+        max_queue=max_queue,
+        memory=memory,
+        mask_decoder=mask_decoder,
+    )
+    process.serve(chosen)

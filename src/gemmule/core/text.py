@@ -1,13 +1,45 @@
-"""Text as people save it."""
+"""Bytes to text, under one policy for every file, pipe and request.
 
+Text is UTF-8, unless a byte order mark or its zero bytes say UTF-16 or UTF-32. A byte that is not valid there stands
+for its character in Windows-1252. That reads what Windows tools save, and one bad byte spoils nothing around it.
+"""
+
+import codecs
+import io
 import json
-from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+_AS_WINDOWS_1252 = "gemmule.windows-1252"
 
 
-def decode_text(content: bytes, on_guess: Callable[[], object] = lambda: None) -> str:
-    """UTF-8, or what Windows tools write: a byte order mark, UTF-16, or Windows-1252, which is a guess."""
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)
+
+
+def decode_text(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content), _AS_WINDOWS_1252)
+
+
+def open_text(path: Path) -> TextIO:
+    """The same as a stream. Damaged UTF-16 raises a UnicodeError, since all that follows a lost byte is wrong."""
+    file = path.open("rb")
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    return io.TextIOWrapper(file, encoding, _AS_WINDOWS_1252 if encoding.startswith("utf-8") else "strict")
+
+
+def is_unicode(file: BinaryIO) -> bool:
+    """Whether it needs no Windows-1252. That is a guess, of which users should be told."""
+    if not json.detect_encoding(file.read(4)).startswith("utf-8"):
+        return True
+    file.seek(0)
     try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        on_guess()
-        return content.decode("cp1252", errors="replace")
+        for _ in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8"):
+            pass
+    except UnicodeError:
+        return False
+    return True

@@ -19,7 +19,7 @@ IDLE_PAGES = 256  # for a prefix that rows share. The rest of a finished row is 
 
 
 @dataclass(frozen=True)
-class Task:
+class JobConfig:
     """All that is the same for every row."""
 
     source: str
@@ -31,20 +31,24 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Answer:
+class RowResult:
     result: dict[str, Any]  # a line of the output
     digest: bytes
     cached_tokens: int = 0
 
 
-class Answerer:
-    def __init__(self, task: Task) -> None:
-        self._task, self._model = task, gemmule.load(task.source, **task.load_options)
+class Worker:
+    def __init__(self, config: JobConfig) -> None:
+        self._config = config
+        self._model = gemmule.load(config.source, **config.load_options)
         keep_few_pages(self._model, IDLE_PAGES)
         self._encoding = threading.Lock()  # one decoded image is in memory at a time
-        self._group, self._unencoded, self._encoded, self._is_closed = threading.Condition(), 0, 0, False
+        self._group = threading.Condition()
+        self._unencoded = 0  # rows whose images wait for the encoder
+        self._encoded = 0  # rows that wait for the rest of their group
+        self._is_closed = False
 
-    def answers(self, rows: Iterable[Row]) -> Iterator[Answer]:
+    def answers(self, rows: Iterable[Row]) -> Iterator[RowResult]:
         """As they end. An error that every row would have is raised, and closes the model."""
         unread = iter(rows)
         with ThreadPoolExecutor(ROWS_AT_ONCE, "gemmule-row") as threads:
@@ -62,8 +66,9 @@ class Answerer:
         self._is_closed = True
         self._model.close()
 
-    def _answer(self, row: Row) -> Answer:
-        digest, size, stream = row.digest(), None, None
+    def _answer(self, row: Row) -> RowResult:
+        digest = row.digest()
+        stream = size = None
         try:
             if row.fault:
                 raise gemmule.PromptError(row.fault)
@@ -77,7 +82,8 @@ class Answerer:
                 raise
             completion = gemmule.Completion(finish_reason="error", error=str(error))
         result = {"id": row.id, "text": completion.text}
-        result |= {"thinking": completion.thinking} if self._task.thinking else {}
+        if self._config.thinking:
+            result["thinking"] = completion.thinking
         if size and not completion.error:
             found = read_detections(completion.text, size, None).as_json()
             result["detections"] = [{"label": each["label"], "box": each["box"]} for each in found["detections"]]
@@ -85,7 +91,7 @@ class Answerer:
             result["logprobs"] = [asdict(each) for each in completion.logprobs]
         result |= {"finish_reason": completion.finish_reason, "prompt_tokens": completion.prompt_tokens}
         result |= {"completion_tokens": len(completion.tokens), "error": completion.error}
-        return Answer(result, digest, completion.cached_tokens)
+        return RowResult(result, digest, completion.cached_tokens)
 
     def _features(self, row: Row) -> list[gemmule.ImageFeatures]:
         """Rows leave in groups. One by one, each would write its answer alone while the next image is encoded."""
@@ -98,7 +104,8 @@ class Answerer:
                 return [self._model.encode_image(image) for image in row.images[: MAX_IMAGES + 1]]
         finally:
             with self._group:
-                self._unencoded, self._encoded = self._unencoded - 1, self._encoded + 1
+                self._unencoded -= 1
+                self._encoded += 1
                 if self._unencoded and self._encoded < IMAGE_GROUP:
                     self._group.wait()
                 else:
@@ -107,13 +114,17 @@ class Answerer:
 
     def _start(self, row: Row) -> tuple[gemmule.Stream, tuple[int, int] | None]:
         """With the image's size, if the answer will be boxes."""
-        model, task = self._model, self._task
+        model = self._model
+        config = self._config
         images = self._features(row) if row.images else []
-        sampling, size = task.sampling, None
-        if model.family.startswith("pali") and images and row.prompt.split()[:1] in (["detect"], ["segment"]):
-            sampling, size = {**GEOMETRY_SAMPLING, **sampling}, images[-1].size
-        if task.raw:
+        sampling = config.sampling
+        size = None
+        asks_for_boxes = row.prompt.split()[:1] in (["detect"], ["segment"])
+        if "detection" in model.capabilities and images and asks_for_boxes:
+            sampling = {**GEOMETRY_SAMPLING, **sampling}
+            size = images[-1].size
+        if config.raw:
             return model.stream(row.prompt, images=images, **sampling), size
-        messages = [{"role": "system", "content": task.system}] if task.system else []
+        messages = [{"role": "system", "content": config.system}] if config.system else []
         messages.append({"role": "user", "content": row.prompt})
-        return model.stream_chat(messages, images=images, thinking=task.thinking, **sampling), size
+        return model.stream_chat(messages, images=images, thinking=config.thinking, **sampling), size

@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's and Ollama's APIs and a web page, as thin translations to one kind of job."""
+"""The HTTP server: OpenAI's and Ollama's APIs and a web page, as thin translations to one kind of request."""

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from gemmule.server.errors import Refusal
+from gemmule.server.errors import ApiError
 from gemmule.server.settings import Settings
 
 OPEN_PATHS = ("/", "/health")
@@ -44,12 +44,13 @@ class Access:
 
     def check(self, method: str, path: str, headers: Headers) -> None:
         # A hostile page can point its own name at this machine, but cannot pass for an address.
-        host = _host_name(authority := headers.get("host", "localhost"))
+        authority = headers.get("host", "localhost")
+        host = _host_name(authority)
         if not (_address(host) or is_loopback(host) or any(fnmatchcase(host, each) for each in self._hosts)):
-            raise Refusal(403, f"The host {host!r} is not allowed. Name it with --allow-host when the server starts.")
+            raise ApiError(403, f"The host {host!r} is not allowed. Name it with --allow-host when the server starts.")
         origin = headers.get("origin")
         if origin is not None and origin.partition("://")[2] != authority and not self.allows_origin(origin):
-            raise Refusal(
+            raise ApiError(
                 403, f"The origin {origin!r} is not allowed. Name it with --allow-origin when the server starts."
             )
         if self._key and method != "OPTIONS" and path not in OPEN_PATHS and not path.startswith("/web/"):
@@ -57,7 +58,7 @@ class Access:
             given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
             if not secrets.compare_digest(given.encode("latin-1"), self._key.encode()):
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-                raise Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+                raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     def allows_origin(self, origin: str) -> bool:
         origin = origin.lower()

@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field
 
 import gemmule
 from gemmule.runtime.detection import GEOMETRY_SAMPLING, MaskDecoder, load_mask_decoder, read_detections, task_prompt
-from gemmule.server.errors import Json, Refusal, log
-from gemmule.server.jobs import Chat, Job, message
-from gemmule.server.shelf import in_background
-from gemmule.server.wire import Body, Count, Image, Items, Route, TheExchange, TheService, listed
+from gemmule.server.errors import ApiError, Json, log
+from gemmule.server.generation_request import ChatPrompt, GenerationRequest, message
+from gemmule.server.model_manager import in_background
+from gemmule.server.protocol import Body, Count, Image, Items, Route, ServiceDep, StateDep, listed
 
 router = APIRouter(route_class=Route)
 
@@ -40,7 +40,7 @@ class Masks:
         if self._fetching:
             await asyncio.shield(self._fetching)
         if self._decoder is None:
-            raise Refusal(501, self._fault)
+            raise ApiError(501, self._fault)
         return self._decoder
 
 
@@ -53,18 +53,22 @@ class LocateRequest(Body):
 
 @router.post("/v1/detect")
 @router.post("/v1/segment")
-async def locate(body: LocateRequest, request: Request, service: TheService, exchange: TheExchange) -> Json:
-    shelf, task = service.shelf, request.url.path.rpartition("/")[2]
-    served = shelf.find(body.model or next((each.name for each in shelf.models if each.is_paligemma), None))
-    if not served.is_paligemma:
-        raise Refusal(400, f"{served.name} is not PaliGemma, so it gives no boxes or masks.", param="model")
+async def locate(body: LocateRequest, request: Request, service: ServiceDep, state: StateDep) -> Json:
+    task = request.url.path.rpartition("/")[2]
+    detectors = (each.name for each in service.manager.models if "detection" in each.capabilities)
+    served = service.manager.find(body.model or next(detectors, None))
+    if "detection" not in served.capabilities:
+        raise ApiError(400, f"{served.name} is not PaliGemma, so it gives no boxes or masks.", param="model")
     masks = await request.app.state.masks.decoder() if task == "segment" else None
     prompt, size = await service.compute(
-        lambda: (task_prompt(task, body.labels), gemmule.open_image(body.image).size), True
+        lambda: (task_prompt(task, body.labels), gemmule.open_image(body.image).size), images=True
     )
     sampling = GEOMETRY_SAMPLING | dict(served.settings.sampling) | {"temperature": 0}
-    sampling |= {} if body.max_tokens is None else {"max_tokens": body.max_tokens}
-    run = await service.start(Job(served.name, [Chat([message("user", prompt, [body.image])])], sampling), exchange)
-    (completion,) = await run.results()
-    found = await service.compute(lambda: read_detections(completion.text, size, masks).as_json(), True)
+    if body.max_tokens is not None:
+        sampling["max_tokens"] = body.max_tokens
+    running = await service.start(
+        GenerationRequest(served.name, [ChatPrompt([message("user", prompt, [body.image])])], sampling), state
+    )
+    (completion,) = await running.results()
+    found = await service.compute(lambda: read_detections(completion.text, size, masks).as_json(), images=True)
     return Json({"model": body.model or served.name, **found, "finish_reason": completion.finish_reason})

@@ -25,7 +25,8 @@ class LogprobColumns:
     """The form of OpenAI's completions, for one answer, piece by piece. Every token has its entry."""
 
     def __init__(self, model: gemmule.Model) -> None:
-        self._model, self._offset = model, 0
+        self._model = model
+        self._offset = 0
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def columns(self, entries: Iterable[gemmule.TokenLogprob | int]) -> dict[str, list[Any]]:

@@ -23,7 +23,8 @@ def serve(settings: Settings) -> None:
     """Returns after SIGINT or SIGTERM, when the running requests have ended. A second SIGINT does not wait."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.handlers, log.propagate = [handler], False
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO)
     with _listen(settings.host, settings.port) as listener:
         application = Application(settings)
@@ -69,10 +70,8 @@ async def _run(application: Application, listener: socket.socket) -> None:
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
     server = uvicorn.Server(config)
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # uvicorn raises them again when it is done, which would not exit with 0
+    # uvicorn raises them again when it is done, which would not exit with 0.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
 
     def stop_on_failure(starting: asyncio.Future[None]) -> None:

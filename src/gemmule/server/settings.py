@@ -1,7 +1,6 @@
 """What a server is started with."""
 
 import difflib
-import inspect
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import gemmule
+from gemmule.core.options.loading import LOAD_OPTIONS
 from gemmule.core.text import decode_text
 from gemmule.runtime.loading import check_load_options
 
 MAX_FILE_BYTES = 1 << 20
-LOAD_OPTIONS = [name for name in inspect.signature(gemmule.load).parameters if name != "source"]
-_PATH_OPTIONS = ("source", "lora", "tokenizer", "mmproj", "config", "draft")
 _WEIGHT_SUFFIXES = (".gguf", ".sbs", ".safetensors")
 
 
@@ -52,7 +50,8 @@ def model_settings(arguments: Iterable[str], options: Mapping[str, Any]) -> list
     for argument in arguments:
         is_file = argument.lower().endswith(".toml")
         for model in _read(Path(argument), options) if is_file else [ModelSettings(argument, _name(argument), options)]:
-            if (other := models.setdefault(name_key(model.name), model)) is not model:
+            other = models.setdefault(name_key(model.name), model)
+            if other is not model:
                 raise gemmule.OptionError(
                     f"{other.source} and {model.source} would both be named {model.name!r}. "
                     "Give each its own name in a TOML file."
@@ -96,16 +95,22 @@ def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> Mo
         close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
         cure = f"Did you mean {close[0]}?" if close else "Sampling defaults go into its `sampling` table."
         raise gemmule.OptionError(f"There is no key {key!r}. {cure}")
-    for key in (*_PATH_OPTIONS, "weights_cache", "name"):
+    paths = {"source": "read"} | {key: option.path for key, option in LOAD_OPTIONS.items() if option.path}
+    for key in (*paths, "name"):
         if (key in table or key == "source") and not (isinstance(table.get(key), str) and table[key].strip()):
             raise gemmule.OptionError(f"{key} must be a string that is not empty.")
-    table |= {key: str(folder / table[key]) for key in _PATH_OPTIONS if key in table and (folder / table[key]).exists()}
-    if "weights_cache" in table:
-        table["weights_cache"] = str(folder / Path(table["weights_cache"]).expanduser())
-    source, stop, sampling = table.pop("source"), table.pop("stop", []), table.pop("sampling", {})
+    for key in paths.keys() & table.keys():
+        if paths[key] == "written":
+            table[key] = str(folder / Path(table[key]).expanduser())
+        elif (folder / table[key]).exists():
+            table[key] = str(folder / table[key])
+    source = table.pop("source")
+    stop = table.pop("stop", [])
+    sampling = table.pop("sampling", {})
     if not isinstance(sampling, dict):
         raise gemmule.OptionError("sampling must be a table, such as { temperature = 0.7 }.")
-    name, options = table.pop("name", None) or _name(source), {**shared, **table}
+    name = table.pop("name", None) or _name(source)
+    options = {**shared, **table}
     check_load_options(options)
     sampling = {key.replace("-", "_"): value for key, value in sampling.items()}
     return ModelSettings(source, name, options, sampling, tuple(stop) if isinstance(stop, list) else (stop,))

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
-from gemmule.server.errors import Json, Refusal
-from gemmule.server.wire import TheService
+from gemmule.server.errors import ApiError, Json
+from gemmule.server.protocol import ServiceDep
 
 router = APIRouter()
 
@@ -57,13 +57,13 @@ async def health(request: Request) -> Json:
 
 
 @router.get("/metrics")
-async def metrics(service: TheService) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def unknown_path(path: str) -> Refusal:
+def unknown_path(path: str) -> ApiError:
     for reason, paths in _LACKING.items():
         if any(path == each or path.startswith(each.rstrip("/") + "/") for each in paths):
-            return Refusal(501, f"{path[:200]} is not implemented: gemmule {reason}.")
+            return ApiError(501, f"{path[:200]} is not implemented: gemmule {reason}.")
     hint = f" OpenAI's base URL ends in /v1: try /v1{path}." if path in ("/chat/completions", "/models") else ""
-    return Refusal(404, f"There is no {path[:200]} here.{hint} /openapi.json lists the endpoints.")
+    return ApiError(404, f"There is no {path[:200]} here.{hint} /openapi.json lists the endpoints.")

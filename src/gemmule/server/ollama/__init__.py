@@ -2,6 +2,11 @@
 
 from datetime import UTC, datetime
 
+from gemmule.core.options.sampling import SAMPLING_OPTIONS
+
+CAPABILITIES = ("completion", "vision", "tools", "thinking")  # those that Ollama has a word for, in its order
+OPTION_NAMES = {name: option.ollama_name or name for name, option in SAMPLING_OPTIONS.items()}
+
 
 def timestamp(seconds: float) -> str:
     """With a zone, or Ollama's own client fails."""

@@ -11,46 +11,46 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
 import gemmule
-from gemmule.server.errors import Json, Refusal, as_json
-from gemmule.server.gate import Exchange
-from gemmule.server.jobs import Chat, Job, Raw, Run, Service, message
+from gemmule.server.errors import ApiError, Json, as_json
+from gemmule.server.generation_request import ChatPrompt, GenerationRequest, RawPrompt, message
 from gemmule.server.logprobs import described_logprobs
-from gemmule.server.ollama import timestamp
-from gemmule.server.wire import (
+from gemmule.server.ollama import OPTION_NAMES, timestamp
+from gemmule.server.ollama.errors import error_body
+from gemmule.server.protocol import (
     Alternatives,
     Body,
-    Factor,
     Image,
     Items,
     Route,
-    Sampled,
-    TheExchange,
-    TheService,
+    ServiceDep,
+    StateDep,
     Whole,
     streamed,
 )
+from gemmule.server.request_state import RequestState
+from gemmule.server.sampling_params import HTTP_OPTIONS, SamplingParams, with_options
+from gemmule.server.service import InferenceService, RunningRequest
 
 router = APIRouter(route_class=Route)
-Shape = Callable[
-    [str, str, list[dict[str, Any]]], dict[str, Any]
-]  # where a line keeps its text, thoughts and its calls
+# Where a line keeps its text, its thoughts and its calls.
+Shape = Callable[[str, str, list[dict[str, Any]]], dict[str, Any]]
 
 _DURATION = re.compile(r"[-+]?(?:(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|us|µs|ms|s|m|h))+|\d+)")
+_NOT_IN_OLLAMA = ("logit_bias", "ignore_eos", "speculate")
 
 
-class Options(Sampled):
-    num_predict: Whole | None = None
-    repeat_penalty: Factor | None = None
+@with_options({OPTION_NAMES[each.name]: each for each in HTTP_OPTIONS if each.name not in _NOT_IN_OLLAMA})
+class Options(SamplingParams):
+    num_predict: Whole | None = None  # below 0 it is unlimited
     image_tokens: Whole | None = None
 
     def sampling(self) -> dict[str, Any]:
-        unlimited = self.num_predict is not None and self.num_predict < 0
-        return super().sampling() | {
-            "max_tokens": 2**62 if unlimited else self.num_predict,
-            "image_tokens": self.image_tokens,
-            "repetition_penalty": self.repeat_penalty,
-            "seed": None if self.seed == -1 else self.seed,
-        }
+        sampling = super().sampling() | {"image_tokens": self.image_tokens}
+        if self.num_predict is not None and self.num_predict < 0:
+            sampling["max_tokens"] = 2**62
+        if sampling["seed"] == -1:
+            sampling["seed"] = None
+        return sampling
 
 
 def _schema(given: Any) -> Any:
@@ -77,13 +77,15 @@ class Request(Body):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
-    def job(self, prompt: Chat | Raw) -> Job:
-        if isinstance(prompt, Chat):
+    def generation_request(self, prompt: ChatPrompt | RawPrompt) -> GenerationRequest:
+        if isinstance(prompt, ChatPrompt):
             prompt = replace(prompt, thinking=None if self.think is None else bool(self.think), must_think=True)
         elif self.think:
-            raise Refusal(400, "A raw prompt, or one with a context, does not support thinking. Leave think out.")
+            raise ApiError(400, "A raw prompt, or one with a context, does not support thinking. Leave think out.")
         scores = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return Job(self.model, [prompt], self.options.sampling() | {"json_schema": self.format, "logprobs": scores})
+        return GenerationRequest(
+            self.model, [prompt], self.options.sampling() | {"json_schema": self.format, "logprobs": scores}
+        )
 
 
 def _lower(role: Any) -> Any:
@@ -143,67 +145,70 @@ def _as_response(text: str, thinking: str, _: list[dict[str, Any]]) -> dict[str,
 
 
 @router.post("/api/chat")
-async def chat(body: ChatRequest, service: TheService, exchange: TheExchange) -> Response:
+async def chat(body: ChatRequest, service: ServiceDep, state: StateDep) -> Response:
     if not body.messages:
-        return await _load_or_unload(body, _as_message, service, exchange)
-    run = await _start(body, Chat([each.plain() for each in body.messages], body.tools), service, exchange)
-    return await _answer(body, run, _as_message, exchange, with_context=False)
+        return await _load_or_unload(body, _as_message, service, state)
+    running = await _start(body, ChatPrompt([each.plain() for each in body.messages], body.tools), service, state)
+    return await _answer(body, running, _as_message, state, with_context=False)
 
 
 @router.post("/api/generate")
-async def generate(body: GenerateRequest, service: TheService, exchange: TheExchange) -> Response:
+async def generate(body: GenerateRequest, service: ServiceDep, state: StateDep) -> Response:
     for name in ("suffix", "template"):
         if getattr(body, name):
-            raise Refusal(400, f"gemmule does not support {name}. Write the whole prompt, and set raw.")
+            raise ApiError(400, f"gemmule does not support {name}. Write the whole prompt, and set raw.")
     if body.raw and (body.system or body.context):
-        raise Refusal(400, "raw takes no system or context. Write them into the prompt.")
+        raise ApiError(400, "raw takes no system or context. Write them into the prompt.")
     if not (body.prompt or body.images):
-        return await _load_or_unload(body, _as_response, service, exchange)
-    run = await _start(body, await _prompt(body, service, exchange), service, exchange)
-    return await _answer(body, run, _as_response, exchange, with_context=not body.raw)
+        return await _load_or_unload(body, _as_response, service, state)
+    running = await _start(body, await _prompt(body, service, state), service, state)
+    return await _answer(body, running, _as_response, state, with_context=not body.raw)
 
 
-async def _prompt(body: GenerateRequest, service: Service, exchange: Exchange) -> Chat | Raw:
-    served = service.shelf.find(body.model)
-    is_base = served.settings.options.get("tuned", served.info.tuned) is False and not served.is_paligemma
+async def _prompt(body: GenerateRequest, service: InferenceService, state: RequestState) -> ChatPrompt | RawPrompt:
+    served = service.manager.find(body.model)
     messages = [*([message("system", body.system)] if body.system else []), message("user", body.prompt, body.images)]
-    plain = body.raw or (is_base and not body.system and not body.images)
-    if not body.context or served.is_paligemma:
-        return Raw(body.prompt, body.images) if plain else Chat(messages)
-    _, model = await service.use(body.model, exchange)
+    plain = body.raw or (served.runs_raw and not body.system and not body.images)
+    if not body.context or "chat" not in served.capabilities:
+        return RawPrompt(body.prompt, body.images) if plain else ChatPrompt(messages)
+    _, model = await service.use(body.model, state)
     ids = await service.compute(
         lambda: model.tokenize(body.prompt) if plain else model.tokenize_chat(messages), bool(body.images)
     )
     bos = await service.compute(lambda: model.tokenize(""))
-    return Raw(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), body.images)
+    return RawPrompt(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), body.images)
 
 
-async def _start(body: Request, prompt: Chat | Raw, service: Service, exchange: Exchange) -> Run:
-    run = await service.start(body.job(prompt), exchange)
+async def _start(
+    body: Request, prompt: ChatPrompt | RawPrompt, service: InferenceService, state: RequestState
+) -> RunningRequest:
+    running = await service.start(body.generation_request(prompt), state)
     if body.unloads:
-        exchange.cleanup.callback(service.shelf.unload_when_idle, run.served)
-    return run
+        state.cleanup.callback(service.manager.unload_when_idle, running.served)
+    return running
 
 
-async def _load_or_unload(body: Request, shape: Shape, service: Service, exchange: Exchange) -> Json:
-    served = service.shelf.find(body.model)
-    await (service.shelf.unload_when_idle(served) if body.unloads else service.use(body.model, exchange))
+async def _load_or_unload(body: Request, shape: Shape, service: InferenceService, state: RequestState) -> Json:
+    served = service.manager.find(body.model)
+    await (service.manager.unload_when_idle(served) if body.unloads else service.use(body.model, state))
     head = {"model": body.model or served.name, "created_at": timestamp(time.time())}
     return Json(head | shape("", "", []) | {"done": True, "done_reason": "unload" if body.unloads else "load"})
 
 
-async def _answer(body: Request, run: Run, shape: Shape, exchange: Exchange, with_context: bool) -> Response:
+async def _answer(
+    body: Request, running: RunningRequest, shape: Shape, state: RequestState, with_context: bool
+) -> Response:
     def line(said: gemmule.Piece | gemmule.Completion, calls: list[dict[str, Any]]) -> dict[str, Any]:
-        head = {"model": body.model or run.served.name, "created_at": timestamp(time.time())}
-        scored = described_logprobs(run.model, said.logprobs or ())
+        head = {"model": body.model or running.served.name, "created_at": timestamp(time.time())}
+        scored = described_logprobs(running.model, said.logprobs or ())
         return (
             head | shape(said.text, said.thinking, calls) | ({"logprobs": scored} if scored else {}) | {"done": False}
         )
 
     def ending(completion: gemmule.Completion) -> dict[str, Any]:
-        seconds = {"total": time.perf_counter() - exchange.started, "load": run.load_seconds}
+        seconds = {"total": time.perf_counter() - state.started, "load": running.load_seconds}
         seconds |= {"prompt_eval": completion.prefill_seconds, "eval": completion.decode_seconds}
-        context = [token for token in run.streams[0].prompt if token >= 0] + completion.tokens
+        context = [token for token in running.streams[0].prompt if token >= 0] + completion.tokens
         return {
             "done": True,
             "done_reason": "length" if completion.finish_reason == "length" else "stop",
@@ -214,14 +219,15 @@ async def _answer(body: Request, run: Run, shape: Shape, exchange: Exchange, wit
         }
 
     async def lines() -> AsyncIterator[str]:
-        async for _, piece in run.pieces():
+        async for _, piece in running.pieces():
             calls = piece.completion.tool_calls if piece.completion else []
-            if "logprobs" in (content := line(piece, calls)) or piece.text or piece.thinking or calls:
+            content = line(piece, calls)
+            if "logprobs" in content or piece.text or piece.thinking or calls:
                 yield as_json(content) + "\n"
             if piece.completion:
                 yield as_json(line(gemmule.Piece(), []) | ending(piece.completion)) + "\n"
 
     if body.stream:
-        return streamed(lines(), "application/x-ndjson", lambda refusal: as_json(refusal.ollama_body()) + "\n")
-    (completion,) = await run.results()
+        return streamed(lines(), "application/x-ndjson", lambda error: as_json(error_body(error)) + "\n")
+    (completion,) = await running.results()
     return Json(line(completion, completion.tool_calls) | ending(completion))

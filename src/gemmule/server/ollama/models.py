@@ -11,15 +11,14 @@ from fastapi import APIRouter
 
 import gemmule
 from gemmule.server.errors import Json
-from gemmule.server.ollama import timestamp
-from gemmule.server.shelf import Served
-from gemmule.server.wire import Body, Route, TheService
+from gemmule.server.model_manager import ServedModel
+from gemmule.server.ollama import CAPABILITIES, OPTION_NAMES, timestamp
+from gemmule.server.protocol import Body, Route, ServiceDep
 
 router = APIRouter(route_class=Route)
 
 API_VERSION = "0.24.0"  # of Ollama: clients choose their features by it
 FOREVER_SECONDS = 100 * 365 * 86400  # a model stays until its memory is needed
-_OLLAMA_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
 
 
 class ShowRequest(Body):
@@ -33,24 +32,25 @@ async def version() -> Json:
 
 
 @router.get("/api/tags")
-async def tags(service: TheService) -> Json:
+async def tags(service: ServiceDep) -> Json:
     return Json(
-        {"models": [_listed(each) | {"modified_at": timestamp(each.modified)} for each in service.shelf.models]}
+        {"models": [_listed(each) | {"modified_at": timestamp(each.modified)} for each in service.manager.models]}
     )
 
 
 @router.get("/api/ps")
-async def loaded(service: TheService) -> Json:
+async def loaded(service: ServiceDep) -> Json:
     state = {"expires_at": timestamp(time.time() + FOREVER_SECONDS), "size_vram": 0}
-    models = [_listed(each) | state | {"context_length": each.context} for each in service.shelf.models if each.model]
+    models = [_listed(each) | state | {"context_length": each.context} for each in service.manager.models if each.model]
     return Json({"models": models})
 
 
 @router.post("/api/show")
-async def show(body: ShowRequest, service: TheService) -> Json:
-    served = service.shelf.find(body.model or body.name)
-    info, settings = served.info, served.settings
-    pairs = [(_OLLAMA_NAMES.get(name, name), value) for name, value in settings.sampling.items()]
+async def show(body: ShowRequest, service: ServiceDep) -> Json:
+    served = service.manager.find(body.model or body.name)
+    info = served.info
+    settings = served.settings
+    pairs = [(OPTION_NAMES.get(name, name), value) for name, value in settings.sampling.items()]
     parameters = [
         f"{name} {json.dumps(value)}" for name, value in (*pairs, *(("stop", stop) for stop in settings.stop))
     ]
@@ -75,20 +75,21 @@ async def show(body: ShowRequest, service: TheService) -> Json:
             "details": _details(info),
             "model_info": general | {f"{info.family}.{key}": value for key, value in sizes.items() if value},
             "tensors": [vars(tensor) for tensor in info.tensors],
-            "capabilities": served.capabilities,
+            "capabilities": [each for each in CAPABILITIES if each in served.capabilities],
             "modified_at": timestamp(served.modified),
         }
     )
 
 
-def _tagged(served: Served) -> str:
+def _tagged(served: ServedModel) -> str:
     return served.name if ":" in served.name.rpartition("/")[2] else f"{served.name}:latest"
 
 
-def _listed(served: Served) -> dict[str, Any]:
+def _listed(served: ServedModel) -> dict[str, Any]:
     """The digest tells models apart, without reading gigabytes of weights."""
     digest = hashlib.sha256(repr((served.settings, served.modified)).encode()).hexdigest()
-    name, info = _tagged(served), served.info
+    name = _tagged(served)
+    info = served.info
     return {"name": name, "model": name, "size": info.weight_bytes, "digest": digest, "details": _details(info)}
 
 

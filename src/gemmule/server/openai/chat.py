@@ -8,11 +8,12 @@ from pydantic import Field, model_validator
 
 import gemmule
 from gemmule.server.errors import Json
-from gemmule.server.jobs import Chat, Job, Run
+from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.logprobs import described_logprobs
 from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, thinks, usage
 from gemmule.server.openai.messages import Content, plain_parts
-from gemmule.server.wire import Alternatives, Body, Items, Route, TheExchange, TheService
+from gemmule.server.protocol import Alternatives, Body, Items, Route, ServiceDep, StateDep
+from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
 
@@ -58,49 +59,55 @@ class ChatRequest(ChoiceOptions):
     def wants_function_call(self) -> bool:
         return bool(self.functions) and not self.tools
 
-    def chat(self) -> Chat:
+    def chat(self) -> ChatPrompt:
         messages = [message.plain() for message in self.messages]
-        if (thinking := self.chat_template_kwargs.enable_thinking) is None:
+        thinking = self.chat_template_kwargs.enable_thinking
+        if thinking is None:
             thinking = thinks(self.reasoning_effort)
         if self.wants_function_call:
-            return Chat(messages, self.functions, self.function_call, False, thinking)
-        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking)
+            return ChatPrompt(messages, self.functions, self.function_call, False, thinking)
+        return ChatPrompt(messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking)
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None}
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(body: ChatRequest, service: TheService, exchange: TheExchange) -> Response:
-    run = await service.start(Job(body.model, [body.chat()], body.sampling(), body.n), exchange)
+async def chat_completions(body: ChatRequest, service: ServiceDep, state: StateDep) -> Response:
+    running = await service.start(GenerationRequest(body.model, [body.chat()], body.sampling(), body.n), state)
     if body.stream:
-        return choice_stream(envelope("chatcmpl-", "chat.completion.chunk", body, run), _deltas(body, run), body, run)
+        return choice_stream(
+            envelope("chatcmpl-", "chat.completion.chunk", body, running), _deltas(body, running), body, running
+        )
     choices = [
         {
             "index": index,
             "message": {"role": "assistant", "content": _content(each), "refusal": None}
             | _thought(each.thinking)
             | _calls(body, each),
-            "logprobs": _logprobs(run, each.logprobs),
+            "logprobs": _logprobs(running, each.logprobs),
             "finish_reason": _reason(body, each),
         }
-        for index, each in enumerate(await run.results())
+        for index, each in enumerate(await running.results())
     ]
-    return Json(envelope("chatcmpl-", "chat.completion", body, run) | {"choices": choices, "usage": usage(run, body.n)})
+    return Json(
+        envelope("chatcmpl-", "chat.completion", body, running) | {"choices": choices, "usage": usage(running, body.n)}
+    )
 
 
-async def _deltas(body: ChatRequest, run: Run) -> AsyncIterator[dict[str, Any]]:
+async def _deltas(body: ChatRequest, running: RunningRequest) -> AsyncIterator[dict[str, Any]]:
     def choice(index: int, delta: dict[str, Any], logprobs: Any = None, reason: str | None = None) -> dict[str, Any]:
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
     for index in range(body.n):
         yield choice(index, {"role": "assistant", "content": ""})
-    async for index, piece in run.pieces():
-        logprobs = _logprobs(run, piece.logprobs)
+    async for index, piece in running.pieces():
+        logprobs = _logprobs(running, piece.logprobs)
         if piece.text or piece.thinking or (logprobs and logprobs["content"]):
             yield choice(index, {"content": piece.text, **_thought(piece.thinking)}, logprobs)
         if piece.completion:
-            if calls := _calls(body, piece.completion):
+            calls = _calls(body, piece.completion)
+            if calls:
                 yield choice(index, calls)
             yield choice(index, {}, reason=_reason(body, piece.completion))
 
@@ -127,5 +134,5 @@ def _reason(body: ChatRequest, completion: gemmule.Completion) -> str:
     return "function_call" if reason == "tool_calls" and body.wants_function_call else reason
 
 
-def _logprobs(run: Run, logprobs: list[gemmule.TokenLogprob] | None) -> dict[str, Any] | None:
-    return None if logprobs is None else {"content": described_logprobs(run.model, logprobs), "refusal": None}
+def _logprobs(running: RunningRequest, logprobs: list[gemmule.TokenLogprob] | None) -> dict[str, Any] | None:
+    return None if logprobs is None else {"content": described_logprobs(running.model, logprobs), "refusal": None}

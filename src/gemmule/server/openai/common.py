@@ -9,11 +9,17 @@ from pydantic import Field
 from starlette.responses import StreamingResponse
 
 import gemmule
-from gemmule.server.errors import Refusal, as_json
-from gemmule.server.jobs import MAX_ANSWERS, Run
-from gemmule.server.wire import Body, Count, Factor, Sampled, streamed
+from gemmule.server.errors import ApiError, as_json
+from gemmule.server.openai.errors import error_body
+from gemmule.server.protocol import Body, Count, streamed
+from gemmule.server.sampling_params import HTTP_OPTIONS, SamplingParams, with_options
+from gemmule.server.service import MAX_ANSWERS, RunningRequest
 
 ANY_OBJECT = {"type": "object"}
+
+_SHARED_OPTIONS = [
+    each for each in HTTP_OPTIONS if each.name != "max_tokens"
+]  # each endpoint has its own name for that
 
 
 class Format(Body):
@@ -26,27 +32,18 @@ class Format(Body):
     def wanted(self, field: str) -> Any:
         schema = (self.json_schema or {}).get("schema", self.inline)
         if self.type == "json_schema" and not isinstance(schema, dict):
-            raise Refusal(400, f"{field} of type json_schema needs a schema, which is an object.", param=field)
+            raise ApiError(400, f"{field} of type json_schema needs a schema, which is an object.", param=field)
         return None if self.type == "text" else ANY_OBJECT if schema is None else schema
 
 
-class Options(Sampled):
+@with_options({name: each for each in _SHARED_OPTIONS for name in (each.name, *each.aliases)})
+class Options(SamplingParams):
     model: str | None = None
     stream: bool = False
-    logit_bias: dict[str, float] | None = None
-    repetition_penalty: Factor | None = None
-    repeat_penalty: Factor | None = None
-    ignore_eos: bool | None = None
-    speculate: bool | None = None
     image_tokens: Count | None = None
 
     def sampling(self) -> dict[str, Any]:
-        penalty = self.repetition_penalty or self.repeat_penalty
-        return (
-            super().sampling()
-            | self.fields("logit_bias", "ignore_eos", "speculate", "image_tokens")
-            | {"repetition_penalty": penalty}
-        )
+        return super().sampling() | {"image_tokens": self.image_tokens}
 
 
 class StreamOptions(Body):
@@ -75,23 +72,21 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def envelope(prefix: str, kind: str, options: Options, run: Run) -> dict[str, Any]:
+def envelope(prefix: str, kind: str, options: Options, running: RunningRequest) -> dict[str, Any]:
     return {
         "id": new_id(prefix),
         "object": kind,
         "created": int(time.time()),
-        "model": options.model or run.served.name,
+        "model": options.model or running.served.name,
         "system_fingerprint": f"gemmule-{gemmule.__version__}",
     }
 
 
-def usage(run: Run, copies: int) -> dict[str, Any]:
+def usage(running: RunningRequest, copies: int) -> dict[str, Any]:
     """A prompt counts once, however many answers it got."""
-    firsts = [completion for index, completion in run.completions.items() if index % copies == 0]
-    read, written = (
-        sum(each.prompt_tokens for each in firsts),
-        sum(len(each.tokens) for each in run.completions.values()),
-    )
+    firsts = [completion for index, completion in running.completions.items() if index % copies == 0]
+    read = sum(each.prompt_tokens for each in firsts)
+    written = sum(len(each.tokens) for each in running.completions.values())
     return {
         "prompt_tokens": read,
         "completion_tokens": written,
@@ -100,12 +95,12 @@ def usage(run: Run, copies: int) -> dict[str, Any]:
     }
 
 
-def event_stream(events: AsyncIterator[str], failure: Callable[[Refusal], str]) -> StreamingResponse:
+def event_stream(events: AsyncIterator[str], failure: Callable[[ApiError], str]) -> StreamingResponse:
     return streamed(events, "text/event-stream", failure)
 
 
 def choice_stream(
-    head: dict[str, Any], choices: AsyncIterator[dict[str, Any]], options: ChoiceOptions, run: Run
+    head: dict[str, Any], choices: AsyncIterator[dict[str, Any]], options: ChoiceOptions, running: RunningRequest
 ) -> StreamingResponse:
     def event(content: dict[str, Any]) -> str:
         return f"data: {as_json(content)}\n\n"
@@ -115,7 +110,7 @@ def choice_stream(
         async for choice in choices:
             yield event(head | {"choices": [choice]} | ({"usage": None} if counted else {}))
         if counted:
-            yield event(head | {"choices": [], "usage": usage(run, options.n)})
+            yield event(head | {"choices": [], "usage": usage(running, options.n)})
         yield "data: [DONE]\n\n"
 
-    return event_stream(events(), lambda refusal: event(refusal.openai_body()))
+    return event_stream(events(), lambda error: event(error_body(error)))

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Response
 from pydantic import PlainValidator
 
 import gemmule
-from gemmule.server.errors import Json, Refusal
-from gemmule.server.jobs import Job, Raw, Run
+from gemmule.server.errors import ApiError, Json
+from gemmule.server.generation_request import GenerationRequest, RawPrompt
 from gemmule.server.logprobs import LogprobColumns
 from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, usage
-from gemmule.server.wire import Alternatives, Image, Items, Route, TheExchange, TheService
+from gemmule.server.protocol import Alternatives, Image, Items, Route, ServiceDep, StateDep
+from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
 
@@ -37,43 +38,46 @@ class CompletionRequest(ChoiceOptions):
 
 
 class _Choice:
-    def __init__(self, body: CompletionRequest, run: Run, index: int) -> None:
-        self._index, self._columns = index, LogprobColumns(run.model)
-        self._first_token, prompt = run.streams[index].prompt[0], body.prompt[index // body.n]
+    def __init__(self, body: CompletionRequest, running: RunningRequest, index: int) -> None:
+        self._index = index
+        self._columns = LogprobColumns(running.model)
+        self._first_token = running.streams[index].prompt[0]
+        prompt = body.prompt[index // body.n]
         # Image slots are given as ids too, but may lie past the tokenizer's last.
-        ids = (token for token in run.streams[index].prompt if token >= 0)
-        self._echo = "" if not body.echo else prompt if isinstance(prompt, str) else run.model.detokenize(ids)
+        ids = (token for token in running.streams[index].prompt if token >= 0)
+        self._echo = "" if not body.echo else prompt if isinstance(prompt, str) else running.model.detokenize(ids)
 
     def next(self, part: gemmule.Piece | gemmule.Completion, reason: str | None) -> dict[str, Any]:
-        text, self._echo = self._echo + part.text, ""
+        text = self._echo + part.text
+        self._echo = ""
         echoed: list[Any] = [] if part.prompt_logprobs is None else [self._first_token, *part.prompt_logprobs]
         logprobs = None if part.logprobs is None else self._columns.columns([*echoed, *part.logprobs])
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
 @router.post("/v1/completions")
-async def completions(body: CompletionRequest, service: TheService, exchange: TheExchange) -> Response:
+async def completions(body: CompletionRequest, service: ServiceDep, state: StateDep) -> Response:
     if body.suffix:
-        raise Refusal(400, "suffix is not supported. Write the model's own fill-in tokens into prompt.", param="suffix")
+        raise ApiError(
+            400, "suffix is not supported. Write the model's own fill-in tokens into prompt.", param="suffix"
+        )
     if body.best_of not in (None, body.n):
-        raise Refusal(400, "best_of is not supported. Ask for n answers with logprobs, and choose.", param="best_of")
-    prompts = [Raw(prompt, body.images) for prompt in body.prompt]
-    run = await service.start(Job(body.model, prompts, body.sampling(), body.n), exchange)
-    head, choices = (
-        envelope("cmpl-", "text_completion", body, run),
-        [_Choice(body, run, i) for i in range(len(run.streams))],
-    )
+        raise ApiError(400, "best_of is not supported. Ask for n answers with logprobs, and choose.", param="best_of")
+    prompts = [RawPrompt(prompt, body.images) for prompt in body.prompt]
+    running = await service.start(GenerationRequest(body.model, prompts, body.sampling(), body.n), state)
+    head = envelope("cmpl-", "text_completion", body, running)
+    choices = [_Choice(body, running, index) for index in range(len(running.streams))]
 
     async def deltas() -> AsyncIterator[dict[str, Any]]:
-        async for index, piece in run.pieces():
+        async for index, piece in running.pieces():
             choice = choices[index].next(piece, piece.completion.finish_reason if piece.completion else None)
             if choice["text"] or choice["logprobs"] or choice["finish_reason"]:
                 yield choice
 
     if body.stream:
-        return choice_stream(head, deltas(), body, run)
-    results = await run.results()
+        return choice_stream(head, deltas(), body, running)
+    results = await running.results()
     whole = await service.compute(
         lambda: [each.next(r, r.finish_reason) for each, r in zip(choices, results, strict=True)]
     )
-    return Json(head | {"choices": whole, "usage": usage(run, body.n)})
+    return Json(head | {"choices": whole, "usage": usage(running, body.n)})

@@ -5,7 +5,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from gemmule.server.wire import Body, Image, Items
+from gemmule.server.protocol import Body, Image, Items
+
+_FIELD_OF_TYPE = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "image_url": "image_url",
+    "input_image": "image_url",
+}
 
 
 class ImageUrl(Body):
@@ -24,8 +33,8 @@ class Part(Body):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        fields = dict.fromkeys(("text", "input_text", "output_text"), "text") | {"refusal": "refusal"}
-        if not (needed := (fields | {"image_url": "image_url", "input_image": "image_url"}).get(self.type)):
+        needed = _FIELD_OF_TYPE.get(self.type)
+        if not needed:
             raise ValueError(
                 f"has the type {self.type!r:.60}, but gemmule takes text and images only, no audio or video"
             )

@@ -5,26 +5,28 @@ from typing import Any
 from fastapi import APIRouter
 
 from gemmule.server.errors import Json
-from gemmule.server.shelf import Served
-from gemmule.server.wire import TheService
+from gemmule.server.model_manager import ServedModel
+from gemmule.server.protocol import ServiceDep
 
 router = APIRouter()
 
+_CAPABILITIES = ("completion", "vision", "tools", "thinking", "chat", "detection")  # in the order that clients see
+
 
 @router.get("/v1/models")
-async def list_models(service: TheService) -> Json:
-    return Json({"object": "list", "data": [_described(served) for served in service.shelf.models]})
+async def list_models(service: ServiceDep) -> Json:
+    return Json({"object": "list", "data": [_described(served) for served in service.manager.models]})
 
 
 @router.get("/v1/models/{name:path}")
-async def get_model(name: str, service: TheService) -> Json:
-    return Json(_described(service.shelf.find(name)))
+async def get_model(name: str, service: ServiceDep) -> Json:
+    return Json(_described(service.manager.find(name)))
 
 
-def _described(served: Served) -> dict[str, Any]:
+def _described(served: ServedModel) -> dict[str, Any]:
     standard = {"id": served.name, "object": "model", "created": int(served.modified), "owned_by": "gemmule"}
     return standard | {
         "family": served.info.family,
-        "capabilities": served.capabilities,
+        "capabilities": [each for each in _CAPABILITIES if each in served.capabilities],
         "context_length": served.context,
     }

@@ -9,12 +9,13 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, model_validator
 
 import gemmule
-from gemmule.server.errors import Json, Refusal, as_json
-from gemmule.server.jobs import Chat, Job, Run, message
+from gemmule.server.errors import ApiError, Json, as_json
+from gemmule.server.generation_request import ChatPrompt, GenerationRequest, message
 from gemmule.server.logprobs import described_logprobs
 from gemmule.server.openai.common import Format, Options, event_stream, new_id, thinks
 from gemmule.server.openai.messages import Content, plain_parts
-from gemmule.server.wire import Alternatives, Body, Count, Items, Route, TheExchange, TheService
+from gemmule.server.protocol import Alternatives, Body, Count, Items, Route, ServiceDep, StateDep
+from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
 Event = tuple[str, dict[str, Any]]
@@ -37,7 +38,8 @@ class InputItem(Body):
     def _thought_as_text(cls, given: Any) -> Any:
         if not isinstance(given, dict) or given.get("type") != "reasoning":
             return given
-        parts = content if isinstance(content := given.get("content"), list) else []
+        content = given.get("content")
+        parts = content if isinstance(content, list) else []
         texts = (part.get("text") for part in parts if isinstance(part, dict))
         return {"type": "reasoning", "content": "".join(text for text in texts if isinstance(text, str))}
 
@@ -82,7 +84,7 @@ class ResponseRequest(Options):
                 raise ValueError(f"has {name}, but this server stores nothing. Send the whole history as input")
         return given
 
-    def chat(self) -> Chat:
+    def chat(self) -> ChatPrompt:
         messages = [message("system", self.instructions)] if self.instructions else []
         thought = ""
         for item in self.input:
@@ -100,8 +102,10 @@ class ResponseRequest(Options):
                 messages[-1].setdefault("thinking", thought)
                 thought = ""
         if not messages:
-            raise Refusal(400, "input should have at least one message.", param="input")
-        return Chat(messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinks(self.reasoning.effort))
+            raise ApiError(400, "input should have at least one message.", param="input")
+        return ChatPrompt(
+            messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinks(self.reasoning.effort)
+        )
 
     def sampling(self) -> dict[str, Any]:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
@@ -115,14 +119,15 @@ class ResponseRequest(Options):
 class _Answer:
     """A response object, and the events that tell how it grows."""
 
-    def __init__(self, body: ResponseRequest, run: Run) -> None:
-        self._run, self._output = run, list[dict[str, Any]]()
+    def __init__(self, body: ResponseRequest, running: RunningRequest) -> None:
+        self._running = running
+        self._output = list[dict[str, Any]]()
         self.response: dict[str, Any] = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": body.model or run.served.name,
+            "model": body.model or running.served.name,
             "output": self._output,
             **body.fields(
                 "instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "metadata"
@@ -139,12 +144,12 @@ class _Answer:
         """Each must be written out before the next is taken, since they share what goes on changing."""
         yield "created", {"response": self.response}
         yield "in_progress", {"response": self.response}
-        async for _, piece in self._run.pieces():
+        async for _, piece in self._running.pieces():
             for event in itertools.chain(self._text(piece), self._end(piece.completion) if piece.completion else ()):
                 yield event
 
     def _text(self, piece: gemmule.Piece) -> Iterator[Event]:
-        logprobs = described_logprobs(self._run.model, piece.logprobs or ())
+        logprobs = described_logprobs(self._running.model, piece.logprobs or ())
         self._logprobs += logprobs
         if piece.thinking:
             yield from self._open({"id": new_id("rs_"), "type": "reasoning", "summary": []}, {"type": "reasoning_text"})
@@ -168,7 +173,8 @@ class _Answer:
             yield "content_part.added", self._place(content_index=0, part=self._part)
 
     def _close_text(self, status: str) -> Iterator[Event]:
-        if part := self._part:
+        part = self._part
+        if part:
             scored = {"logprobs": self._logprobs} if "logprobs" in part else {}
             part |= scored
             yield f"{part['type']}.done", self._place(content_index=0, text=part["text"], **scored)
@@ -177,9 +183,11 @@ class _Answer:
 
     def _end(self, completion: gemmule.Completion) -> Iterator[Event]:
         cut = completion.finish_reason == "length"
-        yield from self._close_text(status := "incomplete" if cut else "completed")
+        status = "incomplete" if cut else "completed"
+        yield from self._close_text(status)
         for call in completion.tool_calls:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            name = call["function"]["name"]
+            arguments = call["function"]["arguments"]
             yield self._add(
                 {"id": new_id("fc_"), "type": "function_call", "call_id": call["id"], "name": name, "arguments": ""}
             )
@@ -198,7 +206,7 @@ class _Answer:
         )
         yield status, {"response": self.response}
 
-    def failure(self, refusal: Refusal) -> Event:
+    def failure(self, refusal: ApiError) -> Event:
         self.response.update(status="failed", error={"code": "server_error", "message": refusal.detail})
         return "failed", {"response": self.response}
 
@@ -215,8 +223,8 @@ class _Answer:
 
 
 @router.post("/v1/responses")
-async def responses(body: ResponseRequest, service: TheService, exchange: TheExchange) -> Response:
-    answer = _Answer(body, await service.start(Job(body.model, [body.chat()], body.sampling()), exchange))
+async def responses(body: ResponseRequest, service: ServiceDep, state: StateDep) -> Response:
+    answer = _Answer(body, await service.start(GenerationRequest(body.model, [body.chat()], body.sampling()), state))
     if not body.stream:
         async for _ in answer.events():
             pass

@@ -6,7 +6,7 @@ import { markdown } from "./markdown.js";
 import { overlay } from "./overlay.js";
 
 const TASK = /^(detect|segment)\s+(\S.*)$/is;
-const PALIGEMMA_EXAMPLES = ["caption en", "ocr", "detect cat ; dog", "segment cat", "answer en what is this?"];
+const TASK_EXAMPLES = ["caption en", "ocr", "detect cat ; dog", "segment cat", "answer en what is this?"];
 
 const byId = (id) => document.getElementById(id);
 const [prompt, picker, scroller, messages] = ["prompt", "model", "scroller", "messages"].map(byId);
@@ -17,7 +17,8 @@ let answering = null; // an AbortController
 
 const model = () => models[picker.selectedIndex];
 const takesImages = () => model()?.capabilities.includes("vision");
-const isPaliGemma = () => model()?.family.startsWith("pali");
+const detects = () => model()?.capabilities.includes("detection");
+const takesTasks = () => model()?.capabilities.includes("chat") === false; // one task at a time, in place of a chat
 const attachments = new Attachments(byId("attachments"), byId("files"), refusalOf, complain);
 
 function refusalOf(file) {
@@ -35,10 +36,10 @@ function showModel() {
   byId("welcome").hidden = messages.childElementCount > 0;
   byId("welcome-title").textContent = model()?.id ?? "";
   byId("welcome-text").textContent = !model() ? ""
-    : isPaliGemma() ? "Drop or paste an image, then give a task."
+    : takesTasks() ? "Drop or paste an image, then give a task."
     : takesImages() ? "Ask anything, or drop or paste an image." : "Ask anything.";
   const example = (text) => element("button", { type: "button", onclick: () => (type(text), prompt.focus()) }, text);
-  byId("examples").replaceChildren(...(isPaliGemma() ? PALIGEMMA_EXAMPLES.map(example) : []));
+  byId("examples").replaceChildren(...(takesTasks() ? TASK_EXAMPLES.map(example) : []));
 }
 
 function type(text) {
@@ -64,7 +65,7 @@ class AnswerView {
   #thought = element("p", { className: "plain" });
   #figures = element("span");
   #foot = element("div", { className: "figures" }, this.#figures);
-  #isPlain = isPaliGemma();
+  #isPlain = takesTasks();
   #frame = 0;
   node = element("article", { className: "assistant waiting", ariaBusy: "true" }, this.#body, this.#foot);
 
@@ -120,7 +121,7 @@ function numberIn(id) {
 
 async function chat(turns, view, signal) {
   const system = byId("system").value.trim();
-  const shown = isPaliGemma() ? turns.findLast((turn) => turn.images.length) : null; // it sees only the latest images
+  const shown = takesTasks() ? turns.findLast((turn) => turn.images.length) : null; // it sees only the latest images
   const asMessage = (turn) => {
     const images = (shown && turn !== shown ? [] : turn.images).map((url) => ({ type: "image_url", image_url: { url } }));
     return { role: turn.role, content: [...images, { type: "text", text: turn.text }] };
@@ -171,7 +172,7 @@ async function send() {
   scroller.scrollTop = scroller.scrollHeight;
 
   const image = turns.findLast((turn) => turn.images.length)?.images.at(-1);
-  const task = isPaliGemma() && image && TASK.exec(question.text);
+  const task = detects() && image && TASK.exec(question.text);
   try {
     const reason = await (task ? find(task, image, view, signal) : chat(turns, view, signal));
     view.finish(reason === "length" ? "cut off at the length limit" : "");

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import threading
 import time
 from collections.abc import Callable
@@ -11,31 +12,39 @@ from pathlib import Path
 from typing import TypeVar
 
 import gemmule
+from gemmule.core.capabilities import runs_raw
+from gemmule.runtime.cache_fallback import source_or_cache
 from gemmule.runtime.footprint import memory_of, usable_memory
 from gemmule.runtime.loading import check_sampling
-from gemmule.server.errors import Refusal, log
+from gemmule.server.errors import ApiError, log
 from gemmule.server.settings import ModelSettings, Settings, name_key
 
 Result = TypeVar("Result")
 
-_INSPECTED = ("quantize", "precision", "context", "config", "mmproj", "lora", "device")
+_INSPECT_OPTIONS = inspect.signature(gemmule.inspect).parameters.keys()
+_CACHE_OPTIONS = ("precision", "context", "device")  # the others went into a weights cache when it was made
 
 
-class Served:
+class ServedModel:
     """One model, in memory or not."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        self.settings, self.name, self.info = settings, settings.name, _inspect(settings)
+        self.settings = settings
+        self.name = settings.name
+        self.info = _inspect(settings)
         try:
             check_sampling(settings.sampling, self.info.vocabulary_size)
             check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
         except gemmule.OptionError as error:
             raise gemmule.OptionError(f"The settings of {self.name}: {error}") from None
-        draft, quantize, device = (settings.options.get(name) for name in ("draft", "quantize", "device"))
-        extra = gemmule.inspect(draft, quantize=quantize, device=device or "cpu").memory_bytes if draft else 0
-        self.memory = memory_of(device or "cpu")
+        draft = settings.options.get("draft")
+        quantize = settings.options.get("quantize")
+        device = settings.options.get("device") or "cpu"
+        extra = gemmule.inspect(draft, quantize=quantize, device=device).memory_bytes if draft else 0
+        self.memory = memory_of(device)
         self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2 + extra
-        self.is_paligemma = self.info.family.startswith("pali")
+        self.capabilities = frozenset(self.info.capabilities)
+        self.runs_raw = runs_raw(settings.options.get("tuned", self.info.tuned), self.capabilities)
         path = Path(self.info.path)
         self.modified = path.stat().st_mtime if path.exists() else time.time()
         self.model: gemmule.Model | None = None
@@ -50,11 +59,6 @@ class Served:
     def context(self) -> int:
         return self.model.context if self.model else self.info.context
 
-    @property
-    def capabilities(self) -> list[str]:
-        has = {"vision": self.info.image_size, "tools": not self.is_paligemma, "thinking": self.info.family == "gemma4"}
-        return ["completion", *filter(has.get, has)]
-
     def hold(self, until: ExitStack) -> gemmule.Model:
         assert self.model
         self.users += 1
@@ -63,45 +67,45 @@ class Served:
         return self.model
 
     def _release(self) -> None:
-        self.users, self.last_used = self.users - 1, time.monotonic()
+        self.users -= 1
+        self.last_used = time.monotonic()
         if not self.users:
             self.idle.set()
 
 
 def _inspect(settings: ModelSettings) -> gemmule.ModelInfo:
-    options = {name: value for name, value in settings.options.items() if name in _INSPECTED}
-    try:
-        return gemmule.inspect(settings.source, **options)
-    except gemmule.GemmuleError:
-        if not Path(cache := settings.options.get("weights_cache") or "").expanduser().is_file():
-            raise
-        return gemmule.inspect(
-            cache, **{name: options[name] for name in ("precision", "context", "device") if name in options}
-        )
+    options = {name: value for name, value in settings.options.items() if name in _INSPECT_OPTIONS}
+    for_cache = {name: value for name, value in options.items() if name in _CACHE_OPTIONS}
+    return source_or_cache(
+        settings.options,
+        lambda: gemmule.inspect(settings.source, **options),
+        lambda cache: gemmule.inspect(cache, **for_cache),
+    )
 
 
-class Shelf:
+class ModelManager:
     """One model is loaded or unloaded at a time. A model that must make room finishes its requests first."""
 
     def __init__(self, settings: Settings) -> None:
-        self.models = [Served(model) for model in settings.models]
+        self.models = [ServedModel(model) for model in settings.models]
         self._budgets = {each.memory: usable_memory(settings.memory, each.memory) for each in self.models}
         self._names = {name_key(each.settings.source.rstrip("/")): each for each in reversed(self.models)}
         self._names |= {name_key(each.name): each for each in self.models}
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Future[None]] = set()
 
-    def find(self, name: str | None) -> Served:
+    def find(self, name: str | None) -> ServedModel:
         """No name means the first model."""
-        if served := self._names.get(name_key(name.rstrip("/"))) if name else self.models[0]:
+        served = self._names.get(name_key(name.rstrip("/"))) if name else self.models[0]
+        if served:
             return served
         message = f"The model {name!r:.200} was not found. This server has: {', '.join(m.name for m in self.models)}."
-        raise Refusal(404, message, param="model", code="model_not_found")
+        raise ApiError(404, message, param="model", code="model_not_found")
 
     def statuses(self) -> dict[str, gemmule.Status | None]:
         return {each.name: each.model.status() if each.model else None for each in self.models}
 
-    async def use(self, served: Served, until: ExitStack) -> gemmule.Model:
+    async def use(self, served: ServedModel, until: ExitStack) -> gemmule.Model:
         if served.model and not served.leaving:
             return served.hold(until)
         await self._changing.acquire()
@@ -113,7 +117,7 @@ class Shelf:
         finally:
             loading.add_done_callback(lambda _: self._changing.release())
 
-    def unload_when_idle(self, served: Served) -> asyncio.Future[None]:
+    def unload_when_idle(self, served: ServedModel) -> asyncio.Future[None]:
         async def unload() -> None:
             async with self._changing:
                 await self._unload(served)
@@ -130,14 +134,17 @@ class Shelf:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _load(self, served: Served) -> None:
+    async def _load(self, served: ServedModel) -> None:
         if served.model:
             return
-        budget, rivals = self._budgets[served.memory], [each for each in self.models if each.memory == served.memory]
-        options, needed = served.settings.options, min(budget, served.wanted_bytes)
+        budget = self._budgets[served.memory]
+        rivals = [each for each in self.models if each.memory == served.memory]
+        options = served.settings.options
+        needed = min(budget, served.wanted_bytes)
         if "memory" in options:
             needed = min(budget, usable_memory(options["memory"], served.memory))
-        while loaded := [each for each in rivals if each.model]:
+        while any(each.model for each in rivals):
+            loaded = [each for each in rivals if each.model]
             if needed <= min(budget - sum(each.share for each in loaded), usable_memory(None, served.memory)):
                 break
             await self._unload(min(loaded, key=lambda each: (each.users > 0, each.last_used)))
@@ -146,16 +153,18 @@ class Shelf:
         share = needed if "memory" in options else needed + spare // len(rivals)
         start = time.perf_counter()
         served.model = await in_background(lambda: gemmule.load(served.settings.source, **{**options, "memory": share}))
-        served.share, served.last_used = share, time.monotonic()
+        served.share = share
+        served.last_used = time.monotonic()
         log.info("Loaded %s in %.1f s, with a context of %d.", served.name, time.perf_counter() - start, served.context)
 
-    async def _unload(self, served: Served) -> None:
+    async def _unload(self, served: ServedModel) -> None:
         if served.model is None:
             return
         served.leaving = True
         await served.idle.wait()
         await in_background(served.model.close)
-        served.model, served.leaving = None, False
+        served.model = None
+        served.leaving = False
         gc.collect()
         log.info("Unloaded %s.", served.name)
 

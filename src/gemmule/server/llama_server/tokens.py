@@ -7,7 +7,7 @@ from pydantic import Field
 
 from gemmule.server.errors import Json
 from gemmule.server.openai.chat import ChatRequest
-from gemmule.server.wire import Body, Route, TheExchange, TheService
+from gemmule.server.protocol import Body, Route, ServiceDep, StateDep
 
 router = APIRouter(route_class=Route)
 
@@ -26,22 +26,23 @@ class DetokenizeRequest(Body):
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeRequest, service: TheService, exchange: TheExchange) -> Json:
-    _, model = await service.use(body.model, exchange)
+async def tokenize(body: TokenizeRequest, service: ServiceDep, state: StateDep) -> Json:
+    _, model = await service.use(body.model, state)
     tokens, bos = await service.compute(lambda: (model.tokenize(body.content), model.tokenize("")))
     typed = bos and body.content.startswith(model.detokenize(bos, control_tokens=True))
     return Json({"tokens": tokens if body.add_special or typed else tokens[len(bos) :]})
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, service: TheService, exchange: TheExchange) -> Json:
-    _, model = await service.use(body.model, exchange)
+async def detokenize(body: DetokenizeRequest, service: ServiceDep, state: StateDep) -> Json:
+    _, model = await service.use(body.model, state)
     return Json({"content": await service.compute(lambda: model.detokenize(body.tokens, control_tokens=True))})
 
 
 @router.post("/apply-template")
-async def apply_template(body: ChatRequest, service: TheService, exchange: TheExchange) -> Json:
-    (_, model), chat = await service.use(body.model, exchange), body.chat()
+async def apply_template(body: ChatRequest, service: ServiceDep, state: StateDep) -> Json:
+    _, model = await service.use(body.model, state)
+    chat = body.chat()
 
     def prompt() -> str:
         return model.detokenize(

@@ -1,4 +1,4 @@
-"""How both APIs read a request's body and write a stream."""
+"""How every dialect reads a request's body and writes a stream."""
 
 import base64
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
@@ -12,9 +12,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from starlette.responses import StreamingResponse
 
 from gemmule.core.text import decode_text
-from gemmule.server.errors import Refusal
-from gemmule.server.gate import Exchange
-from gemmule.server.jobs import Service
+from gemmule.server.errors import ApiError
+from gemmule.server.request_state import RequestState
+from gemmule.server.service import InferenceService
 
 Item = TypeVar("Item")
 
@@ -41,7 +41,7 @@ class Body(BaseModel):
         return {name: getattr(self, name) for name in names}
 
 
-def _whole(value: Any) -> Any:
+def as_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -65,41 +65,22 @@ def _image_bytes(text: Any) -> bytes:
         raise ValueError("is not an image in valid base64") from None
 
 
-Whole = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(_whole)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
+Whole = Annotated[int, BeforeValidator(as_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(as_whole)]
+Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(as_whole)]
 Items = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
-Stops = Annotated[Items[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Image = Annotated[bytes, PlainValidator(_image_bytes, str)]
-
-
-class Sampled(Body):
-    """The options that every API, and gemmule itself, call by the same name."""
-
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_k: Whole | None = None
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_last_n: Whole | None = None
-    seed: Whole | None = None
-    stop: Stops | None = None
-
-    def sampling(self) -> dict[str, Any]:
-        return self.fields(*Sampled.model_fields) | {"stop": self.stop or None}
 
 
 class _LenientRequest(Request):
     async def json(self) -> Any:
-        if (body := await self.body()).count(b",") > MAX_COMMAS:
-            raise Refusal(413, f"The request has over {MAX_COMMAS:,} values, the limit.")
+        body = await self.body()
+        if body.count(b",") > MAX_COMMAS:
+            raise ApiError(413, f"The request has over {MAX_COMMAS:,} values, the limit.")
         try:
             return pydantic_core.from_json(decode_text(body), allow_inf_nan=False)
         except (ValueError, TypeError) as error:
-            raise Refusal(400, f"The request's body is not valid JSON: {error}.") from None
+            raise ApiError(400, f"The request's body is not valid JSON: {error}.") from None
 
 
 class Route(APIRoute):
@@ -114,21 +95,21 @@ class Route(APIRoute):
         return leniently
 
 
-def refusal_of(errors: Sequence[Any]) -> Refusal:
+def validation_error(errors: Sequence[Any]) -> ApiError:
     """The first of pydantic's findings, with the field as a client would write it."""
     error = errors[0]
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"][1:]).lstrip(".")
     if not name and error["type"] != "value_error":
-        return Refusal(400, "The request's body must be a JSON object.")
+        return ApiError(400, "The request's body must be a JSON object.")
     cause = error["msg"].removeprefix("Value error, ")
     if error["type"] in ("model_type", "model_attributes_type", "missing"):
         cause = "is required" if error["type"] == "missing" else "should be an object"
     elif error["type"] != "value_error":
         cause = cause.split(" ", 1)[1] if " should " in cause else f"is not valid: {cause}"
-    return Refusal(400, f"{name or 'The request'} {cause}.", param=name or None)
+    return ApiError(400, f"{name or 'The request'} {cause}.", param=name or None)
 
 
-def streamed(lines: AsyncIterator[str], media_type: str, failure: Callable[[Refusal], str]) -> StreamingResponse:
+def streamed(lines: AsyncIterator[str], media_type: str, failure: Callable[[ApiError], str]) -> StreamingResponse:
     """The status has gone out by the time that a stream fails, so its last line tells."""
 
     async def guarded() -> AsyncIterator[str]:
@@ -136,7 +117,7 @@ def streamed(lines: AsyncIterator[str], media_type: str, failure: Callable[[Refu
             async for line in lines:
                 yield line
         except Exception as error:
-            yield failure(Refusal.of(error))
+            yield failure(ApiError.of(error))
 
     return StreamingResponse(
         guarded(), media_type=media_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -147,9 +128,9 @@ async def _service(request: Request) -> Any:
     return request.app.state.service
 
 
-async def _exchange(request: Request) -> Any:
-    return request.scope["exchange"]
+async def _state(request: Request) -> Any:
+    return request.scope["gemmule.request_state"]
 
 
-TheService = Annotated[Service, Depends(_service)]
-TheExchange = Annotated[Exchange, Depends(_exchange)]
+ServiceDep = Annotated[InferenceService, Depends(_service)]
+StateDep = Annotated[RequestState, Depends(_state)]

@@ -1,0 +1,35 @@
+"""The HTTP APIs that the server speaks. Each is a folder, whose routes translate to a `GenerationRequest`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter
+
+from gemmule.server import geometry
+from gemmule.server.errors import ApiError, Json
+from gemmule.server.llama_server import tokens
+from gemmule.server.ollama import errors as ollama_errors
+from gemmule.server.ollama import generation
+from gemmule.server.ollama import models as ollama_models
+from gemmule.server.openai import chat, completions, models, responses
+from gemmule.server.openai import errors as openai_errors
+
+
+@dataclass(frozen=True)
+class Dialect:
+    routers: Sequence[APIRouter]
+    prefix: str = ""  # errors on paths that start with it have this dialect's body; the longest prefix wins
+    error_body: Callable[[ApiError], dict[str, Any]] = openai_errors.error_body
+
+
+DIALECTS = (
+    Dialect([chat.router, completions.router, responses.router, models.router, geometry.router]),
+    Dialect([generation.router, ollama_models.router], "/api/", ollama_errors.error_body),
+    Dialect([tokens.router]),
+)
+
+
+def error_response(error: ApiError, path: str) -> Json:
+    dialect = max((each for each in DIALECTS if path.startswith(each.prefix)), key=lambda each: len(each.prefix))
+    return Json(dialect.error_body(error), error.status_code, error.headers)

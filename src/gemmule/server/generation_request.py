@@ -1,0 +1,48 @@
+"""The one kind of request that every dialect is translated to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gemmule
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    messages: Sequence[Mapping[str, Any]]  # their images are bytes or pixels, never paths
+    tools: Sequence[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    thinking: bool | None = None
+    must_think: bool = False  # otherwise a model that cannot just answers
+
+    @property
+    def images(self) -> list[Any]:
+        return [part["image"] for message in self.messages for part in message["content"] if part["type"] == "image"]
+
+    def stream(self, model: gemmule.Model, sampling: Mapping[str, Any]) -> gemmule.Stream:
+        tools: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        thinking = self.thinking if model.can_think or self.must_think else None
+        return model.stream_chat(self.messages, tools=self.tools, thinking=thinking, **tools, **sampling)
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    prompt: str | Sequence[int]
+    images: Sequence[bytes] = ()
+
+    def stream(self, model: gemmule.Model, sampling: Mapping[str, Any]) -> gemmule.Stream:
+        return model.stream(self.prompt, images=self.images, **sampling)
+
+
+def message(role: str, text: str, images: Sequence[Any] = (), **more: Any) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": role, "content": parts, **more}
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    model: str | None
+    prompts: Sequence[ChatPrompt | RawPrompt]
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # None is unset
+    copies: int = 1  # answers to each prompt

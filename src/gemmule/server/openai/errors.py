@@ -1,0 +1,12 @@
+"""An error, in the shape that OpenAI's clients expect."""
+
+from typing import Any
+
+from gemmule.server.errors import ApiError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 501: "not_supported_error"}
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = _TYPES.get(error.status_code, "server_error" if error.status_code >= 500 else "invalid_request_error")
+    return {"error": {"message": error.detail, "type": kind, "param": error.param, "code": error.code}}

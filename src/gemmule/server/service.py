@@ -1,0 +1,160 @@
+"""A generation request's way through the queue to a model, and its answers' way back."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import gemmule
+from gemmule.core.sampling import without_unset
+from gemmule.server.errors import ApiError, log
+from gemmule.server.generation_request import GenerationRequest
+from gemmule.server.metrics import Metrics
+from gemmule.server.model_manager import ModelManager, ServedModel
+from gemmule.server.request_state import RequestState
+
+Result = TypeVar("Result")
+
+MAX_ANSWERS = 256  # to one request: its prompts times `n`
+MAX_IMAGES = 128
+
+
+@dataclass
+class RunningRequest:
+    """A generation request that has started. Its answers are numbered prompt by prompt."""
+
+    served: ServedModel
+    model: gemmule.Model
+    streams: list[gemmule.Stream]
+    load_seconds: float
+    _state: RequestState
+    _metrics: Metrics
+    completions: dict[int, gemmule.Completion] = field(default_factory=dict)
+
+    async def pieces(self) -> AsyncIterator[tuple[int, gemmule.Piece]]:
+        name = self.served.name
+        state = self._state
+        begun = set[int]()
+        tokens = self._metrics.tokens.labels(name)
+        async for index, piece in self._merged():
+            if index not in begun:
+                begun.add(index)
+                self._metrics.first_token.labels(name).observe(time.perf_counter() - state.started)
+            state.tokens += len(piece.tokens)
+            tokens.inc(len(piece.tokens))
+            if piece.completion:
+                self.completions[index] = piece.completion
+                self._metrics.finished(name, piece.completion)
+            yield index, piece
+
+    async def results(self) -> list[gemmule.Completion]:
+        async for _ in self.pieces():
+            pass
+        return [self.completions[index] for index in range(len(self.streams))]
+
+    async def _merged(self) -> AsyncIterator[tuple[int, gemmule.Piece]]:
+        arrivals: asyncio.Queue[tuple[int, gemmule.Piece] | Exception] = asyncio.Queue()
+
+        async def forward(index: int) -> None:
+            try:
+                async for piece in self.streams[index]:
+                    arrivals.put_nowait((index, piece))
+            except Exception as error:
+                arrivals.put_nowait(error)
+
+        for index in range(len(self.streams)):
+            self._state.cleanup.callback(asyncio.ensure_future(forward(index)).cancel)
+        while len(self.completions) < len(self.streams):
+            arrival = await arrivals.get()
+            if isinstance(arrival, Exception):
+                raise ApiError.of(arrival) from None
+            yield arrival
+
+
+class InferenceService:
+    def __init__(self, manager: ModelManager, max_queue: int) -> None:
+        self.manager = manager
+        self.metrics = Metrics(manager.statuses)
+        self._max_queue = max_queue
+        self._queued = 0
+        self.metrics.queue.set_function(lambda: self._queued)
+        # Apart, so that text never waits for the seconds that an image takes.
+        self._threads = {images: ThreadPoolExecutor(2, "gemmule-prompts") for images in (False, True)}
+
+    async def use(self, name: str | None, state: RequestState) -> tuple[ServedModel, gemmule.Model]:
+        """The model stays in memory until the request ends."""
+        served = self.manager.find(name)
+        if state.held:  # asking again could wait for an unload, which waits for this request
+            return served, state.held
+        state.model = served.name
+        try:
+            state.held = await self.manager.use(served, state.cleanup)
+            return served, state.held
+        except (gemmule.GemmuleError, MemoryError) as error:
+            log.warning("%s could not be loaded: %s", served.name, error)
+            raise ApiError(503, f"{served.name} could not be loaded. {error}", code="model_not_loaded") from None
+
+    async def compute(self, work: Callable[[], Result], images: bool = False) -> Result:
+        """Off the event loop. Whatever gemmule refuses here is the request's fault."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads[images], work)
+        except (gemmule.StateError, gemmule.OutOfMemoryError, MemoryError) as error:
+            raise ApiError.of(error) from None
+        except gemmule.GemmuleError as error:
+            code = "context_length_exceeded" if isinstance(error, gemmule.ContextError) else None
+            raise ApiError(400, str(error), code=code) from None
+
+    async def start(self, request: GenerationRequest, state: RequestState) -> RunningRequest:
+        """Everything that can be refused is refused here, before a response begins."""
+        answers = len(request.prompts) * request.copies
+        if answers > MAX_ANSWERS:
+            raise ApiError(400, f"The request asks for {answers} answers, and the limit is {MAX_ANSWERS}.", param="n")
+        images = sum(len(prompt.images) for prompt in request.prompts)
+        if images > MAX_IMAGES:
+            raise ApiError(400, f"The request has {images} images, and the limit is {MAX_IMAGES}. Send fewer.")
+        self._join_queue(answers, state)
+        asked = time.perf_counter()
+        served, model = await self.use(request.model, state)
+        load_seconds = time.perf_counter() - asked
+        # If the client leaves meanwhile, the streams are dropped, which cancels them.
+        streams = await self.compute(lambda: _streams(request, served, model), images > 0)
+        for stream in streams:
+            state.cleanup.callback(stream.cancel)
+        state.prompt_tokens = sum(len(stream.prompt) for stream in streams[:: request.copies])
+        self.metrics.prompt_tokens.labels(served.name).inc(state.prompt_tokens * request.copies)
+        return RunningRequest(served, model, streams, load_seconds, state, self.metrics)
+
+    def close(self) -> None:
+        self.manager.close()
+        for threads in self._threads.values():
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _join_queue(self, answers: int, state: RequestState) -> None:
+        if self._queued >= self._max_queue:
+            text = f"The server is busy: its queue of {self._max_queue} is full. Try again, or raise --max-queue."
+            raise ApiError(503, text, code="queue_full", headers={"Retry-After": "1"})
+        self._queued += answers
+        state.cleanup.callback(self._leave_queue, answers)
+
+    def _leave_queue(self, answers: int) -> None:
+        self._queued -= answers
+
+
+def _streams(request: GenerationRequest, served: ServedModel, model: gemmule.Model) -> list[gemmule.Stream]:
+    sampling = {**served.settings.sampling, **without_unset(request.sampling)}
+    if served.settings.stop:
+        own = sampling.get("stop", [])
+        sampling["stop"] = [*served.settings.stop, *([own] if isinstance(own, str) else own)]
+    seed = sampling.get("seed")
+    streams = []
+    try:
+        for prompt in request.prompts:
+            for copy in range(request.copies):
+                streams.append(prompt.stream(model, sampling if seed is None else {**sampling, "seed": seed + copy}))
+    except BaseException:
+        for stream in streams:
+            stream.cancel()
+        raise
+    return streams

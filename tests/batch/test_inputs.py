@@ -66,8 +66,8 @@ def test_any_bytes_give_rows_or_a_clear_error(tmp_path_factory, content, name):
 
 
 def test_a_bad_row_spoils_no_other(tmp_path):
-    rows = read(tmp_path, 'id,text\n1,a, b\n2,"x" y\n3\n4,\n5,ééé\n6,'.encode() + b"\xe9\n7,fine")
-    causes = ["line 2: It has 3 cells", "closing quote", "no value for 'text'", "empty", "ééé", "not text", "fine"]
+    rows = read(tmp_path, 'id,text\n1,a, b\n2,"x" y\n3\n4,\n5,ééé\n6,caf'.encode() + b"\xe9\n7,fine")
+    causes = ["line 2: It has 3 cells", "closing quote", "no value for 'text'", "empty", "ééé", "café", "fine"]
     assert [cause in text for cause, (_, text) in zip(causes, pairs(rows), strict=True)] == [True] * 7
 
 
@@ -119,6 +119,12 @@ def test_parquet(tmp_path):
     assert (first.id, first.prompt, first.images) == ("2025-01-01", "1.5!", (b"\xff\xd8\0",))
     assert second.images == (str(tmp_path / "b.png"),)
     assert "row 3: It has no value for 'N'" in third.fault
+
+
+def test_bytes_in_a_cell_must_be_text(tmp_path):
+    pq.write_table(pa.table({"prompt": ["é".encode(), b"\xff\xd8"]}), tmp_path / "t")
+    text, binary = DataSet(tmp_path / "t", None)
+    assert text.prompt == "é" and "not text" in binary.fault
 
 
 def test_a_folder(tmp_path, caplog):

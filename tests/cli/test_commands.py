@@ -38,6 +38,14 @@ def test_piped_input(model, encoding, argument):
     assert (printed["tokens"], printed["prompt_tokens"]) == (expected.tokens, expected.prompt_tokens)
 
 
+def test_one_bad_byte_in_piped_input_spoils_nothing_else(model):
+    result = run_cli("run", FIXTURE, "--raw", "--json", *SHORT, stdin="Zoë 東京 caf".encode() + b"\xe9")
+    expected = model.generate("Zoë 東京 café", max_tokens=6, temperature=0)
+    printed = json.loads(result.stdout)
+    assert (printed["tokens"], printed["prompt_tokens"]) == (expected.tokens, expected.prompt_tokens)
+    assert "Windows-1252" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "stdin", "cause"),
     [

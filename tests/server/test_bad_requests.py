@@ -148,6 +148,11 @@ def test_json_as_people_send_it(server):
             )
 
 
+def test_one_bad_byte_in_a_body_spoils_nothing_else(server):
+    body = '{"echo": true, "max_tokens": 0, "prompt": "Zoë 東京 caf'.encode() + b'\xe9"}'
+    assert server.http.post(COMPLETE, content=body).json()["choices"][0]["text"] == "Zoë 東京 café"
+
+
 NAMES = [
     "type",
     "role",

@@ -62,6 +62,12 @@ def test_a_toml_file_gives_names_options_stops_and_defaults(tmp_path):
         assert "temperature 2" in server.ollama.show("mine").parameters and (tmp_path / "kept").exists()
 
 
+def test_capabilities_tell_chat_from_detection(server):
+    listed = {each["id"]: each["capabilities"] for each in server.http.get("/v1/models").json()["data"]}
+    assert listed["seeing:4b"] == ["completion", "vision", "tools", "chat"]
+    assert listed["org/pali"] == ["completion", "vision", "detection"]
+
+
 def test_names(tmp_path):
     (tmp_path / "my.model.gguf").touch()
     sources = [

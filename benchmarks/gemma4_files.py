@@ -8,25 +8,27 @@ e2b.gguf has E2B's shapes. experts.gguf has those of 26B-A4B, cut down from 30 l
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
-from gemmule.checkpoints.gemma4.gguf import STILL, as_stored, written_keys
-from gemmule.checkpoints.gemma4.layers import LayerSizes, build_spec
-from gemmule.checkpoints.gguf_model import stored_name
-from gemmule.checkpoints.settings import Settings
 from gemmule.codecs.tensor import Origin, Tensor
+from gemmule.core.settings import Settings
 from gemmule.core.spec import ExpertsSpec, ModelSpec, RopeSpec
+from gemmule.families.gemma4.gguf import GGUF, STILL
+from gemmule.families.gemma4.layers import LayerSizes, build_layers, with_embeddings
+from gemmule.families.gemma4.weights import WEIGHTS
 
 Q4_0, VOCABULARY = gguf.GGMLQuantizationType.Q4_0, 262144
 LOCAL, GLOBAL = RopeSpec(1e4), RopeSpec(1e6, still=192)
 
 
-def spec_of(sizes: list[LayerSizes], **shape: object) -> ModelSpec:
-    fixed = {"activation": "gelu_tanh", "bias": False, "norm_epsilon": 1e-6, "logit_cap": 30.0, "tied_head": True}
-    tables = {"vocabulary_size": VOCABULARY, "table_rows": VOCABULARY, "pad_token": 0, "context": 131072}
-    return build_spec(Settings(Path(), {}), sizes, **fixed, **tables, **shape)
+def spec_of(sizes: list[LayerSizes], hidden_size: int, **shape: Any) -> ModelSpec:
+    source = Settings(Path(), {})
+    layers = build_layers(source, sizes, **shape)
+    spec = ModelSpec(VOCABULARY, hidden_size, layers, context=131072, norm_epsilon=1e-6, logit_cap=30.0, tied_head=True)
+    return with_embeddings(source, spec, VOCABULARY, pad_token=0)
 
 
 def e2b() -> ModelSpec:
@@ -50,24 +52,24 @@ def experts() -> ModelSpec:
 
 def write(path: Path, spec: ModelSpec, vocabulary: Path) -> None:
     writer, rng = gguf.GGUFWriter(path, "gemma4"), np.random.default_rng(0)
-    keys = written_keys(spec) | {"context_length": spec.context, "embedding_length": spec.hidden_size}
-    keys |= {"block_count": len(spec.layers), "attention.head_count": spec.layers[0].attention.heads}
-    for key, value in (keys | {"attention.layer_norm_rms_epsilon": spec.norm_epsilon}).items():
-        {list: writer.add_array, int: writer.add_uint32, float: writer.add_float32}[type(value)](f"gemma4.{key}", value)
+    adders = {list: writer.add_array, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in GGUF.write(spec).items():
+        adders[type(value)](f"gemma4.{key}", value)
     for name, field in gguf.GGUFReader(vocabulary).fields.items():
         if name.startswith("tokenizer."):
             writer.add_key_value(name, field.contents(), *field.types[:2])
     writer.add_tensor("rope_freqs.weight", np.array([1] * 64 + [STILL] * 192, np.float32))
     blocks = gguf.quants.quantize(rng.normal(0, 0.02, (1 << 16, 32)).astype(np.float32), Q4_0)
     for name, shape in spec.weight_shapes().items():
-        shape = as_stored(name, Tensor.computed(shape, np.empty(0).copy, Origin()), spec).shape
+        place = WEIGHTS.stored(name, "gguf")
+        shape = place.layout.store(Tensor.computed(shape, np.empty(0).copy, Origin()), spec).shape
         if len(shape) == 1:
-            writer.add_tensor(stored_name(name), np.full(shape, 0.25 if "query" in name else 1, np.float32))
+            writer.add_tensor(place.name, np.full(shape, 0.25 if "query" in name else 1, np.float32))
         elif name.endswith("router"):
-            writer.add_tensor(stored_name(name), rng.normal(0, 1, shape).astype(np.float32))
+            writer.add_tensor(place.name, rng.normal(0, 1, shape).astype(np.float32))
         else:
             picked = blocks[rng.integers(0, len(blocks), math.prod(shape) // 32, np.uint16)]
-            writer.add_tensor(stored_name(name), picked.reshape(*shape[:-1], -1), raw_dtype=Q4_0)
+            writer.add_tensor(place.name, picked.reshape(*shape[:-1], -1), raw_dtype=Q4_0)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -15,6 +15,7 @@ from gemmule.core.errors import (
 )
 from gemmule.core.options.loading import LoadOptions
 from gemmule.core.options.sampling import SamplingOptions
+from gemmule.core.version import __version__ as __version__
 from gemmule.engine.sampler import TokenLogprob
 from gemmule.runtime.conversation import Conversation
 from gemmule.runtime.detection import Detection, Detections
@@ -30,8 +31,6 @@ from gemmule.tools.comparison import Verification
 from gemmule.tools.conversion import Conversion, convert
 from gemmule.tools.inspection import ModelInfo, inspect
 from gemmule.tools.verification import verify
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Benchmark",

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmule
-from gemmule.checkpoints import gguf_file
-from gemmule.checkpoints.files import WeightFile
-from gemmule.checkpoints.sources import open_checkpoint
+from gemmule.checkpoints.opening import open_checkpoint
+from gemmule.core.files import WeightFile
+from gemmule.formats.gguf import container as gguf_file
 
 PROMPT = random_ids(120)
 

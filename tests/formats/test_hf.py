@@ -10,8 +10,8 @@ from helpers.tiny import COMMON, GEMMA3, load_reference, randomise, reference_lo
 from safetensors.torch import load_file, save_file
 
 import gemmule
-from gemmule.checkpoints import hf_config
-from gemmule.checkpoints.settings import Settings
+from gemmule.checkpoints.config import ModelConfig
+from gemmule.core.settings import Settings
 
 PROMPT = random_ids(100)
 
@@ -67,8 +67,7 @@ def test_old_config_keys(tiny, tmp_path, name, changes):
 )
 def test_sparse_configs_get_the_defaults_of_transformers(tmp_path, config):
     def spec(values):
-        settings = Settings(tmp_path, values)
-        return hf_config.read_spec(settings, hf_config.read_family(settings), has_head=False)
+        return ModelConfig.of(Settings(tmp_path, values)).decoder_spec()
 
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert spec(config) == spec(transformers.AutoConfig.from_pretrained(tmp_path).to_dict())

@@ -14,11 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmule
-from gemmule.checkpoints.presets import PRESETS
-from gemmule.checkpoints.sbs import config, records
-from gemmule.checkpoints.sbs.layout import blobs_of
-from gemmule.checkpoints.sources import open_checkpoint
+from gemmule.checkpoints.config import ModelConfig, preset_spec
+from gemmule.checkpoints.opening import open_checkpoint
+from gemmule.checkpoints.sbs import to_settings
 from gemmule.codecs import i8, nuq, sfp
+from gemmule.families.registry import PRESETS
+from gemmule.formats.sbs import records
+from gemmule.formats.sbs.layout import blobs_of
 
 # A file, the recorded logits that belong to it, and how far gemma.cpp's own are from transformers'.
 FILES = [
@@ -108,7 +110,7 @@ def hollow(path, spec):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_published_models_are_recognised_by_their_sizes(tmp_path, name):
-    assert open_checkpoint(hollow(tmp_path / "x.sbs", config.preset_spec(name))).spec == config.preset_spec(name)
+    assert open_checkpoint(hollow(tmp_path / "x.sbs", preset_spec(name))).spec == preset_spec(name)
 
 
 def test_the_earliest_files_of_gemma_2b(tmp_path):
@@ -132,10 +134,7 @@ def test_what_gemma_cpps_configs_leave_unsaid():
         "27b-sfp-it": "gemma2-27b",
     }.items():
         (record,) = records.decode_all(blobs[key].tobytes(), records.ModelRecord)
-        settings = config.to_settings(SBS, record)
-        assert (
-            config.describe(settings, config.hf_config.read_family(settings)).layers == config.preset_spec(name).layers
-        )
+        assert ModelConfig.of(to_settings(SBS, record)).spec().layers == preset_spec(name).layers
 
 
 def test_the_command_line_with_a_tokenizer_beside(tmp_path):

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import numpy as np
@@ -6,6 +7,7 @@ from helpers import DATA, FIXTURE, copy_of
 from helpers.vision import picture
 
 import gemmule
+from gemmule.formats.cache import schema
 
 
 def logits(source, cache, **options):
@@ -68,7 +70,7 @@ def test_it_never_replaces_a_model_and_may_be_unwritable(tmp_path, caplog):
 
 
 def test_no_other_file_is_written_over(tmp_path, monkeypatch):
-    monkeypatch.setattr("gemmule.checkpoints.weights_cache.VERSION", 2)
+    monkeypatch.setattr("gemmule.formats.cache.container.VERSION", 2)
     logits(FIXTURE, tmp_path / "later")
     monkeypatch.undo()
     (tmp_path / "notes").write_text("My only copy.")
@@ -90,3 +92,8 @@ def test_a_guess_about_tuning_stays_a_guess(tmp_path, caplog):
 def test_a_cache_of_version_1_opens():
     model = gemmule.load(DATA / "weights-cache-v1")
     assert np.array_equal(model.logits("hello <end_of_turn>"), logits(FIXTURE, None))
+
+
+@pytest.mark.parametrize("kind", schema.KEYS, ids=lambda kind: kind.__name__)
+def test_every_field_has_a_stored_key(kind):
+    assert sorted(schema.KEYS[kind].values()) == sorted(field.name for field in dataclasses.fields(kind))

@@ -16,12 +16,13 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.ops import Machine
 from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import load_weights
-from gemmule.checkpoints import hf_names, hf_vision
-from gemmule.checkpoints.families import GEMMA
-from gemmule.checkpoints.files import WeightFile
-from gemmule.checkpoints.safetensors_file import read_safetensors
-from gemmule.checkpoints.settings import Settings
-from gemmule.core.spec import ModelSpec
+from gemmule.checkpoints.config import preset_spec
+from gemmule.core.files import WeightFile
+from gemmule.core.settings import Settings
+from gemmule.families.paligemma.tower import PaliGemmaTower
+from gemmule.formats.hf.folder import read_processor
+from gemmule.formats.hf.names import usual_spelling
+from gemmule.formats.hf.safetensors import read_safetensors
 from gemmule.media.views import views_of
 from gemmule.nn import siglip
 
@@ -48,17 +49,19 @@ def drawn(kind, size=(640, 480)):
 def test_the_encoder_matches_siglip():
     folder = download("google/siglip-base-patch16-224")
     config = Settings.read(folder / "config.json")
-    vision = hf_vision.read_vision_spec(config, "paligemma")
+    tower = PaliGemmaTower()
+    spec = tower.read_hf(preset_spec("gemma-2b"), config, config)
+    vision = spec.vision
     stored = read_safetensors(WeightFile.open(folder / "model.safetensors"), re.compile("^(?!vision)"))
-    stored = {hf_names.usual_spelling(name): tensor.flattened() for name, tensor in stored.items()}
-    spec = ModelSpec(1, 1, (), 1, 1e-6, vision=vision)
+    stored = {usual_spelling(name): tensor for name, tensor in stored.items()}
     names = [name for name in vision.weight_shapes(1) if "projector" not in name]
-    tensors = {name: stored[hf_names.stored_name(name, spec, GEMMA)] for name in names}
+    places = {name: tower.weights.stored(name, "hf") for name in names}
+    tensors = {name: place.load(stored[place.name], spec) for name, place in places.items()}
 
     machine = Machine(Compiler.from_environment(), 2, exact=True)
     ops = RecordingVisionOps(vision, load_weights(tensors, {}, machine.compiler, 2), machine, (224, 224, 3))
     plan, patches = ops.plan(siglip.encode(ops, vision))
-    ops.set_image(*views_of(drawn("word"), hf_vision.read_image_setup(folder, config, "paligemma", vision), 224))
+    ops.set_image(*views_of(drawn("word"), tower.read_processor(read_processor(folder), config, vision), 224))
     plan.run()
 
     pixels = transformers.SiglipImageProcessorPil.from_pretrained(folder)(drawn("word"), return_tensors="pt")

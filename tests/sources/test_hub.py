@@ -7,8 +7,8 @@ from helpers.ggufs import write_gguf
 from helpers.hub import Hub
 from helpers.tiny import load_reference
 
-from gemmule.checkpoints.choice import DEFAULT_TAGS, choose_weights
 from gemmule.core.errors import ModelFileError
+from gemmule.sources.choice import DEFAULT_TAGS, choose_weights
 
 RUN = ("--raw", "hello", "--max-tokens", 5, "--temperature", 0)
 

@@ -20,11 +20,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import gemmule
-from gemmule.checkpoints import hf_config
-from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.checkpoints.presets import preset
-from gemmule.checkpoints.sbs import config, records
-from gemmule.checkpoints.sources import open_checkpoint
+from gemmule.checkpoints.config import ModelConfig, preset
+from gemmule.checkpoints.opening import open_checkpoint
+from gemmule.checkpoints.sbs import to_record
+from gemmule.formats.sbs import records
 
 PROMPT = random_ids(70)
 
@@ -69,9 +68,10 @@ def test_our_sbs_is_gemma_cpps(tmp_path, name, options):
 def test_our_config_of_each_full_size_model_is_gemma_cpps(key):
     name = key.partition("-sfp")[0]
     name = name if "gemma" in name else f"gemma2-{name}"
-    family = hf_config.read_family(preset(name))
-    checkpoint = Checkpoint(SBS, "hf", family, config.preset_spec(name), {}, None, tuned=True)
-    record = config.to_record(checkpoint, weight_type=3, end_of_turn=106 if "gemma3" in name else 107)
+    config = ModelConfig.of(preset(name))
+    family = config.tower.family(config.decoder) if config.tower else config.decoder
+    record = to_record(family, config.spec(), tuned=True, end_of_turn=106 if "gemma3" in name else 107)
+    record = replace(record, weight=3)
     assert records.encode(record) == np.load(SBS / "config-blobs.npz")[key].tobytes()
 
 

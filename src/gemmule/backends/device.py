@@ -6,6 +6,7 @@ from typing import Protocol
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import Backend, Capacity
+from gemmule.nn.network import Network
 
 
 class Device(Protocol):
@@ -24,7 +25,7 @@ class Device(Protocol):
 
     def start(
         self,
-        spec: ModelSpec,
+        network: Network,
         tensors: Mapping[str, Tensor],
         formats: Mapping[str, str],
         capacity: Capacity,

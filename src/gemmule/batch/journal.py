@@ -117,7 +117,7 @@ class Journal:
         try:
             with self._resume.open("rb") as file:
                 header = json.loads(file.readline())
-                if header["version"] != VERSION:
+                if header["version"] > VERSION:
                     raise OutputError(f"{self._resume} was written by a later gemmule. Upgrade to resume it.")
                 for name in dict.fromkeys([*self._settings, *header["settings"]]):
                     was = header["settings"].get(name)

@@ -1,194 +1,160 @@
-"""Raw prompts and chats as token ids."""
+"""A model's chat format: raw prompts and chats as token ids, and how its reply is read."""
+
+from __future__ import annotations
 
 import itertools
 import re
-import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from gemmule.chat import tool_syntax
+from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.escaping import Escaper, checked_text
 from gemmule.chat.image_format import Fragment, ImageFormat
-from gemmule.chat.messages import Mark, Part, Turn
+from gemmule.chat.messages import Turn
 from gemmule.chat.rendering import ChatRenderer
+from gemmule.chat.reply import Reply
+from gemmule.chat.schemas import Schema
+from gemmule.chat.tools import Toolbox
 from gemmule.core.errors import PromptError
-from gemmule.core.step import EMBEDDED
-from gemmule.families.gemma4.syntax import MARKS, THOUGHT, THOUGHT_END, TURN_END
-from gemmule.families.paligemma.geometry import GEOMETRY
-from gemmule.families.templates import family_template
 from gemmule.media.views import Grid
-from gemmule.tokenizer.base import PieceFinder, TextSetup
+from gemmule.tokenizer.base import PieceFinder, TextSetup, Tokenizer
 
-Encode = Callable[[str], list[int]]
+if TYPE_CHECKING:
+    from gemmule.chat.grammar import Grammar, Grammars
 
-# Tokenizers type some of these as ordinary tokens, yet they steer the model.
-_MARKERS = (
-    *("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>", "<image_soft_token>", "<image>"),
-    *(f"<{edge}_function_{part}>" for edge in ("start", "end") for part in ("declaration", "call", "response")),
-    *("<escape>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|im_start|>", "<|im_end|>"),
-    *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
-    *(mark.piece for mark in MARKS),
-    *("<|turn>", TURN_END, "<|image>", "<image|>", "<|image|>", "<|audio>", "<audio|>", "<|audio|>", "<|video|>"),
-    *("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|file_separator|>"),
-)
 _TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{4,30}\]")
 
 
-class PromptEncoder:
-    """Images are given by their grids, and leave an EMBEDDED id for each row of their features."""
+@dataclass(frozen=True)
+class Dialogue:
+    """A chat as the template gets it, with tools and their calls written into its turns."""
 
-    def __init__(self, setup: TextSetup, family: str, model: str, images: ImageFormat | None) -> None:
-        self._setup, self._tokenizer, self._family, self._model = setup, setup.tokenizer, family, model
-        self._images = images
-        self.is_paligemma = images is not None and images.setup.style == "paligemma"
-        # Boxes and masks are answers, however a tokenizer types their tokens.
-        self.control_tokens = {
-            piece: token for piece, token in setup.tokenizer.control_tokens.items() if not GEOMETRY.fullmatch(piece)
-        }
-        ids = {mark: setup.tokenizer.token_id(mark.piece) for mark in MARKS if family == "gemma4"}
-        # Empty unless the model has a syntax of its own for thoughts and tools.
-        self.marks = {mark: token for mark, token in ids.items() if token is not None and None not in ids.values()}
-        self.control_tokens |= {mark.piece: token for mark, token in self.marks.items()}
+    turns: Sequence[Turn]
+    open_end: str | None = None  # if the model's last turn goes on: the marker that would end it
 
-    def opens_thought(self, tokens: Sequence[int]) -> bool:
-        ends = (self.marks[THOUGHT], self.marks[THOUGHT_END])
-        return next((token for token in tokens[:-8:-1] if token in ends), None) == ends[0]
+
+class ChatFormat(ABC):
+    """The model's Jinja template, with tools as tagged JSON. A family that has a syntax of its own overrides this.
+
+    Images are given by their grids, and leave an EMBEDDED id for each row of their features.
+    """
+
+    template_takes_parts: ClassVar[bool] = True  # false if it must get each message's content as one string
+
+    def __init__(self, setup: TextSetup, markers: Sequence[str], model: str, images: ImageFormat | None) -> None:
+        """`markers` steer the model, though a tokenizer may type them as ordinary."""
+        self.tokenizer = setup.tokenizer
+        self.model = model
+        self.images = images
+        self._setup = setup
+        self._known_markers = (*markers, *tool_syntax.TAGS)
+
+    @staticmethod
+    @abstractmethod
+    def default_template(tokenizer: Tokenizer, model: str) -> str:
+        """For a model whose files bring none."""
+
+    @property
+    def can_think(self) -> bool:
+        return False
+
+    def hidden_pieces(self) -> dict[str, int]:
+        """The tokens that stand for no text."""
+        return dict(self.tokenizer.control_tokens)
 
     def plain(self, text: str) -> list[int]:
-        tokens = self._tokenizer.encode(_checked(text))
-        return self._with_one_bos(tokens) if self._setup.adds_bos else tokens
+        tokens = self.tokenizer.encode(checked_text(text))
+        return self.with_one_bos(tokens) if self._setup.adds_bos else tokens
 
     def raw(self, text: str, grids: Sequence[Grid] = ()) -> list[int]:
         """Images go where the text has their markers. If it has none, they come first."""
-        if self._images is None or not (grids or self.is_paligemma):
+        if self.images is None or not grids:
             return self.plain(text)
-        marker = self._images.marker
-        if marker not in text or self.is_paligemma:
-            self._check_marker_count(text.count(marker) or len(grids), grids)
-            if self.is_paligemma:
-                return self._paligemma(text.replace(marker, ""), grids, self._tokenizer.encode)
-            text = marker * len(grids) + text.removeprefix("<bos>")
-        tokens = self._with_images(_checked(text), grids, self._tokenizer.encode)
-        return self._with_one_bos(tokens) if self._setup.adds_bos else tokens
+        if self.images.marker not in text:
+            text = self.images.marker * len(grids) + text.removeprefix("<bos>")
+        tokens = self._with_images(checked_text(text), grids, self.tokenizer.encode)
+        return self.with_one_bos(tokens) if self._setup.adds_bos else tokens
 
-    def chat(
-        self, turns: Sequence[Turn], grids: Sequence[Grid] = (), thinking: bool | None = None, goes_on: bool = False
-    ) -> list[int]:
-        """Markers inside messages are hidden from the template behind stand-ins, and then spelled out.
+    def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
+        return Dialogue(tool_syntax.with_tools_as_text(turns, toolbox))
 
-        With `goes_on`, the last turn is the model's own, and stays open.
-        """
-        self._tokenizer.encode("")  # a missing tokenizer is the first thing to report
-        nonce, hidden = secrets.token_hex(12), list[str]()
-
-        def hide(text: str) -> str:
-            parts = []
-            for part, is_marker in self._marker_finder.split(_checked(text)):
-                parts.append(f"{nonce}{len(hidden)}x" if is_marker else part)
-                hidden.extend([part] * is_marker)
-            return "".join(parts)
-
-        def encode(text: str) -> list[int]:
-            if nonce not in text:
-                return self._tokenizer.encode(text)
-            tokens = []
-            for part, is_marker in self._marker_finder.split(text):
-                shown = re.sub(rf"{nonce}(\d+)x", lambda match: hidden[int(match[1])], part)
-                tokens += [self._markers[part]] if is_marker and part in self._markers else self._ordinary(shown)
-            return tokens
-
-        if self.is_paligemma:
-            return self._paligemma(hide(turns[-1].text).strip(), grids, encode)
-
-        def safe(part: Part) -> Part:
-            if isinstance(part, Mark):  # a template would strip a thought that it could see
-                return f"{nonce}m{MARKS.index(part)}x"
-            return hide(part) if isinstance(part, str) else part
-
+    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = (), thinking: bool | None = None) -> list[int]:
+        escaper = self.escaper()
+        turns = [Turn.of(turn.role, *map(escaper.hide_part, turn.parts)) for turn in dialogue.turns]
         variables = {} if thinking is None else {"enable_thinking": thinking}
-        text = self._renderer.render(
-            [Turn.of(turn.role, *map(safe, turn.parts)) for turn in turns],
-            add_generation_prompt=not goes_on,
-            **variables,
-        )
-        text = text.rstrip().removesuffix(TURN_END) if goes_on else text
-        text = re.sub(rf"{nonce}m(\d+)x", lambda match: MARKS[int(match[1])].piece, text)
-        tokens = self._with_images(text, grids, encode) if grids else encode(text)
-        return self._with_one_bos(tokens) if self._setup.chats_need_bos else tokens
+        text = self._renderer.render(turns, add_generation_prompt=not dialogue.open_end, **variables)
+        if dialogue.open_end:
+            text = text.rstrip().removesuffix(dialogue.open_end)
+        text = escaper.show_marks(text)
+        tokens = self._with_images(text, grids, escaper.encode) if grids else escaper.encode(text)
+        return self.with_one_bos(tokens) if self._setup.chats_need_bos else tokens
 
-    def _paligemma(self, text: str, grids: Sequence[Grid], encode: Encode) -> list[int]:
-        """Image slots, BOS, the text and a newline: no template, and nothing before the images."""
-        assert self._images is not None
-        words = encode(_checked(text).removesuffix("\n") + "\n")
-        return [EMBEDDED] * self._images.view_tokens * len(grids) + self._with_one_bos(words)
+    def reply(
+        self, decoder: TextDecoder, stops: Sequence[str], prompt: Sequence[int], toolbox: Toolbox | None
+    ) -> Reply:
+        return Reply(decoder, stops, may_call=toolbox is not None)
 
-    def _with_images(self, text: str, grids: Sequence[Grid], encode: Encode) -> list[int]:
-        assert self._images is not None
-        first, *rest = text.split(self._images.marker)
-        self._check_marker_count(len(rest), grids)
+    def grammar(
+        self, grammars: Grammars, schema: Schema | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
+    ) -> Grammar:
+        """For a reply that has a schema, or may call tools."""
+        return grammars.grammar(schema, toolbox)
+
+    def escaper(self) -> Escaper:
+        self.tokenizer.encode("")  # a missing tokenizer is the first thing to report
+        return Escaper(self.tokenizer, self._markers, self._marker_finder)
+
+    def template_tags(self) -> list[str]:
+        """What the template writes that may be one control token."""
+        return _TAG.findall(self._source)
+
+    def check_marker_count(self, count: int, grids: Sequence[Grid]) -> None:
+        if self.images and count != len(grids):
+            raise PromptError(
+                f"The prompt has {count} {self.images.marker} markers for {len(grids)} images. "
+                "Give one for each, or none."
+            )
+
+    def with_one_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._setup.bos
+        start = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
+        return tokens if bos is None else [bos, *tokens[start:]]
+
+    def _with_images(self, text: str, grids: Sequence[Grid], encode: Callable[[str], list[int]]) -> list[int]:
+        assert self.images is not None
+        first, *rest = text.split(self.images.marker)
+        self.check_marker_count(len(rest), grids)
         fragments: list[Fragment] = [first]
         for grid, after in zip(grids, rest, strict=True):
-            fragments += [*self._images.fragments(grid), after]
+            fragments += [*self.images.fragments(grid), after]
         tokens: list[int] = []
         for is_text, run in itertools.groupby(fragments, key=lambda fragment: isinstance(fragment, str)):
             items: list[Any] = list(itertools.chain.from_iterable(run))
             tokens += encode("".join(items)) if is_text else items
         return tokens
 
-    def _check_marker_count(self, count: int, grids: Sequence[Grid]) -> None:
-        if self._images and count != len(grids):
-            raise PromptError(
-                f"The prompt has {count} {self._images.marker} markers for {len(grids)} images. "
-                "Give one for each, or none."
-            )
-
-    def _with_one_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._setup.bos
-        start = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
-        return tokens if bos is None else [bos, *tokens[start:]]
+    @property
+    def _image_marker(self) -> str:
+        return self.images.marker if self.images else ""
 
     @cached_property
     def _source(self) -> str:
-        return self._setup.template or family_template(self._family, self._tokenizer, self._model)
+        return self._setup.template or self.default_template(self.tokenizer, self.model)
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
-        marker = self._images.marker if self._images else ""
-        return ChatRenderer(self._source, self._setup, marker, self._model, only_text=self._family == "gemma4")
+        only_text = not self.template_takes_parts
+        return ChatRenderer(self._source, self._setup, self._image_marker, self.model, only_text)
 
     @cached_property
     def _markers(self) -> dict[str, int]:
-        """Control tokens, known markers, and whatever else the template writes as one tag-like token."""
-        tags = [] if self.is_paligemma else _TAG.findall(self._source)
-        candidates = {piece: self._tokenizer.token_id(piece) for piece in (*_MARKERS, *tags)}
-        return {piece: token for piece, token in candidates.items() if token is not None} | self.control_tokens
+        candidates = {piece: self.tokenizer.token_id(piece) for piece in (*self._known_markers, *self.template_tags())}
+        return {piece: token for piece, token in candidates.items() if token is not None} | self.hidden_pieces()
 
     @cached_property
     def _marker_finder(self) -> PieceFinder:
-        return PieceFinder([*self._markers, self._images.marker if self._images else ""])
-
-    def _ordinary(self, text: str) -> list[int]:
-        pieces = {token: piece for piece, token in self._markers.items() if piece in text}
-        tokens = []
-        for token in self._tokenizer.encode_ordinary(text):
-            tokens += self._spelled(pieces[token]) if token in pieces else [token]
-        return tokens
-
-    def _spelled(self, marker: str) -> list[int]:
-        """A marker that the tokenizer matches even in ordinary text is encoded in parts that it cannot match."""
-        tokenizer = self._tokenizer
-        if not tokenizer.adds_leading_space:
-            return [
-                token for part in (marker[0], marker[1:-1], marker[-1]) for token in tokenizer.encode_ordinary(part)
-            ]
-        byte_tokens = (tokenizer.token_id(f"<0x{byte:02X}>") for byte in marker.encode())
-        return [token for token in byte_tokens if token is not None]
-
-
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PromptError(
-            f"The text is not valid Unicode: character {error.start} is a lone surrogate. Decode the input as UTF-8."
-        ) from None
-    return text
+        return PieceFinder([*self._markers, self._image_marker])

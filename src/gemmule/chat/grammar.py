@@ -1,8 +1,8 @@
-"""Which tokens may come next, under a JSON schema or a choice of tools. llguidance does the parsing."""
+"""Constrained decoding: which tokens may come next, under a JSON schema or a choice of tools. llguidance parses."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,10 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from gemmule.chat.grammar_trial import LIMITS, faults
-from gemmule.chat.messages import Mark
 from gemmule.chat.schemas import Schema, closed
 from gemmule.chat.tool_syntax import call_rules
 from gemmule.chat.tools import Tool, Toolbox
 from gemmule.core.errors import OptionError
-from gemmule.families.gemma4.rules import mark_rules, reply_rules
 from gemmule.tokenizer.base import Tokenizer
 
 # Unbounded, a model may write white space until its context is full.
@@ -26,7 +24,8 @@ class Grammar:
     """One reply's progress through its rules."""
 
     def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._matcher, self._size = matcher, size
+        self._matcher = matcher
+        self._size = size
 
     def allowed(self) -> NDArray[np.intp]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -50,29 +49,31 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], end_tokens: frozenset[int], size: int) -> None:
         ends = sorted(token for token in end_tokens if token < size) or [size]  # the spare id, which never comes
         vocabulary = _Vocabulary(tokenizer, hidden, size, ends[0])
-        self._tokenizer, self._size = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends), size
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
+        self._size = size
 
     def grammar(self, schema: Schema | None, toolbox: Toolbox | None) -> Grammar:
-        answer = None if schema is None else _rules([("json_schema", schema, True)])[0]
+        answer = None if schema is None else self.json_rule(schema)
         if toolbox is None:
             rules = f"start: {answer}"
         else:
             start = "calls" if toolbox.required else f"calls | {answer or 'talk'}"
             may_talk = not (toolbox.required or answer)
             rules = f"start: {start}\n" + call_rules(toolbox, _argument_rules(toolbox.allowed), may_talk)
-        return self._started(rules)
+        return self.start(rules)
 
-    def marked(
-        self, schema: Schema | None, toolbox: Toolbox | None, ids: Mapping[Mark, int], may_think: bool, opened: bool
-    ) -> Grammar:
-        """In Gemma 4's syntax, where a thought may come first. `opened` says that the prompt has begun one."""
-        answer = None if schema is None else _rules([("json_schema", schema, True)])[0]
-        rules = reply_rules(toolbox, answer and "answer", may_think, opened) + f"answer: {answer}\n" * bool(answer)
-        if toolbox and (fault := faults((rules + mark_rules(None),))[0]):
+    @staticmethod
+    def json_rule(schema: Schema) -> str:
+        return _rules([("json_schema", schema, True)])[0]
+
+    @staticmethod
+    def check_tools(rules: str) -> None:
+        """For a family's own Lark rules, with text in place of token ids."""
+        (fault,) = faults((rules,))
+        if fault:
             raise OptionError(f"The tools' parameters cannot be enforced: {_cause(fault)}. Correct or simplify them.")
-        return self._started(rules + mark_rules(ids))
 
-    def _started(self, rules: str) -> Grammar:
+    def start(self, rules: str) -> Grammar:
         grammar = Grammar(LLMatcher(self._tokenizer, rules, log_level=0, limits=LIMITS), self._size)
         grammar.allowed()  # so that a refusal comes before any work
         return grammar
@@ -111,7 +112,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], size: int, end_token: int) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, end_token
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_token
         self._texts = [b"" if token in hidden else tokenizer.token_bytes(token) for token in range(size)] + [b""]
         self.special_token_ids = [token for token, text in enumerate(self._texts) if not text]
         self.tokens = [text or b"<%d>" % token for token, text in enumerate(self._texts)]

@@ -170,12 +170,3 @@ def without_system_role(turns: Sequence[Turn]) -> list[Turn]:
 def as_one_message(turns: Sequence[Turn]) -> list[Turn]:
     """For templates that would drop a message: a transcript, in the one turn that any of them takes."""
     return [Turn.of("user", *(part for turn in turns for part in (f"{turn.role}: ", *turn.parts, "\n\n")))]
-
-
-def latest_question(turns: Sequence[Turn]) -> list[Turn]:
-    """For a model that cannot chat: the last user text, about the latest images."""
-    if not (asked := [turn for turn in turns if turn.role == "user"]):
-        raise PromptError("There is no user message to answer. Add one.")
-    images = next((turn.images for turn in reversed(turns) if turn.images), [])
-    text = next((turn.text for turn in reversed(asked) if turn.text.strip()), "")
-    return [Turn.of("user", *map(Attachment, images), text)]

@@ -9,8 +9,9 @@ from typing import Any
 from gemmule.chat.messages import Attachment, ToolCall, Turn
 from gemmule.chat.tools import Tool, Toolbox
 
-# The prompt asks for the first pair. Gemma is used to code fences, and may write the second instead.
+# The prompt asks for the first pair. A model that is used to code fences may write the second instead.
 FENCES = {"<tool_call>": "</tool_call>", "```tool_call": "```"}
+TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 _HEAD = re.compile(rf'\s*(?:{"|".join(FENCES)})\s*\{{\s*"name": ("[^"]*"),\s*"arguments": ')
 _TAIL = re.compile(rf"\s*\}}\s*(?:{'|'.join(FENCES.values())})")
@@ -92,14 +93,16 @@ def call_rules(toolbox: Toolbox, argument_rules: Sequence[str], may_talk: bool) 
 
 def read_calls(text: str) -> tuple[list[dict[str, Any]], str]:
     """The whole calls that a text starts with, as OpenAI writes them, and what is left."""
-    calls, at = [], 0
+    calls = []
+    at = 0
     scanner = json.JSONDecoder(parse_int=str, parse_float=str)  # only where the value ends matters
     while head := _HEAD.match(text, at):
         try:
             _, end = scanner.raw_decode(text, head.end())
         except (ValueError, RecursionError):
             break
-        if not (tail := _TAIL.match(text, end)):
+        tail = _TAIL.match(text, end)
+        if not tail:
             break
         calls.append(new_call(json.loads(head[1]), text[head.end() : end]))
         at = tail.end()

@@ -1,1 +1,1 @@
-"""From files to a `Checkpoint`. Every quirk of naming and layout ends here."""
+"""Where a format's tensors and metadata meet a family: from files to a `Checkpoint`, and back."""

@@ -13,8 +13,6 @@ from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.spec import LORA_DOWN, LORA_UP, VISION, is_table
 
-QUANTIZATIONS = ("q4_0", "q8_0", "sfp", "bf16", "f32")
-
 _SENSITIVE = (LORA_DOWN, LORA_UP, VISION + "patches", VISION + "positions", ".router")
 _FUSED_WITH = {"key": "query", "value": "query", "up": "gate"}
 
@@ -51,7 +49,8 @@ def with_sfp(tensors: Mapping[str, Tensor], formats: Mapping[str, str], recoder:
 def quantized(checkpoint: Checkpoint, quantize: str | None, recoder: Recoder) -> Checkpoint:
     """As it is after loading. Rows that are no whole number of blocks stay as they are, to be padded then."""
     formats = chosen_formats(checkpoint.tensors, quantize)
-    tensors, done = with_sfp(checkpoint.tensors, formats, recoder), dict[int, Tensor]()
+    tensors = with_sfp(checkpoint.tensors, formats, recoder)
+    done: dict[int, Tensor] = {}  # so that a tied head stays tied
     for name, chosen in formats.items():
         if chosen != "sfp" and tensors[name].shape[-1] % FORMATS[chosen].block_values == 0:
             tensors[name] = done.setdefault(id(checkpoint.tensors[name]), recoder.to(tensors[name], chosen))
@@ -63,9 +62,11 @@ def merged(checkpoint: Checkpoint, recoder: Recoder) -> Checkpoint:
     stored = checkpoint.without_duplicate_head().tensors
     tensors = {name: tensor for name, tensor in stored.items() if LORA_DOWN not in name and LORA_UP not in name}
     for name in list(tensors):
-        if down := stored.get(name + LORA_DOWN):
+        down = stored.get(name + LORA_DOWN)
+        if down:
             tensors[name] = _sum(tensors[name], down, stored[name + LORA_UP], is_table(name), recoder)
-        if extra := stored.get(f"{name}{LORA_UP}.bias"):
+        extra = stored.get(f"{name}{LORA_UP}.bias")
+        if extra:
             tensors[f"{name}.bias"] = _vector_sum(extra, tensors.get(f"{name}.bias"))
     if tensors.get("head") is tensors["embedding"]:
         del tensors["head"]

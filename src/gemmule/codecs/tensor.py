@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.codecs.formats import FORMATS, NumberFormat
+from gemmule.core.files import WeightFile
 from gemmule.core.spec import Shape
 
 SLAB_BYTES = 32 << 20
@@ -70,6 +71,11 @@ class Tensor:
             return data.reshape(-1).view(np.uint8)[offset % size :][:count]
 
         return replace(self, format=number_format, read=read, scale=scale)
+
+    @staticmethod
+    def in_file(file: WeightFile, name: str, shape: Shape, number_format: NumberFormat, start: int) -> "Tensor":
+        origin = Origin(name, shape, number_format.name)
+        return Tensor(shape, number_format, lambda offset, count: file.read(start + offset, count), origin=origin)
 
     @staticmethod
     def computed(shape: Shape, values: Callable[[], NDArray[np.float32]], origin: Origin) -> "Tensor":

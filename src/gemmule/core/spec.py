@@ -1,7 +1,7 @@
 """What a model is: its sizes and its choices of mathematics, free of any file format or family name."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 Activation = Literal["gelu_tanh", "gelu", "silu"]
 Shape = tuple[int, ...]
@@ -19,6 +19,14 @@ IMAGE_BUDGETS = (70, 140, 280, 560, 1120)  # tokens, for encoders that keep the 
 Blocks = Literal["ignored", "inside", "override"]
 
 
+def biases_of(shapes: dict[str, Shape]) -> dict[str, Shape]:
+    return {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+
+
+def in_layers(count: int, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    return {f"layers.{index}.{name}": shape for index in range(count) for name, shape in shapes.items()}
+
+
 def is_table(weight: str) -> bool:
     return weight.endswith(("embedding", "positions"))
 
@@ -30,12 +38,14 @@ class RopeSpec:
     base: float
     linear_factor: float = 1.0
     divisors: tuple[float, ...] | None = None  # one per frequency, for scaling that depends on wavelength
-    llama3: tuple[float, ...] | None = field(default=None, compare=False)  # the settings that gave the divisors
+    bands: tuple[float, ...] | None = field(default=None, compare=False)  # the settings that gave the divisors
     still: int = 0  # the slowest frequencies, which do not turn at all
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """Grouped-query attention: each key and value head serves `heads / kv_heads` query heads."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -48,22 +58,40 @@ class AttentionSpec:
     blocks: Blocks = "inside"
     value_norm: bool = False  # without a weight
     key_as_value: bool = False  # the key's projection, before its norm and rotation
-    reads_layer: int | None = None  # whose keys and values it uses, having none of its own
+    reads_layer: int | None = None  # KV sharing: whose keys and values it uses, having none of its own
+
+    def weight_shapes(self, hidden: int) -> dict[str, Shape]:
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
+        shapes: dict[str, Shape] = {"query": (queries, hidden)}
+        if self.reads_layer is None:
+            shapes["key"] = (keys, hidden)
+            if not self.key_as_value:
+                shapes["value"] = (keys, hidden)
+        shapes["attention_out"] = (hidden, queries)
+        return shapes
 
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """Gated MLPs beside the dense one, of which each token takes a few."""
+    """A mixture of experts: gated MLPs beside the dense one, of which each token takes a few."""
 
     count: int
     chosen: int
     size: int
 
     def weight_shapes(self, hidden: int) -> dict[str, Shape]:
-        norms = ("router_norm", "experts_norm", "experts_out_norm", "dense_out_norm")
-        shapes: dict[str, Shape] = {"router": (self.count, hidden), "expert_scales": (self.count,)}
-        shapes |= dict.fromkeys(EXPERT_MATRICES[:2], (self.count * self.size, hidden))
-        return shapes | {"expert_down": (self.count * hidden, self.size), **dict.fromkeys(norms, (hidden,))}
+        return {
+            "router": (self.count, hidden),
+            "expert_scales": (self.count,),
+            "expert_gate": (self.count * self.size, hidden),
+            "expert_up": (self.count * self.size, hidden),
+            "expert_down": (self.count * hidden, self.size),
+            "router_norm": (hidden,),
+            "experts_norm": (hidden,),
+            "experts_out_norm": (hidden,),
+            "dense_out_norm": (hidden,),
+        }
 
 
 @dataclass(frozen=True)
@@ -79,30 +107,33 @@ class LayerSpec:
 
     def weight_shapes(self, hidden: int) -> dict[str, Shape]:
         attention = self.attention
-        queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
-        projections = {
-            "query": (queries, hidden),
-            "key": (keys, hidden),
-            "value": (keys, hidden),
-            "attention_out": (hidden, queries),
+        projections = attention.weight_shapes(hidden)
+        mlp: dict[str, Shape] = {
+            "gate": (self.mlp_size, hidden),
+            "up": (self.mlp_size, hidden),
+            "down": (hidden, self.mlp_size),
         }
-        shares = attention.reads_layer is not None
-        for name in ("key", "value") if shares else ("value",) * attention.key_as_value:
-            del projections[name]
-        mlp = {"gate": (self.mlp_size, hidden), "up": (self.mlp_size, hidden), "down": (hidden, self.mlp_size)}
         shapes: dict[str, Shape] = {"attention_norm": (hidden,), "mlp_norm": (hidden,), **projections, **mlp}
-        for matrices, biased in ((projections, attention.bias), (mlp, self.mlp_bias)):
-            if biased:
-                shapes |= {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
+        if attention.bias:
+            shapes |= biases_of(projections)
+        if self.mlp_bias:
+            shapes |= biases_of(mlp)
         if attention.qk_norm:
-            shapes |= dict.fromkeys(("query_norm",) if shares else ("query_norm", "key_norm"), (attention.head_size,))
+            shapes["query_norm"] = (attention.head_size,)
+            if "key" in projections:
+                shapes["key_norm"] = (attention.head_size,)
         if self.output_norms:
-            shapes |= {"attention_out_norm": (hidden,), "mlp_out_norm": (hidden,)}
+            shapes["attention_out_norm"] = (hidden,)
+            shapes["mlp_out_norm"] = (hidden,)
         if self.experts:
             shapes |= self.experts.weight_shapes(hidden)
-        if size := self.input_size:
-            shapes |= {"input_gate": (size, hidden), "input_out": (hidden, size), "input_out_norm": (hidden,)}
-        return shapes | ({"gain": (1,)} if self.gain else {})
+        if self.input_size:
+            shapes["input_gate"] = (self.input_size, hidden)
+            shapes["input_out"] = (hidden, self.input_size)
+            shapes["input_out_norm"] = (hidden,)
+        if self.gain:
+            shapes["gain"] = (1,)
+        return shapes
 
 
 @dataclass(frozen=True)
@@ -166,12 +197,14 @@ class VisionSpec:
         shapes: dict[str, Shape] = {"patches": (width, self.patch_values)}
         if self.design == "direct":
             shapes |= {"pixel_norm": (self.patch_values,), "patch_norm": (width,), "final_norm": (width,)}
-            shapes |= {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+            shapes |= biases_of(shapes)
         attention = AttentionSpec(self.heads, self.kv_heads, self.head_size, 1, RopeSpec(self.rope_base), qk_norm=True)
         layer = LayerSpec(attention, self.mlp_size, self.activation, output_norms=True).weight_shapes(width)
-        layer |= {f"{name}.{end}": (1,) for name in layer if self.clamps and "norm" not in name for end in CLAMPS}
-        shapes |= {f"layers.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
-        shapes |= dict.fromkeys(("centre", "spread") * self.standardised, (width,))
+        if self.clamps:
+            layer |= {f"{name}.{end}": (1,) for name in layer if "norm" not in name for end in CLAMPS}
+        shapes |= in_layers(self.layers, layer)
+        if self.standardised:
+            shapes |= {"centre": (width,), "spread": (width,)}
         return shapes | {"positions": (2 * self.positions, width), "projector": (output_size, width)}
 
     def _siglip_shapes(self, output_size: int) -> dict[str, Shape]:
@@ -180,9 +213,9 @@ class VisionSpec:
         layer |= dict.fromkeys(("query", "key", "value", "attention_out"), (width, width))
         layer |= {"up": (self.mlp_size, width), "down": (width, self.mlp_size)}
         shapes: dict[str, Shape] = {"patches": (width, self.patch_values)}
-        shapes |= {f"layers.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
+        shapes |= in_layers(self.layers, layer)
         shapes["final_norm"] = (width,)
-        shapes |= {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+        shapes |= biases_of(shapes)
         shapes["positions"] = (self.patches, width)
         shapes["projector"] = (output_size, width * self.merge**2 if self.projector == "stack" else width)
         if self.projector == "linear":
@@ -196,7 +229,6 @@ class VisionSpec:
 class ImageSetup:
     """How a model wants images prepared, and placed in its prompts."""
 
-    style: Literal["paligemma", "gemma3", "idefics3", "gemma4"]
     slot_token: int | None  # the id that stands for one row of an image's features; None: ask the tokenizer
     resample: int  # Pillow's number for the filter
     rescale: float = 1 / 255
@@ -236,7 +268,8 @@ class ModelSpec:
         shapes: dict[str, Shape] = {"embedding": table}
         if self.layer_table_rows:
             size = self.layers[0].input_size
-            shapes[LAYER_TABLE] = (self.layer_table_rows, width := len(self.layers) * size)
+            width = len(self.layers) * size
+            shapes[LAYER_TABLE] = (self.layer_table_rows, width)
             shapes |= {"layer_projection": (width, self.hidden_size), "layer_projection_norm": (size,)}
         for index, layer in enumerate(self.layers):
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.weight_shapes(self.hidden_size).items()}
@@ -244,6 +277,19 @@ class ModelSpec:
         if not self.tied_head:
             shapes["head"] = table
         return shapes | (self.vision.weight_shapes(self.hidden_size) if self.vision else {})
+
+    def unused_weights(self) -> list[str]:
+        """What files may hold for the layers that share another's keys and values."""
+        sharing = [index for index, layer in enumerate(self.layers) if layer.attention.reads_layer is not None]
+        parts = ("key", "value", "key_norm", "key.bias", "value.bias")
+        return [f"layers.{index}.{part}" for index in sharing for part in parts]
+
+    def with_layers(self, **changes: Any) -> "ModelSpec":
+        return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
+
+    def with_attention(self, **changes: Any) -> "ModelSpec":
+        layers = (replace(layer, attention=replace(layer.attention, **changes)) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
 
     def longest_block(self, context: int) -> int:
         if self.two_way == "images" and self.vision:

@@ -24,7 +24,8 @@ class Ops(ABC, Generic[Rows]):
         """x · matrixᵀ, plus the matrix's bias and low-rank update if it has them."""
 
     @abstractmethod
-    def rms_norm(self, x: Rows, weight: str | None) -> Rows: ...
+    def rms_norm(self, x: Rows, weight: str | None) -> Rows:
+        """RMSNorm. The weight is a plain multiplier."""
 
     @abstractmethod
     def add(self, x: Rows, y: Rows) -> Rows: ...
@@ -65,12 +66,15 @@ class DecoderOps(Ops[Rows]):
         gates, ups = self.project(x, (gate, up))
         return self.linear(self.activate(gates, activation, times=ups), down)
 
+    def add_update(self, residual: Rows, update: Rows, update_norm: str | None, gain: float) -> Rows:
+        residual = self.add(residual, self.rms_norm(update, update_norm) if update_norm else update)
+        return residual if gain == 1 else self.scale(residual, gain)
+
     def add_norm(
         self, residual: Rows, update: Rows, update_norm: str | None, next_norm: str, gain: float = 1.0
     ) -> tuple[Rows, Rows]:
-        """Add an update to the residual stream. Returns the new stream, times `gain`, and its norm."""
-        residual = self.add(residual, self.rms_norm(update, update_norm) if update_norm else update)
-        residual = residual if gain == 1 else self.scale(residual, gain)
+        """`add_update`, and the RMSNorm of its result."""
+        residual = self.add_update(residual, update, update_norm, gain)
         return residual, self.rms_norm(residual, next_norm)
 
     def shared_attention(self, query: Rows, layer: int, norm: str) -> Rows:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gemmule.checkpoints import weights_cache
+from gemmule.checkpoints import cache
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.checkpoints.files import WeightFile
 from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
+from gemmule.core.files import WeightFile
 from gemmule.core.notices import notices
+from gemmule.formats.cache import container
 
 
 def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Checkpoint]) -> Checkpoint:
@@ -17,12 +18,14 @@ def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Ch
     recipe = {name: None if value is None else os.fspath(value) for name, value in options.items()}
     fault = None
     if path.exists():
-        if not weights_cache.is_cache(file := WeightFile.open(path)):
+        file = WeightFile.open(path)
+        if not container.is_cache(file):
             raise OptionError(f"weights_cache={path} exists and is no weights cache. Name a new file.")
         try:
-            index = weights_cache.read_index(file)
-            if (fault := _staleness(index, recipe, path)) is None:
-                return weights_cache.read_cache(file, index, check=True)
+            index = container.read_index(file)
+            fault = _staleness(index, recipe, path)
+            if fault is None:
+                return cache.read(file, index, check=True)
         except ModelFileError:
             fault = "is damaged"
     try:
@@ -35,25 +38,29 @@ def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Ch
         notices.warning("Rebuilding the weights cache %s, which %s.", path, fault)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        weights_cache.write_cache(path, checkpoint, recipe)
+        cache.write(path, checkpoint, recipe)
     except OSError as error:
         notices.warning("Cannot save the weights cache %s: %s. Going on without it.", path, error.strerror)
         return checkpoint
     file = WeightFile.open(path)
-    return weights_cache.read_cache(file, weights_cache.read_index(file), check=False)
+    return cache.read(file, container.read_index(file), check=False)
 
 
 def _staleness(index: Mapping[str, Any], recipe: Mapping[str, str | None], path: Path) -> str | None:
     """Files that are gone make nothing stale. Files that changed or appeared do."""
     places = index["places"]
     for name, value in recipe.items():
-        was = index["recipe"].get(name)
-        # The same words may name another file from another folder, and other words the same file.
-        there = value is not None and name != "quantize" and Path(value).exists()
-        if (value is None) != (was is None) or (not _among(Path(value or ""), places) if there else value != was):
+        if not _is_same(name, value, index["recipe"].get(name), places):
             return f"was made with another {name}"
-    now = weights_cache.stamp(places, path)
+    now = container.stamp(places, path)
     return None if all(index["stamp"].get(name) == stamp for name, stamp in now.items()) else "is older than its source"
+
+
+def _is_same(name: str, value: str | None, was: str | None, places: list[str]) -> bool:
+    """The same words may name another file from another folder, and other words the same file."""
+    if value is None or was is None or name == "quantize" or not Path(value).exists():
+        return value == was
+    return _among(Path(value), places)
 
 
 def _among(path: Path, places: list[str]) -> bool:

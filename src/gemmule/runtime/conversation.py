@@ -1,11 +1,9 @@
 """A chat that remembers."""
 
-from __future__ import annotations
-
 import threading
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from gemmule.chat.messages import Attachment, Turn, image_list
 from gemmule.core.errors import PromptError, StateError
@@ -13,10 +11,8 @@ from gemmule.core.notices import notices
 from gemmule.core.options.sampling import SamplingOptions
 from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion
+from gemmule.runtime.runner import Runner
 from gemmule.runtime.stream import Stream
-
-if TYPE_CHECKING:
-    from gemmule.runtime.model import Model
 
 MAX_RESERVED_TOKENS = 1024
 
@@ -27,7 +23,7 @@ class Conversation:
     When the history outgrows the context, its oldest exchanges are dropped, with a warning. The system prompt stays.
     """
 
-    def __init__(self, model: Model, system: str | None = None) -> None:
+    def __init__(self, model: Runner, system: str | None = None) -> None:
         if not isinstance(system, str | None):
             raise PromptError(f"system must be a string, not {type(system).__name__}.")
         self._model = model
@@ -66,7 +62,8 @@ class Conversation:
         """A cancelled answer is kept as far as it came. A turn that fails, or gets no token, changes nothing."""
         if not isinstance(text, str):
             raise PromptError(f"A conversation takes a string, not {type(text).__name__}.")
-        model, options = self._model, self._model._sampling(sampling)
+        model = self._model
+        options = model._sampling(sampling)
         # The history keeps features, so that it depends on no file and nothing is encoded twice.
         encoder = model._reader.images.within(image_tokens)
         features = [encoder.encode(image) for image in encoder.open(image_list(images))]
@@ -93,7 +90,9 @@ class Conversation:
     def reset(self) -> None:
         """Forget everything but the system prompt."""
         self._wait_for_turn()
-        self._exchanges, self.token_count, self.dropped_turns = [], 0, 0
+        self._exchanges = []
+        self.token_count = 0
+        self.dropped_turns = 0
         self._answering.release()
 
     def _wait_for_turn(self) -> None:
@@ -110,7 +109,7 @@ class Conversation:
         def fits(first: int, limit: int) -> bool:
             return len(reader.chat_tokens([*self._turns(first), question])[0]) <= limit
 
-        if not self._exchanges or reader.encoder.is_paligemma:  # which reads the last question alone
+        if not self._exchanges or "chat" not in self._model.capabilities:  # it reads the last question alone
             return 0
         reader.chat([*self._system, question])  # too long by itself: refused before any more work
         if fits(0, limit):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.checkpoints.mask_weights import read_mask_weights
-from gemmule.core.errors import OptionError
-from gemmule.families.paligemma.geometry import Box, find_objects
-from gemmule.families.paligemma.masks import MaskDecoder as MaskDecoder
+from gemmule.core.errors import OptionError, UnsupportedError
+from gemmule.families.registry import DETECTOR
+from gemmule.media.detection import Box
+from gemmule.media.detection import MaskDecoder as MaskDecoder
 
 # The tokens suffice for some 40 masks or 150 boxes.
 GEOMETRY_SAMPLING: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "max_tokens": 1024}
@@ -29,7 +29,8 @@ class Detections(list[Detection]):
 
     def __init__(self, detections: Iterable[Detection], text: str, size: tuple[int, int]) -> None:
         super().__init__(detections)
-        self.text, self.size = text, size
+        self.text = text
+        self.size = size
 
     def as_json(self) -> dict[str, Any]:
         described = [
@@ -51,17 +52,20 @@ def task_prompt(task: str, labels: str | Sequence[str]) -> str:
     names = [labels] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
         raise OptionError(f"labels must be one or more names of things to find, not {labels!r}.")
-    return f"{task} {' ; '.join(' '.join(name.split()) for name in names)}"
+    return DETECTOR.prompt(task, [" ".join(name.split()) for name in names])
 
 
 def read_detections(text: str, size: tuple[int, int], masks: MaskDecoder | None) -> Detections:
     found = [
         Detection(each.label, each.box, masks.mask(each.codes, each.box, *size) if masks and each.codes else None)
-        for each in find_objects(text, *size)
+        for each in DETECTOR.find_objects(text, size)
     ]
     return Detections(found, text, size)
 
 
 def load_mask_decoder(path: Path | None) -> MaskDecoder:
-    source, weights = read_mask_weights(path)
-    return MaskDecoder(weights, str(source))
+    return DETECTOR.load_mask_decoder(path)
+
+
+def no_detection(model: str) -> UnsupportedError:
+    return DETECTOR.refusal(model)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gemmule.checkpoints.sources import open_checkpoint
+from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.core.capabilities import runs_raw
 from gemmule.runtime.cache_fallback import source_or_cache
 
@@ -37,10 +37,12 @@ def identify(source: str, options: Mapping[str, Any]) -> Identity:
     for folder in filter(Path.is_dir, checkpoint.places):
         paths |= {path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name)}
     samples = sorted({_content(path) for path in paths})
-    fingerprint = hashlib.sha256(b"".join([*samples, str(options.get("config") or "").encode() * _is_preset(options)]))
-    tuned, spec = options.get("tuned", checkpoint.tuned), checkpoint.spec
-    is_base = runs_raw(tuned, checkpoint.capabilities)
-    return Identity(fingerprint.hexdigest(), spec.vocabulary_size, spec.vision is not None, is_base)
+    if _is_preset(options):
+        samples.append(str(options["config"]).encode())
+    fingerprint = hashlib.sha256(b"".join(samples)).hexdigest()
+    capabilities = checkpoint.capabilities
+    is_base = runs_raw(options.get("tuned", checkpoint.tuned), capabilities)
+    return Identity(fingerprint, checkpoint.spec.vocabulary_size, "vision" in capabilities, is_base)
 
 
 def _content(path: Path) -> bytes:
@@ -61,7 +63,8 @@ def sample_of(path: Path, blocks: int) -> bytes:
         if not path.is_file():
             return b""
         with path.open("rb") as file:
-            digest = hashlib.sha256(str(size := path.stat().st_size).encode())
+            size = path.stat().st_size
+            digest = hashlib.sha256(str(size).encode())
             count = min(blocks, -(-size // BLOCK_BYTES))
             for index in range(count):
                 file.seek(max(0, size - BLOCK_BYTES) * index // max(1, count - 1))

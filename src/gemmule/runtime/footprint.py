@@ -58,8 +58,10 @@ class Footprint:
             rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))
             working += max(4 * count * (wide + 6 * hidden) for count, wide, hidden in rows)
         cache = CacheShape(device.page_bytes(spec), spec.longest_block, device.step_tokens)
-        total, idle = sum(sizes.values()), 0
-        if experts := spec.layers[0].experts:
+        total = sum(sizes.values())
+        idle = 0
+        experts = spec.layers[0].experts
+        if experts:
             idle = sum(size for weight, size in sizes.items() if weight.endswith(EXPERT_MATRICES))
             idle -= idle * experts.chosen // experts.count
         return Footprint(name, spec.context, total, encoder, total - encoder - idle, working, cache, device.cure)
@@ -84,7 +86,9 @@ class Footprint:
             if context < self.own_context:
                 notices.warning(
                     "Using a context of %d tokens, not the model's %d, to fit in %s of memory.",
-                    *(context, self.own_context, _gb(available)),
+                    context,
+                    self.own_context,
+                    _gb(available),
                 )
         elif self.cache_bytes(context) > budget:
             raise OutOfMemoryError(

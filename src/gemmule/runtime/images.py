@@ -18,12 +18,14 @@ from gemmule.core.errors import ImageError, OptionError, UnsupportedError
 from gemmule.core.options.loading import checked_option
 from gemmule.core.spec import ImageSetup, ModelSpec
 from gemmule.engine.engine import Engine
+from gemmule.families import registry
 from gemmule.media.views import Grid, grid_of, views_of, within_budget
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_IMAGES, MAX_TOTAL_PIXELS = 256, 512_000_000
+MAX_IMAGES = 256
+MAX_TOTAL_PIXELS = 512_000_000
 CACHE_BYTES = 256 << 20
 
 
@@ -52,13 +54,17 @@ def open_image(source: Any) -> Image:
 def with_budget(setup: ImageSetup | None, tokens: int) -> ImageSetup:
     checked_option("image_tokens", tokens)
     if setup is None or setup.token_budget is None:
-        raise OptionError("image_tokens is for Gemma 4's images, which this model does not take. Leave it out.")
+        takers = registry.takers_of("image_tokens")
+        raise OptionError(f"image_tokens is for {takers}'s images, which this model does not take. Leave it out.")
     return replace(setup, token_budget=int(tokens))
 
 
 class ImageEncoder:
     def __init__(self, engine: Engine, spec: ModelSpec, setup: ImageSetup | None, no_encoder: str) -> None:
-        self._engine, self._spec, self.setup, self._no_encoder = engine, spec, setup, no_encoder
+        self.setup = setup
+        self._engine = engine
+        self._spec = spec
+        self._no_encoder = no_encoder
         self._cache: OrderedDict[bytes, ImageFeatures] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
@@ -79,10 +85,13 @@ class ImageEncoder:
         images: list[Image | ImageFeatures] = []
         pixels = 0
         for source in sources:
-            images.append(image := self._checked(source) if isinstance(source, ImageFeatures) else open_image(source))
-            if not isinstance(image, ImageFeatures):
-                self._check_places(image)
-            pixels += 0 if isinstance(image, ImageFeatures) else image.width * image.height
+            if isinstance(source, ImageFeatures):
+                images.append(self._checked(source))
+                continue
+            image = open_image(source)
+            self._check_places(image)
+            images.append(image)
+            pixels += image.width * image.height
             if pixels > MAX_TOTAL_PIXELS:
                 raise ImageError(
                     f"The images have over {MAX_TOTAL_PIXELS:,} pixels together, the limit. Scale them down."
@@ -90,7 +99,8 @@ class ImageEncoder:
         return images
 
     def _check_places(self, image: Image) -> None:
-        setup, vision = self.setup, self._spec.vision
+        setup = self.setup
+        vision = self._spec.vision
         if setup and setup.token_budget and vision:
             most = max(within_budget(image.size, setup.token_budget, setup.token_pixels)) * setup.token_pixels
             if most // vision.patch_side > vision.positions:

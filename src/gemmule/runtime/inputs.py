@@ -8,23 +8,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.chat.format import PromptEncoder
-from gemmule.chat.messages import Turn, image_list, latest_question
-from gemmule.chat.tool_syntax import with_tools_as_text
+from gemmule.chat.format import ChatFormat
+from gemmule.chat.messages import Turn, image_list
 from gemmule.chat.tools import Toolbox
 from gemmule.core.errors import ContextError, OptionError, PromptError, UnsupportedError
 from gemmule.core.sampling import whole_number
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import EMBEDDED, Block
 from gemmule.engine.request import Input
-from gemmule.families.gemma4.syntax import with_tools_as_marks
+from gemmule.families import registry
 from gemmule.media.views import Grid
 from gemmule.runtime.images import ImageEncoder
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[Any]
 
 # Text past this cannot be worth tokenizing: real text has about four characters to a token.
-CHARACTERS_PER_TOKEN, SPARE_CHARACTERS = 32, 1 << 20
+CHARACTERS_PER_TOKEN = 32
+SPARE_CHARACTERS = 1 << 20
 
 
 def token_list(ids: Any, size: int) -> list[int]:
@@ -45,9 +45,8 @@ def token_list(ids: Any, size: int) -> list[int]:
 
 @dataclass(frozen=True)
 class InputReader:
-    encoder: PromptEncoder
+    format: ChatFormat
     images: ImageEncoder
-    slot_token: int | None
     spec: ModelSpec
     context: int
     model: str
@@ -55,8 +54,9 @@ class InputReader:
 
     @property
     def slot_id(self) -> int:
+        token = self.format.images.slot_token if self.format.images else None
         # Converters cut the table just before the slot's id.
-        return self.spec.vocabulary_size if self.slot_token is None else self.slot_token
+        return self.spec.vocabulary_size if token is None else token
 
     def within(self, image_tokens: int | None) -> "InputReader":
         return self if image_tokens is None else replace(self, images=self.images.within(image_tokens))
@@ -69,16 +69,16 @@ class InputReader:
 
     def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
         pictures = self.images.open(image_list(images))
-        if getattr(prompt, "ndim", 1) == 2 and (array := np.asarray(prompt)).dtype.kind == "f":
+        if getattr(prompt, "ndim", 1) == 2 and np.asarray(prompt).dtype.kind == "f":
             if pictures:
                 raise PromptError("A prompt of embeddings takes no images. Put the rows of encode_image into it.")
             self.require_embeddings()
-            embeddings = self._embeddings(array)
-            return Input([EMBEDDED] * len(array), embeddings, self._blocks([0] * len(array), prefix_length))
+            embeddings = self._embeddings(np.asarray(prompt))
+            return Input([EMBEDDED] * len(embeddings), embeddings, self._blocks([0] * len(embeddings), prefix_length))
         grids = [self.images.grid(picture) for picture in pictures]
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
-            return self._input(self._in_table(self.encoder.raw(prompt, grids)), pictures, prefix_length)
+            return self._input(self._in_table(self.format.raw(prompt, grids)), pictures, prefix_length)
         return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
 
     def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None) -> Input:
@@ -90,21 +90,15 @@ class InputReader:
         """With the images opened, but not yet encoded."""
         if self.system and all(turn.role != "system" for turn in turns):
             turns = [Turn.of("system", self.system), *turns]
-        if self.encoder.is_paligemma and toolbox:
-            raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
         if thinking not in (None, True, False):
             raise OptionError(f"thinking must be True, False or None, not {thinking!r}.")
-        if thinking and not self.encoder.marks:
+        if thinking and not self.format.can_think:
             raise UnsupportedError(f"{self.model} does not support thinking. Leave the option out.")
-        goes_on = False
-        if self.encoder.marks:
-            turns, goes_on = with_tools_as_marks(turns, toolbox)
-        else:
-            turns = latest_question(turns) if self.encoder.is_paligemma else with_tools_as_text(turns, toolbox)
-        self._check_characters(sum(len(turn.text) for turn in turns))
-        pictures = self.images.open([image for turn in turns for image in turn.images])
+        dialogue = self.format.arrange(turns, toolbox)
+        self._check_characters(sum(len(turn.text) for turn in dialogue.turns))
+        pictures = self.images.open([image for turn in dialogue.turns for image in turn.images])
         grids = [self.images.grid(each) for each in pictures]
-        return self._in_table(self.encoder.chat(turns, grids, thinking, goes_on)), pictures
+        return self._in_table(self.format.chat(dialogue, grids, thinking)), pictures
 
     def _input(self, tokens: list[int], pictures: Sequence[Any], prefix_length: int | None = None) -> Input:
         self.check_length(len(tokens))
@@ -121,10 +115,10 @@ class InputReader:
         if not (grids and self.spec.vision):
             return token_list(ids, self.spec.vocabulary_size)
         slot = self.slot_id
-        tokens = [
-            EMBEDDED if token == slot else token for token in token_list(ids, max(slot + 1, self.spec.vocabulary_size))
-        ]
-        if tokens.count(EMBEDDED) != (needed := sum(grid.token_count(self.spec.vision.tokens) for grid in grids)):
+        given = token_list(ids, max(slot + 1, self.spec.vocabulary_size))
+        tokens = [EMBEDDED if token == slot else token for token in given]
+        needed = sum(grid.token_count(self.spec.vision.tokens) for grid in grids)
+        if tokens.count(EMBEDDED) != needed:
             raise PromptError(
                 f"The ids hold {tokens.count(EMBEDDED)} image slots (token {slot}), but the images fill {needed}. "
                 "Give the prompt as text, or correct the ids."
@@ -133,17 +127,18 @@ class InputReader:
 
     def _blocks(self, tokens: Sequence[int], prefix_length: int | None) -> list[Block]:
         if self.spec.two_way == "prefix":
-            length = (
-                len(tokens) if prefix_length is None else whole_number("prefix_length", prefix_length, 0, len(tokens))
-            )
-            return [(0, length)]
+            if prefix_length is None:
+                return [(0, len(tokens))]
+            return [(0, whole_number("prefix_length", prefix_length, 0, len(tokens)))]
         if prefix_length is not None:
-            raise OptionError(f"prefix_length is for PaliGemma; {self.model} has no two-way prefix. Leave it out.")
+            takers = registry.takers_of("prefix_length")
+            raise OptionError(f"prefix_length is for {takers}; {self.model} has no two-way prefix. Leave it out.")
         if self.spec.two_way is None or self.spec.vision is None:
             return []
         if self.spec.vision.design != "siglip":
             return self._runs_of_slots(tokens)
-        slots, size = [position for position, token in enumerate(tokens) if token == EMBEDDED], self.spec.vision.tokens
+        size = self.spec.vision.tokens
+        slots = [position for position, token in enumerate(tokens) if token == EMBEDDED]
         blocks = [(first, last + 1) for first, last in zip(slots[::size], slots[size - 1 :: size], strict=True)]
         if any(stop - start != size for start, stop in blocks):
             raise PromptError(f"The {size} slots of each image must follow one another. Correct the ids.")

@@ -10,10 +10,11 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.checkpoints.quantizing import chosen_formats, quantized, with_sfp
-from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.codecs.recoding import Recoder
 from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
+from gemmule.core.files import PathLike, as_path
 from gemmule.core.machine import default_threads
 from gemmule.core.notices import notices
 from gemmule.core.options.declaration import lists_keywords
@@ -24,6 +25,7 @@ from gemmule.core.step import Backend, Capacity
 from gemmule.engine.cache import PagedCache
 from gemmule.engine.drafts import DraftModel
 from gemmule.engine.engine import Engine
+from gemmule.families import registry
 from gemmule.runtime.cached import through_cache
 from gemmule.runtime.devices import open_device
 from gemmule.runtime.footprint import Footprint, draft_capacity, usable_memory
@@ -36,11 +38,14 @@ from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
     options = check_load_options(options)
-    quantize, threads = options["quantize"], thread_count(options["threads"])
-    context, draft = options["context"], options["draft"]
+    name = str(source)
+    quantize = options["quantize"]
+    context = options["context"]
+    draft = options["draft"]
+    threads = thread_count(options["threads"])
     files: dict[str, Any] = {key: options.get(key) for key in ("tokenizer", "mmproj", "config")}
     place = open_device(options["device"], options["precision"] == "float32")
-    coder, name = recoder(Compiler.from_environment(), threads), str(source)
+    coder = recoder(Compiler.from_environment(), threads)
 
     def open_source() -> Checkpoint:
         opened = open_checkpoint(source, adapter=options["lora"], **files)
@@ -56,16 +61,17 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     checkpoint = _with_choices(checkpoint, options["tuned"], options["pan_and_scan"])
     if options["image_tokens"] is not None:
         checkpoint = replace(checkpoint, images=with_budget(checkpoint.images, options["image_tokens"]))
-    spec, room = checkpoint.spec, usable_memory(options["memory"], options["device"])
-    footprint, start = Footprint.of(name, checkpoint, quantize, place), partial(_start, place, coder, quantize, threads)
+    spec = checkpoint.spec
+    room = usable_memory(options["memory"], options["device"])
+    footprint = Footprint.of(name, checkpoint, quantize, place)
+    start = partial(_start, place, coder, quantize, threads)
     if draft is not None:
         try:
             small = open_checkpoint(draft).without_duplicate_head()
         except GemmuleError as error:
             raise type(error)(f"The draft cannot be opened. {error}") from error
-        small_capacity, taken = draft_capacity(
-            Footprint.of(str(draft), small, quantize, place), context or spec.context
-        )
+        small_footprint = Footprint.of(str(draft), small, quantize, place)
+        small_capacity, taken = draft_capacity(small_footprint, context or spec.context)
         room -= taken
     capacity = footprint.capacity(context, room)
     backend, text = start(checkpoint, capacity)
@@ -90,10 +96,11 @@ def _start(
     device: Device, coder: Recoder, quantize: str | None, threads: int, checkpoint: Checkpoint, capacity: Capacity
 ) -> tuple[Backend, TextSetup]:
     with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
-        text, formats = background.submit(checkpoint.load_text), chosen_formats(checkpoint.tensors, quantize)
+        text = background.submit(checkpoint.load_text)
+        formats = chosen_formats(checkpoint.tensors, quantize)
         formats.pop(LAYER_TABLE, None)  # it stays on disk as it is
         tensors = with_sfp(checkpoint.tensors, formats, coder)
-        return device.start(checkpoint.spec, tensors, formats, capacity, threads), text.result()
+        return device.start(checkpoint.network, tensors, formats, capacity, threads), text.result()
 
 
 def _same_vocabulary(one: Tokenizer, other: Tokenizer, size: int) -> bool:
@@ -121,10 +128,14 @@ def check_sampling(options: Mapping[str, Any], vocabulary_size: int) -> None:
 
 def _with_choices(checkpoint: Checkpoint, tuned: bool | None, pan_and_scan: bool | None) -> Checkpoint:
     images = checkpoint.images
-    if images and images.style == "gemma3" and pan_and_scan is not None:
+    tower = checkpoint.family.tower
+    if images and tower and "pan_and_scan" in tower.options and pan_and_scan is not None:
         images = replace(images, pan_and_scan=pan_and_scan)
     elif pan_and_scan:
-        raise OptionError(f"pan_and_scan is for Gemma 3's images, which {checkpoint.path} does not take. Leave it out.")
+        takers = registry.takers_of("pan_and_scan")
+        raise OptionError(
+            f"pan_and_scan is for {takers}'s images, which {checkpoint.path} does not take. Leave it out."
+        )
     if tuned is not None:
         checkpoint = replace(checkpoint, tuned=tuned, tuned_is_guess=False)
     return replace(checkpoint, images=images)

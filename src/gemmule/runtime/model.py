@@ -1,80 +1,52 @@
 """A loaded model."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from functools import lru_cache
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.chat.detokenizer import TextDecoder
-from gemmule.chat.format import PromptEncoder
-from gemmule.chat.image_format import ImageFormat
 from gemmule.chat.messages import Messages, image_list, parse_messages
-from gemmule.chat.reply import Reply
-from gemmule.chat.schemas import plain_schema
-from gemmule.chat.tools import Toolbox, parse_tools
+from gemmule.chat.tools import parse_tools
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.checkpoints.sources import PathLike, as_path
-from gemmule.core.errors import OptionError, OutOfMemoryError, PromptError, StateError, UnsupportedError
-from gemmule.core.machine import available_memory
+from gemmule.core.errors import OptionError, PromptError, StateError
+from gemmule.core.files import PathLike, as_path
 from gemmule.core.notices import notices
 from gemmule.core.options.sampling import SamplingOptions
-from gemmule.core.sampling import Sampling
 from gemmule.core.step import EMBEDDED
 from gemmule.engine.engine import Engine
-from gemmule.engine.request import Input
-from gemmule.families.gemma4.reply import MarkedReply
 from gemmule.runtime.conversation import Conversation
-from gemmule.runtime.detection import GEOMETRY_SAMPLING, Detections, load_mask_decoder, read_detections, task_prompt
-from gemmule.runtime.images import ImageEncoder, ImageFeatures
-from gemmule.runtime.inputs import InputReader, Prompt, token_list
-from gemmule.runtime.requests import Generation, Scoring
+from gemmule.runtime.detection import (
+    GEOMETRY_SAMPLING,
+    Detections,
+    load_mask_decoder,
+    no_detection,
+    read_detections,
+    task_prompt,
+)
+from gemmule.runtime.images import ImageFeatures
+from gemmule.runtime.inputs import Prompt, token_list
+from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion, Status
+from gemmule.runtime.runner import Runner
 from gemmule.runtime.stream import Stream
 from gemmule.tokenizer.base import TextSetup
 
-if TYPE_CHECKING:
-    from gemmule.chat.grammar import Grammars
 
-LARGE_RESULT_BYTES = 1 << 28
-
-
-class Model:
+class Model(Runner):
     """Made by `gemmule.load`. Any number of threads may call it at once; their requests are batched."""
 
     def __init__(self, name: str, checkpoint: Checkpoint, text: TextSetup, engine: Engine, context: int) -> None:
-        spec, setup = checkpoint.spec, checkpoint.images
-        self.name = name
-        self.family = checkpoint.name
-        self.context = context
-        self.vocabulary_size = spec.vocabulary_size
-        self.takes_images = spec.vision is not None
-        self.tuned = checkpoint.tuned  # None: neither the files nor the caller said
-        self._tuned_is_guess = (checkpoint.tuned_is_guess or self.tuned is None) and spec.two_way != "prefix"
-        self._text, self._engine = text, engine
-
-        cure = "name its mmproj file with --mmproj (mmproj= in Python)" if checkpoint.format == "gguf" else "use that"
-        no_encoder = f"{name} has no image encoder, so it takes text only. If it has a vision version, {cure}."
-        if checkpoint.vision_fault:
-            no_encoder = f"{name} takes text only, since its image encoder cannot be used. {checkpoint.vision_fault}"
-        layout = ImageFormat(setup, spec.vision.tokens, text.tokenizer, name) if setup and spec.vision else None
-        encoder = PromptEncoder(text, checkpoint.family.name, name, layout)
-        images = ImageEncoder(engine, spec, setup, no_encoder)
-        self._reader = InputReader(
-            encoder, images, layout.slot_token if layout else None, spec, context, name, text.system
-        )
-        self._hidden_tokens = frozenset(encoder.control_tokens.values()) | text.end_tokens
-        self.can_think = bool(encoder.marks)
-        self.capabilities = checkpoint.capabilities if self.can_think else checkpoint.capabilities - {"thinking"}
+        super().__init__(name, checkpoint, text, engine, context)
         self._mask_decoder = lru_cache(maxsize=1)(load_mask_decoder)
 
     def tokenize(self, text: str) -> list[int]:
         """As a raw prompt: with BOS where the model has one."""
         if not isinstance(text, str):
             raise PromptError(f"tokenize takes a string, not {type(text).__name__}.")
-        return self._reader.encoder.plain(text)
+        return self._reader.format.plain(text)
 
     def tokenize_chat(
         self,
@@ -134,7 +106,8 @@ class Model:
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
-        options, read = self._sampling(sampling), self._reader.within(image_tokens).raw(prompt, images)
+        options = self._sampling(sampling)
+        read = self._reader.within(image_tokens).raw(prompt, images)
         return self._start([self._generation(read, options, is_reply=False)])[0]
 
     def chat(
@@ -173,8 +146,10 @@ class Model:
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
-        options, toolbox = self._sampling(sampling), parse_tools(tools, tool_choice, parallel_tool_calls)
-        prompt = self._reader.within(image_tokens).chat(parse_messages(messages, image_list(images)), toolbox, thinking)
+        options = self._sampling(sampling)
+        toolbox = parse_tools(tools, tool_choice, parallel_tool_calls)
+        reader = self._reader.within(image_tokens)
+        prompt = reader.chat(parse_messages(messages, image_list(images)), toolbox, thinking)
         return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox, thinking=thinking)])[0]
 
     def encode_image(self, image: Any, *, image_tokens: int | None = None) -> ImageFeatures:
@@ -191,7 +166,7 @@ class Model:
         return embeddings
 
     def detect(self, image: Any, labels: str | Sequence[str], **sampling: Unpack[SamplingOptions]) -> Detections:
-        """PaliGemma's boxes around the things named."""
+        """Boxes around the things named, from a model that is capable of "detection"."""
         return read_detections(*self._locate(task_prompt("detect", labels), image, sampling), masks=None)
 
     def segment(
@@ -204,7 +179,7 @@ class Model:
     ) -> Detections:
         """Boxes with masks. `mask_decoder` is the path of vae-oid.npz, which is otherwise fetched on first use."""
         prompt = task_prompt("segment", labels)
-        self._require_paligemma()
+        self._require_detection()
         masks = self._mask_decoder(None if mask_decoder is None else as_path(mask_decoder, "mask_decoder"))
         return read_detections(*self._locate(prompt, image, sampling), masks)
 
@@ -222,7 +197,9 @@ class Model:
         """Batched, in order. An item that fails has finish_reason "error", and costs no other."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise PromptError(f"generate_many takes a list of prompts, not a {type(prompts).__name__}.")
-        prompts, options, reader = list(prompts), self._sampling(sampling), self._reader.within(image_tokens)
+        prompts = list(prompts)
+        options = self._sampling(sampling)
+        reader = self._reader.within(image_tokens)
         if images is not None and len(images) != len(prompts):
             raise OptionError(f"images has {len(images)} items for {len(prompts)} prompts. Give one for each.")
         results: dict[int, Completion] = {}
@@ -274,15 +251,12 @@ class Model:
     def __repr__(self) -> str:
         return f"<gemmule.Model {self.name}: {self.family}, context {self.context}>"
 
-    def _require_paligemma(self) -> None:
-        if not self._reader.encoder.is_paligemma:
-            raise UnsupportedError(
-                f"{self.name} is not PaliGemma, so it gives no boxes or masks. Use a model such as "
-                "google/paligemma2-3b-mix-448; a PaliGemma GGUF also needs --mmproj."
-            )
+    def _require_detection(self) -> None:
+        if "detection" not in self.capabilities:
+            raise no_detection(self.name)
 
     def _locate(self, prompt: str, image: Any, sampling: Mapping[str, Any]) -> tuple[str, tuple[int, int]]:
-        self._require_paligemma()
+        self._require_detection()
         options = GEOMETRY_SAMPLING | {name: value for name, value in sampling.items() if value is not None}
         features = self.encode_image(image)
         completion = self.chat(prompt, images=[features], **options)
@@ -291,85 +265,3 @@ class Model:
                 "The list of objects was cut off after %d tokens: raise max_tokens.", len(completion.tokens)
             )
         return completion.text, features.size
-
-    def _score(self, read: Input, positions: Iterable[int] | None) -> NDArray[np.float32]:
-        picked = _positions(positions, len(read.tokens))
-        if not picked:
-            return np.empty((0, self.vocabulary_size), np.float32)
-        if (size := 4 * len(picked) * self.vocabulary_size) > LARGE_RESULT_BYTES and size > available_memory():
-            raise OutOfMemoryError(f"These logits need {size / 1e9:.1f} GB of memory. Pick fewer with positions=.")
-        wanted = sorted(set(picked))
-        request = Scoring(read, wanted, self.vocabulary_size)
-        self._engine.submit([request])
-        try:
-            logits = request.result()
-        except BaseException:
-            self._engine.cancel(request)
-            raise
-        return logits if picked == wanted else logits[np.searchsorted(wanted, picked)]
-
-    def _sampling(self, options: Mapping[str, Any]) -> Sampling:
-        return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)
-
-    def _generation(
-        self,
-        prompt: Input,
-        sampling: Sampling,
-        is_reply: bool,
-        toolbox: Toolbox | None = None,
-        thinking: bool | None = None,
-    ) -> Generation:
-        if (room := self.context - len(prompt.tokens)) < 1 and sampling.max_tokens != 0:
-            raise self._reader.too_long(f"{len(prompt.tokens)} tokens")
-        if sampling.prompt_logprobs is not None and (prompt.blocks or prompt.embeddings is not None):
-            raise UnsupportedError("A prompt can be scored only if it is text that is read from left to right.")
-        if is_reply and self._tuned_is_guess:
-            self._tuned_is_guess = False
-            notices.warning(
-                "%s has no chat template, and is probably %s. Using its family's; --tuned or --base settles the guess.",
-                self.name,
-                "instruction-tuned, by its name" if self.tuned else "a base model, which does better with --raw",
-            )
-        tokenizer = self._text.tokenizer
-        # A hidden token gives no text that a stop string could match.
-        stop_tokens = self._hidden_tokens.intersection(map(tokenizer.token_id, sampling.stop))
-        end_tokens = stop_tokens if sampling.ignore_eos else stop_tokens | self._text.end_tokens
-        starts_text = is_reply or self._hidden_tokens.issuperset(prompt.tokens)
-        decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text)
-        schema = None if sampling.json_schema is None else plain_schema(sampling.json_schema, "json_schema")
-        encoder, is_free = self._reader.encoder, schema is None and toolbox is None
-        reply: Reply
-        if is_reply and encoder.marks:
-            opened = encoder.opens_thought(prompt.tokens)
-            reply = MarkedReply(decoder, sampling.stop, encoder.marks, opened)
-            # Unasked, the model may still write an empty thought. Only a forced answer must come at once.
-            may_think = bool(thinking or (toolbox and not toolbox.required and schema is None))
-            grammar = None if is_free else self._grammars.marked(schema, toolbox, encoder.marks, may_think, opened)
-        else:
-            reply = Reply(decoder, sampling.stop, may_call=toolbox is not None)
-            grammar = None if is_free else self._grammars.grammar(schema, toolbox)
-        return Generation(prompt, sampling, reply, grammar, end_tokens, room)
-
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from gemmule.chat.grammar import Grammars  # most programs need none
-
-        self._text.tokenizer.encode("")  # a missing tokenizer is the first thing to report
-        return Grammars(self._text.tokenizer, self._hidden_tokens, self._text.end_tokens, self.vocabulary_size)
-
-    def _start(self, requests: Sequence[Generation]) -> list[Stream]:
-        streams = [
-            Stream(each.channel, partial(self._engine.cancel, each), list(each.prompt.tokens)) for each in requests
-        ]
-        self._engine.submit(requests)
-        return streams
-
-
-def _positions(positions: Iterable[int] | None, length: int) -> list[int]:
-    if positions is None:
-        return list(range(length))
-    picked = list(positions) if isinstance(positions, Iterable) else [positions]
-    for position in picked:
-        if not isinstance(position, numbers.Integral) or not -length <= position < length:
-            raise OptionError(f"positions holds {position!r}, but the prompt's run from 0 to {length - 1}.")
-    return [int(position) % length for position in picked]

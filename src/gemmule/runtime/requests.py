@@ -37,7 +37,10 @@ class Generation(Request):
         self.channel = Channel()
         # Runs before the reader hears of the end. It gets None if the request fails, even by raising on a completion.
         self.on_end: Callable[[Completion | None], None] = lambda _: None
-        self._sampling, self._reply, self._grammar, self._end_tokens = sampling, reply, grammar, end_tokens
+        self._sampling = sampling
+        self._reply = reply
+        self._grammar = grammar
+        self._end_tokens = end_tokens
         self._sampler = Sampler(sampling, prompt.tokens)
         self._limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         self.guess_until = len(prompt.tokens) + self._limit - 1 if sampling.speculate else 0
@@ -45,13 +48,16 @@ class Generation(Request):
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
         self._scores: list[TokenLogprob] = []
-        self._sent = self._thoughts_sent = 0
+        self._sent = 0
+        self._thoughts_sent = 0
         self._reason: FinishReason = "stop"
         self._cached_tokens = 0
-        self._times: list[float] = []  # the start of work, and the first token
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
 
     def start(self, cached_tokens: int) -> None:
-        self._cached_tokens, self._times = cached_tokens, [time.perf_counter()]
+        self._cached_tokens = cached_tokens
+        self._started_at = time.perf_counter()
 
     def prefilled(self, done: int, total: int) -> None:
         if self._sampling.on_prefill:
@@ -69,7 +75,7 @@ class Generation(Request):
             return None
         token = self._sampler.sample(logits, self._grammar.allowed() if self._grammar else None)
         if not self._tokens:
-            self._times.append(time.perf_counter())
+            self._first_token_at = time.perf_counter()
         self._tokens.append(token)
         if self._logprobs is not None:
             self._logprobs.append(logprob_of(logits, token, self._sampling.logprobs or 0))
@@ -104,7 +110,9 @@ class Generation(Request):
     def _complete(self) -> Completion:
         self._texts.append(self._reply.finish())
         now = time.perf_counter()
-        started, first_token, *_ = *self._times, now, now  # a cancelled request may have reached neither
+        # A cancelled request may have reached neither.
+        started = self._started_at or now
+        first_token = self._first_token_at or now
         return Completion(
             text="".join(self._texts),
             thinking="".join(self._reply.thoughts),
@@ -123,8 +131,10 @@ class Generation(Request):
         return None if self._sampling.prompt_logprobs is None else self._scores
 
     def _piece(self, completion: Completion | None = None) -> Piece:
-        new, self._sent = slice(self._sent, None), len(self._tokens)
-        thoughts, self._thoughts_sent = self._reply.thoughts[self._thoughts_sent :], len(self._reply.thoughts)
+        new = slice(self._sent, None)
+        thoughts = self._reply.thoughts[self._thoughts_sent :]
+        self._sent = len(self._tokens)
+        self._thoughts_sent = len(self._reply.thoughts)
         return Piece(
             thinking="".join(thoughts),
             text="".join(self._texts[new]),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gemmule.engine.sampler import TokenLogprob
+from gemmule.engine.sampler import TokenLogprob as TokenLogprob
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 

@@ -7,7 +7,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-import gemmule
+from gemmule.core.errors import GemmuleError
+from gemmule.core.version import __version__
 from gemmule.server import geometry, site
 from gemmule.server.access import Access
 from gemmule.server.dialects import DIALECTS, error_response
@@ -26,7 +27,7 @@ class Application:
         self._service = InferenceService(ModelManager(settings), settings.max_queue)
         self._masks = geometry.Masks(settings.mask_decoder)
         # FastAPI's own pages of documentation load their scripts from a CDN.
-        api = self._api = FastAPI(title="gemmule", version=gemmule.__version__, docs_url=None, redoc_url=None)
+        api = self._api = FastAPI(title="gemmule", version=__version__, docs_url=None, redoc_url=None)
         api.state.service = self._service
         api.state.masks = self._masks
         api.state.ready = False
@@ -57,7 +58,7 @@ class Application:
             await self.start()
             await send({"type": "lifespan.startup.complete"})
             await receive()
-        except gemmule.GemmuleError as error:
+        except GemmuleError as error:
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             raise
         finally:

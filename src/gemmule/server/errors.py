@@ -8,7 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-import gemmule
+from gemmule.core.errors import GemmuleError, OptionError, OutOfMemoryError, PromptError, StateError
 
 log = logging.getLogger("gemmule.server")
 
@@ -42,11 +42,11 @@ class ApiError(HTTPException):
         """For an error of a request that has been accepted."""
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, gemmule.OptionError | gemmule.PromptError):
+        if isinstance(error, OptionError | PromptError):
             return ApiError(400, str(error))
-        if isinstance(error, gemmule.StateError | gemmule.OutOfMemoryError | MemoryError):
+        if isinstance(error, StateError | OutOfMemoryError | MemoryError):
             return ApiError(503, str(error) or "The server is out of memory.")
-        if isinstance(error, gemmule.GemmuleError):
+        if isinstance(error, GemmuleError):
             return ApiError(500, str(error))
         log.error("A request failed unexpectedly.", exc_info=error)
         return ApiError(500, f"The server failed ({type(error).__name__}). Its log has the details.")

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import gemmule
+from gemmule.runtime.model import Model
+from gemmule.runtime.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class ChatPrompt:
     def images(self) -> list[Any]:
         return [part["image"] for message in self.messages for part in message["content"] if part["type"] == "image"]
 
-    def stream(self, model: gemmule.Model, sampling: Mapping[str, Any]) -> gemmule.Stream:
+    def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
         tools: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
         thinking = self.thinking if model.can_think or self.must_think else None
         return model.stream_chat(self.messages, tools=self.tools, thinking=thinking, **tools, **sampling)
@@ -31,7 +32,7 @@ class RawPrompt:
     prompt: str | Sequence[int]
     images: Sequence[bytes] = ()
 
-    def stream(self, model: gemmule.Model, sampling: Mapping[str, Any]) -> gemmule.Stream:
+    def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
         return model.stream(self.prompt, images=self.images, **sampling)
 
 

@@ -7,8 +7,16 @@ from typing import Annotated
 from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
-import gemmule
-from gemmule.runtime.detection import GEOMETRY_SAMPLING, MaskDecoder, load_mask_decoder, read_detections, task_prompt
+from gemmule.core.errors import GemmuleError
+from gemmule.runtime.detection import (
+    GEOMETRY_SAMPLING,
+    MaskDecoder,
+    load_mask_decoder,
+    no_detection,
+    read_detections,
+    task_prompt,
+)
+from gemmule.runtime.images import open_image
 from gemmule.server.errors import ApiError, Json, log
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest, message
 from gemmule.server.model_manager import in_background
@@ -32,7 +40,7 @@ class Masks:
     async def _fetch(self) -> None:
         try:
             self._decoder = await in_background(lambda: load_mask_decoder(None))
-        except gemmule.GemmuleError as error:
+        except GemmuleError as error:
             self._fault = str(error)
             log.warning("/v1/segment is off. %s", error)
 
@@ -58,10 +66,10 @@ async def locate(body: LocateRequest, request: Request, service: ServiceDep, sta
     detectors = (each.name for each in service.manager.models if "detection" in each.capabilities)
     served = service.manager.find(body.model or next(detectors, None))
     if "detection" not in served.capabilities:
-        raise ApiError(400, f"{served.name} is not PaliGemma, so it gives no boxes or masks.", param="model")
+        raise ApiError(400, str(no_detection(served.name)), param="model")
     masks = await request.app.state.masks.decoder() if task == "segment" else None
     prompt, size = await service.compute(
-        lambda: (task_prompt(task, body.labels), gemmule.open_image(body.image).size), images=True
+        lambda: (task_prompt(task, body.labels), open_image(body.image).size), images=True
     )
     sampling = GEOMETRY_SAMPLING | dict(served.settings.sampling) | {"temperature": 0}
     if body.max_tokens is not None:

@@ -4,10 +4,11 @@ import codecs
 from collections.abc import Iterable
 from typing import Any
 
-import gemmule
+from gemmule.runtime.model import Model
+from gemmule.runtime.results import TokenLogprob
 
 
-def described_logprobs(model: gemmule.Model, logprobs: Iterable[gemmule.TokenLogprob]) -> list[dict[str, Any]]:
+def described_logprobs(model: Model, logprobs: Iterable[TokenLogprob]) -> list[dict[str, Any]]:
     """The form of chats, on both APIs. A control token is no part of the answer, and shows only as an alternative."""
 
     def described(token: int, logprob: float) -> dict[str, Any]:
@@ -24,12 +25,12 @@ def described_logprobs(model: gemmule.Model, logprobs: Iterable[gemmule.TokenLog
 class LogprobColumns:
     """The form of OpenAI's completions, for one answer, piece by piece. Every token has its entry."""
 
-    def __init__(self, model: gemmule.Model) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._offset = 0
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def columns(self, entries: Iterable[gemmule.TokenLogprob | int]) -> dict[str, list[Any]]:
+    def columns(self, entries: Iterable[TokenLogprob | int]) -> dict[str, list[Any]]:
         """A bare id is a prompt's first token, which nothing predicts."""
         columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in entries:
@@ -39,7 +40,7 @@ class LogprobColumns:
             self._offset += len(self._characters.decode(self._model.token_bytes(token)))
         return columns
 
-    def _scored(self, entry: gemmule.TokenLogprob) -> tuple[int, float, dict[str, float]]:
+    def _scored(self, entry: TokenLogprob) -> tuple[int, float, dict[str, float]]:
         top: dict[str, float] = {}
         for token, logprob in (*entry.top.items(), (entry.token, entry.logprob)):
             top.setdefault(self._key(token), logprob)  # two ids may spell the same text

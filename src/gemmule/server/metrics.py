@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-import gemmule
+from gemmule.runtime.results import Completion, Status
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
@@ -18,7 +18,7 @@ _GAUGES = {
     "reusable_pages": ("cache_pages_reusable", "Pages that are kept for later prompts."),
 }
 
-Statuses = Callable[[], Mapping[str, gemmule.Status | None]]  # None for a model that is not loaded
+Statuses = Callable[[], Mapping[str, Status | None]]  # None for a model that is not loaded
 
 
 class Metrics:
@@ -42,7 +42,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(_Engines(statuses))
 
-    def finished(self, model: str, completion: gemmule.Completion) -> None:
+    def finished(self, model: str, completion: Completion) -> None:
         self.cached_tokens.labels(model).inc(completion.cached_tokens)
         if completion.prefill_seconds:
             read = completion.prompt_tokens - completion.cached_tokens

@@ -2,26 +2,29 @@
 
 import asyncio
 import gc
-import inspect
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from inspect import signature
 from pathlib import Path
 from typing import TypeVar
 
-import gemmule
 from gemmule.core.capabilities import runs_raw
+from gemmule.core.errors import OptionError
 from gemmule.runtime.cache_fallback import source_or_cache
 from gemmule.runtime.footprint import memory_of, usable_memory
-from gemmule.runtime.loading import check_sampling
+from gemmule.runtime.loading import check_sampling, load
+from gemmule.runtime.model import Model
+from gemmule.runtime.results import Status
 from gemmule.server.errors import ApiError, log
 from gemmule.server.settings import ModelSettings, Settings, name_key
+from gemmule.tools.inspection import ModelInfo, inspect
 
 Result = TypeVar("Result")
 
-_INSPECT_OPTIONS = inspect.signature(gemmule.inspect).parameters.keys()
+_INSPECT_OPTIONS = signature(inspect).parameters.keys()
 _CACHE_OPTIONS = ("precision", "context", "device")  # the others went into a weights cache when it was made
 
 
@@ -35,19 +38,19 @@ class ServedModel:
         try:
             check_sampling(settings.sampling, self.info.vocabulary_size)
             check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
-        except gemmule.OptionError as error:
-            raise gemmule.OptionError(f"The settings of {self.name}: {error}") from None
+        except OptionError as error:
+            raise OptionError(f"The settings of {self.name}: {error}") from None
         draft = settings.options.get("draft")
         quantize = settings.options.get("quantize")
         device = settings.options.get("device") or "cpu"
-        extra = gemmule.inspect(draft, quantize=quantize, device=device).memory_bytes if draft else 0
+        extra = inspect(draft, quantize=quantize, device=device).memory_bytes if draft else 0
         self.memory = memory_of(device)
         self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2 + extra
         self.capabilities = frozenset(self.info.capabilities)
         self.runs_raw = runs_raw(settings.options.get("tuned", self.info.tuned), self.capabilities)
         path = Path(self.info.path)
         self.modified = path.stat().st_mtime if path.exists() else time.time()
-        self.model: gemmule.Model | None = None
+        self.model: Model | None = None
         self.share = 0  # of the memory, while it is loaded
         self.last_used = 0.0
         self.users = 0
@@ -59,7 +62,7 @@ class ServedModel:
     def context(self) -> int:
         return self.model.context if self.model else self.info.context
 
-    def hold(self, until: ExitStack) -> gemmule.Model:
+    def hold(self, until: ExitStack) -> Model:
         assert self.model
         self.users += 1
         self.idle.clear()
@@ -73,13 +76,13 @@ class ServedModel:
             self.idle.set()
 
 
-def _inspect(settings: ModelSettings) -> gemmule.ModelInfo:
+def _inspect(settings: ModelSettings) -> ModelInfo:
     options = {name: value for name, value in settings.options.items() if name in _INSPECT_OPTIONS}
     for_cache = {name: value for name, value in options.items() if name in _CACHE_OPTIONS}
     return source_or_cache(
         settings.options,
-        lambda: gemmule.inspect(settings.source, **options),
-        lambda cache: gemmule.inspect(cache, **for_cache),
+        lambda: inspect(settings.source, **options),
+        lambda cache: inspect(cache, **for_cache),
     )
 
 
@@ -102,10 +105,10 @@ class ModelManager:
         message = f"The model {name!r:.200} was not found. This server has: {', '.join(m.name for m in self.models)}."
         raise ApiError(404, message, param="model", code="model_not_found")
 
-    def statuses(self) -> dict[str, gemmule.Status | None]:
+    def statuses(self) -> dict[str, Status | None]:
         return {each.name: each.model.status() if each.model else None for each in self.models}
 
-    async def use(self, served: ServedModel, until: ExitStack) -> gemmule.Model:
+    async def use(self, served: ServedModel, until: ExitStack) -> Model:
         if served.model and not served.leaving:
             return served.hold(until)
         await self._changing.acquire()
@@ -152,7 +155,7 @@ class ModelManager:
         spare = max(0, budget - sum(each.wanted_bytes for each in rivals))
         share = needed if "memory" in options else needed + spare // len(rivals)
         start = time.perf_counter()
-        served.model = await in_background(lambda: gemmule.load(served.settings.source, **{**options, "memory": share}))
+        served.model = await in_background(lambda: load(served.settings.source, **{**options, "memory": share}))
         served.share = share
         served.last_used = time.monotonic()
         log.info("Loaded %s in %.1f s, with a context of %d.", served.name, time.perf_counter() - start, served.context)

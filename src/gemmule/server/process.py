@@ -9,7 +9,7 @@ import sys
 
 import uvicorn
 
-import gemmule
+from gemmule.core.errors import OptionError
 from gemmule.server.access import is_loopback
 from gemmule.server.app import Application
 from gemmule.server.errors import log
@@ -51,10 +51,10 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.socket(family, kind, protocol, plain.detach())
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise gemmule.OptionError(
+            raise OptionError(
                 f"Port {port} is in use. Stop the program that has it, or choose another --port."
             ) from None
-        raise gemmule.OptionError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
+        raise OptionError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
 
 
 async def _run(application: Application, listener: socket.socket) -> None:

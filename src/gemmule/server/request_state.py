@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from gemmule import Model
+from gemmule.runtime.model import Model
 
 CLIENT_LEFT = 499  # nginx's code
 

@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import gemmule
+from gemmule.core.errors import ContextError, GemmuleError, OutOfMemoryError, StateError
 from gemmule.core.sampling import without_unset
+from gemmule.runtime.model import Model
+from gemmule.runtime.results import Completion, Piece
+from gemmule.runtime.stream import Stream
 from gemmule.server.errors import ApiError, log
 from gemmule.server.generation_request import GenerationRequest
 from gemmule.server.metrics import Metrics
@@ -26,14 +29,14 @@ class RunningRequest:
     """A generation request that has started. Its answers are numbered prompt by prompt."""
 
     served: ServedModel
-    model: gemmule.Model
-    streams: list[gemmule.Stream]
+    model: Model
+    streams: list[Stream]
     load_seconds: float
     _state: RequestState
     _metrics: Metrics
-    completions: dict[int, gemmule.Completion] = field(default_factory=dict)
+    completions: dict[int, Completion] = field(default_factory=dict)
 
-    async def pieces(self) -> AsyncIterator[tuple[int, gemmule.Piece]]:
+    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
         name = self.served.name
         state = self._state
         begun = set[int]()
@@ -49,13 +52,13 @@ class RunningRequest:
                 self._metrics.finished(name, piece.completion)
             yield index, piece
 
-    async def results(self) -> list[gemmule.Completion]:
+    async def results(self) -> list[Completion]:
         async for _ in self.pieces():
             pass
         return [self.completions[index] for index in range(len(self.streams))]
 
-    async def _merged(self) -> AsyncIterator[tuple[int, gemmule.Piece]]:
-        arrivals: asyncio.Queue[tuple[int, gemmule.Piece] | Exception] = asyncio.Queue()
+    async def _merged(self) -> AsyncIterator[tuple[int, Piece]]:
+        arrivals: asyncio.Queue[tuple[int, Piece] | Exception] = asyncio.Queue()
 
         async def forward(index: int) -> None:
             try:
@@ -83,7 +86,7 @@ class InferenceService:
         # Apart, so that text never waits for the seconds that an image takes.
         self._threads = {images: ThreadPoolExecutor(2, "gemmule-prompts") for images in (False, True)}
 
-    async def use(self, name: str | None, state: RequestState) -> tuple[ServedModel, gemmule.Model]:
+    async def use(self, name: str | None, state: RequestState) -> tuple[ServedModel, Model]:
         """The model stays in memory until the request ends."""
         served = self.manager.find(name)
         if state.held:  # asking again could wait for an unload, which waits for this request
@@ -92,7 +95,7 @@ class InferenceService:
         try:
             state.held = await self.manager.use(served, state.cleanup)
             return served, state.held
-        except (gemmule.GemmuleError, MemoryError) as error:
+        except (GemmuleError, MemoryError) as error:
             log.warning("%s could not be loaded: %s", served.name, error)
             raise ApiError(503, f"{served.name} could not be loaded. {error}", code="model_not_loaded") from None
 
@@ -100,10 +103,10 @@ class InferenceService:
         """Off the event loop. Whatever gemmule refuses here is the request's fault."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads[images], work)
-        except (gemmule.StateError, gemmule.OutOfMemoryError, MemoryError) as error:
+        except (StateError, OutOfMemoryError, MemoryError) as error:
             raise ApiError.of(error) from None
-        except gemmule.GemmuleError as error:
-            code = "context_length_exceeded" if isinstance(error, gemmule.ContextError) else None
+        except GemmuleError as error:
+            code = "context_length_exceeded" if isinstance(error, ContextError) else None
             raise ApiError(400, str(error), code=code) from None
 
     async def start(self, request: GenerationRequest, state: RequestState) -> RunningRequest:
@@ -142,7 +145,7 @@ class InferenceService:
         self._queued -= answers
 
 
-def _streams(request: GenerationRequest, served: ServedModel, model: gemmule.Model) -> list[gemmule.Stream]:
+def _streams(request: GenerationRequest, served: ServedModel, model: Model) -> list[Stream]:
     sampling = {**served.settings.sampling, **without_unset(request.sampling)}
     if served.settings.stop:
         own = sampling.get("stop", [])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gemmule
+from gemmule.core.errors import GemmuleError, OptionError
 from gemmule.core.options.loading import LOAD_OPTIONS
 from gemmule.core.text import decode_text
 from gemmule.runtime.loading import check_load_options
@@ -52,7 +52,7 @@ def model_settings(arguments: Iterable[str], options: Mapping[str, Any]) -> list
         for model in _read(Path(argument), options) if is_file else [ModelSettings(argument, _name(argument), options)]:
             other = models.setdefault(name_key(model.name), model)
             if other is not model:
-                raise gemmule.OptionError(
+                raise OptionError(
                     f"{other.source} and {model.source} would both be named {model.name!r}. "
                     "Give each its own name in a TOML file."
                 )
@@ -71,21 +71,21 @@ def _read(path: Path, shared: Mapping[str, Any]) -> list[ModelSettings]:
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
-        raise gemmule.OptionError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Check the path.")
+        raise OptionError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Check the path.")
     try:
         document = tomllib.loads(decode_text(content))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = " Write a Windows path in 'single quotes'." if b"\\" in content else ""
-        raise gemmule.OptionError(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise OptionError(f"{path} is not valid TOML: {error}.{hint}") from None
     tables = document.pop("models", None)
     if document or not isinstance(tables, list) or not tables or not all(isinstance(each, dict) for each in tables):
-        raise gemmule.OptionError(f"{path} must hold a [[models]] table for each model, and nothing else.")
+        raise OptionError(f"{path} must hold a [[models]] table for each model, and nothing else.")
     models = []
     for number, table in enumerate(tables, 1):
         try:
             models.append(_model({key.replace("-", "_"): value for key, value in table.items()}, path.parent, shared))
-        except gemmule.GemmuleError as error:
-            raise gemmule.OptionError(f"{path}, model {number}: {error}") from None
+        except GemmuleError as error:
+            raise OptionError(f"{path}, model {number}: {error}") from None
     return models
 
 
@@ -94,11 +94,11 @@ def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> Mo
     for key in table.keys() - set(known):
         close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
         cure = f"Did you mean {close[0]}?" if close else "Sampling defaults go into its `sampling` table."
-        raise gemmule.OptionError(f"There is no key {key!r}. {cure}")
+        raise OptionError(f"There is no key {key!r}. {cure}")
     paths = {"source": "read"} | {key: option.path for key, option in LOAD_OPTIONS.items() if option.path}
     for key in (*paths, "name"):
         if (key in table or key == "source") and not (isinstance(table.get(key), str) and table[key].strip()):
-            raise gemmule.OptionError(f"{key} must be a string that is not empty.")
+            raise OptionError(f"{key} must be a string that is not empty.")
     for key in paths.keys() & table.keys():
         if paths[key] == "written":
             table[key] = str(folder / Path(table[key]).expanduser())
@@ -108,7 +108,7 @@ def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> Mo
     stop = table.pop("stop", [])
     sampling = table.pop("sampling", {})
     if not isinstance(sampling, dict):
-        raise gemmule.OptionError("sampling must be a table, such as { temperature = 0.7 }.")
+        raise OptionError("sampling must be a table, such as { temperature = 0.7 }.")
     name = table.pop("name", None) or _name(source)
     options = {**shared, **table}
     check_load_options(options)

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gemmule.core.errors import ModelFileError
@@ -77,6 +77,60 @@ class TextSetup:
     system: str | None = None  # for chats that bring none
 
 
+@dataclass(frozen=True)
+class TextRules:
+    """What a family knows of its vocabulary, and files leave out or get wrong."""
+
+    tokenizer_class: str  # in transformers
+    bos: str | None = None  # every prompt needs it, whatever the files say
+    eos: str | None = None
+    leading_space: bool = True  # whether its SentencePiece model may put one before a text
+    turn_ends: tuple[str, ...] = ()  # each ends an answer
+    markers: tuple[str, ...] = ()  # they steer the model, however a tokenizer types them
+    control_pieces: tuple[str, ...] = ()  # that its tokenizer.model types as ordinary
+    parsed_pieces: tuple[str, ...] = ()  # llama.cpp looks for them in the text, where a control token would not show
+    whole_text_bpe: str | None = None  # GGUF's name for its tokenizer, if that merges without splitting words first
+    sampling: Mapping[str, float] = field(default_factory=dict)  # when the files give none; empty is greedy
+
+    def applied(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        bos: int | None,
+        eos: int | None,
+        adds_bos: bool,
+        end_tokens: Iterable[int],
+        template: str | None,
+        sampling: Mapping[str, float] | None = None,
+        suppressed: Iterable[int] = (),
+    ) -> TextSetup:
+        """What the files say, corrected."""
+        if self.bos:
+            bos = tokenizer.token_id(self.bos) or bos
+        if self.eos:
+            eos = tokenizer.token_id(self.eos) or eos
+        needs_bos = bos is not None and self.bos is not None
+        ends = {eos, *end_tokens, *map(tokenizer.token_id, self.turn_ends)}
+        defaults: Mapping[str, Any] = self.sampling if sampling is None else sampling
+        banned = dict.fromkeys(suppressed, float("-inf"))
+        return TextSetup(
+            tokenizer,
+            bos,
+            eos,
+            adds_bos=needs_bos or (bos is not None and adds_bos),
+            chats_need_bos=needs_bos,
+            end_tokens=frozenset(token for token in ends if token is not None),
+            template=template or None,
+            sampling={**defaults, "logit_bias": banned} if banned else defaults,
+        )
+
+
+def sampling_defaults(source: Mapping[str, object], keys: Mapping[str, str]) -> dict[str, float]:
+    """The numbers that a file gives for sampling options, under the options' names."""
+    given = {option: source.get(key) for option, key in keys.items()}
+    return {option: value for option, value in given.items() if isinstance(value, int | float)}
+
+
 class PieceFinder:
     """Finds any of thousands of strings, longest first. One regular expression of them all is slow to compile."""
 
@@ -90,10 +144,12 @@ class PieceFinder:
         """The text in non-empty parts, each with whether it is one of the strings."""
         done = 0
         for candidate in self._start.finditer(text):
-            if (at := candidate.start()) < done:
+            at = candidate.start()
+            if at < done:
                 continue
             for length in self._lengths:
-                if (piece := text[at : at + length]) in self._pieces:
+                piece = text[at : at + length]
+                if piece in self._pieces:
                     if at > done:
                         yield text[done:at], False
                     yield piece, True

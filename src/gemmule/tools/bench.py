@@ -13,8 +13,8 @@ from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.limits import arithmetic_limit, read_bandwidth
 from gemmule.backends.cpu.profiler import Recording, recording
 from gemmule.backends.cpu.targets import choose_target
-from gemmule.checkpoints.sources import PathLike
 from gemmule.core.errors import ContextError, UnsupportedError
+from gemmule.core.files import PathLike
 from gemmule.core.machine import available_memory, peak_memory
 from gemmule.core.options.loading import LoadOptions
 from gemmule.core.sampling import whole_number

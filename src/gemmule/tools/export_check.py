@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gemmule.checkpoints.sources import PathLike
 from gemmule.core.errors import ContextError, OptionError
+from gemmule.core.files import PathLike
 from gemmule.formats.litert.runner import Export
 from gemmule.runtime.loading import load, thread_count
 from gemmule.runtime.model import Model
@@ -38,7 +38,8 @@ def check_export(
     prefills = export.prefills(image=bool(images))
 
     with load(source, **{**options, "precision": "float32", "context": export.context}) as model:
-        reader, two_way = model._reader, model._reader.spec.two_way == "prefix"
+        reader = model._reader
+        two_way = reader.spec.two_way == "prefix"
         if prompt is None:
             room = max(prefills.values()) if two_way else export.context // 2
             prompt = _default_prompt(model, room, bool(images))
@@ -47,15 +48,18 @@ def check_export(
             prompt, images=images, max_tokens=max_tokens, temperature=0, repetition_penalty=1, ignore_eos=True
         ).tokens
         tokens = read.tokens + answer[:-1]
-        theirs, image = model._score(replace(read, tokens=tokens), None), None
-        if images and (setup := reader.images.setup):
+        theirs = model._score(replace(read, tokens=tokens), None)
+        setup = reader.images.setup
+        image = None
+        if images and setup:
             image = (next(reader.images.views(reader.images.open(images)[0])), setup)  # type: ignore[arg-type]
 
     # A two-way prefix goes in whole. Of a causal prompt, half is left to decode, which alone gives logits.
     counts = {
         name: len(read.tokens) if two_way else min(size, len(read.tokens) // 2 or 1) for name, size in prefills.items()
     }
-    if not (usable := [name for name, count in counts.items() if count <= prefills[name]]):
+    usable = [name for name, count in counts.items() if count <= prefills[name]]
+    if not usable:
         raise ContextError(f"The prompt has {len(read.tokens)} tokens, which no prefill of {path} holds. Shorten it.")
     runs = [(name, tokens if name == usable[0] else tokens[: counts[name] + 1]) for name in reversed(usable)]
     ours = np.concatenate([export.logits(ids, name, counts[name], two_way, image) for name, ids in runs])

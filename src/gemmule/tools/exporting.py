@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.checkpoints.files import WeightFile, litert_format
-from gemmule.checkpoints.settings import MAX_SIZE
-from gemmule.checkpoints.writers.output import Job, Written
+from gemmule.checkpoints.writing import WriteRequest
 from gemmule.codecs.formats import NumberFormat
 from gemmule.core.errors import OptionError, UnsupportedError, missing_extra
+from gemmule.core.files import WeightFile
 from gemmule.core.notices import notices
 from gemmule.core.sampling import whole_number
-from gemmule.core.spec import VISION
+from gemmule.core.settings import MAX_SIZE
+from gemmule.families import registry
+from gemmule.formats.identify import litert_format
+from gemmule.formats.output import Written
 from gemmule.tokenizer.base import MissingTokenizer
 from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
 
 EXPORT_FORMATS = ("tflite", "litertlm")
-DEFAULT_PREFILL, DEFAULT_CONTEXT, ANSWER_TOKENS = 128, 2048, 512
+DEFAULT_PREFILL = 128
+DEFAULT_CONTEXT = 2048
+ANSWER_TOKENS = 512
 MAX_PREFILLS = 16
 
 
@@ -46,13 +50,17 @@ def checked_prefills(prefill: int | Iterable[int] | None, context: int | None) -
 
 
 def exportable(checkpoint: Checkpoint) -> Checkpoint:
-    if checkpoint.family.name == "gemma4":
-        raise UnsupportedError("Gemma 4 cannot be exported to LiteRT. Use Gemma 1, 2 or 3, PaliGemma or a Llama.")
-    if checkpoint.spec.vision is None or checkpoint.spec.two_way == "prefix":
+    family = checkpoint.family
+    towers = [each for each in registry.TOWERS if each.exports_to_litert]
+    if not family.exports_to_litert:
+        others = registry.titles([*(each for each in registry.FAMILIES if each.exports_to_litert), *towers], "or")
+        raise UnsupportedError(f"{family.title} cannot be exported to LiteRT. Use {others}.")
+    if family.tower is None or family.tower.exports_to_litert:
         return checkpoint
-    notices.warning("Exporting the text model alone: of the image encoders, only PaliGemma's goes to LiteRT.")
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(VISION)}
-    return replace(checkpoint, spec=replace(checkpoint.spec, vision=None, two_way=None), tensors=tensors, images=None)
+    notices.warning(
+        "Exporting the text model alone: of the image encoders, only %s's goes to LiteRT.", registry.titles(towers)
+    )
+    return checkpoint.without_tower()
 
 
 def lengths_for(checkpoint: Checkpoint, prefills: list[int], context: int | None) -> tuple[list[int], int]:
@@ -71,27 +79,30 @@ def lengths_for(checkpoint: Checkpoint, prefills: list[int], context: int | None
 
 def _check_fit(prefill: int, image: int, context: int) -> None:
     if image + prefill > context:
+        after = f", after an image of {image}," if image else ""
         raise OptionError(
-            f"A prefill of {prefill} tokens{f', after an image of {image},' * bool(image)} is longer than the context "
-            f"of {context}. Use a shorter --prefill or a longer --context."
+            f"A prefill of {prefill} tokens{after} is longer than the context of {context}. "
+            "Use a shorter --prefill or a longer --context."
         )
 
 
 class LiteRtOutput:
     """Planned, with nothing read or written yet."""
 
-    def __init__(self, job: Job, kind: str, prefills: list[int], context: int) -> None:
-        from gemmule.checkpoints.writers.vocabulary import complete_sentencepiece
+    def __init__(self, request: WriteRequest, kind: str, prefills: list[int], context: int) -> None:
         from gemmule.formats.litert import bundle, flatbuffer, signatures, weights
 
-        checkpoint, text, self._recoder, self._bundle = job.checkpoint, job.text, job.recoder, None
-        stored = weights.export_weights(checkpoint.tensors, job.quantize or "int8")
-        graphs = signatures.Signatures(checkpoint.spec, stored, prefills, context)
+        checkpoint = request.checkpoint
+        text = request.text
+        self._recoder = request.recoder
+        self._bundle = None
+        stored = weights.export_weights(checkpoint.tensors, request.quantize or "int8")
+        graphs = signatures.Signatures(checkpoint.network, stored, prefills, context)
         if kind == "litertlm":
             if isinstance(text.tokenizer, MissingTokenizer):
                 raise OptionError(f"A bundle holds a tokenizer. {text.tokenizer.message}")
             is_sentencepiece = isinstance(text.tokenizer, SentencePieceTokenizer)
-            model = complete_sentencepiece(job, "A bundle") if is_sentencepiece else None
+            model = request.vocabulary.complete_sentencepiece("A bundle") if is_sentencepiece else None
             self._bundle = bundle.Bundle(checkpoint.spec, text, model, context)
         in_parts = self._bundle and checkpoint.images and graphs.in_parts(checkpoint.images)
         self._files = {
@@ -114,7 +125,8 @@ class LiteRtOutput:
 
         def advance(count: int) -> None:
             nonlocal done
-            progress(done := done + count, self.byte_count)
+            done += count
+            progress(done, self.byte_count)
 
         # Named like the partial file, so that what a kill leaves is cleared away with it.
         with tempfile.TemporaryDirectory(".partial", f"{path.stem}-", path.parent) as scratch:

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gemmule.checkpoints.sources import PathLike, open_checkpoint
+from gemmule.checkpoints.opening import open_checkpoint
+from gemmule.core.files import PathLike
 from gemmule.core.options.loading import checked_option
 from gemmule.runtime.devices import open_device
 from gemmule.runtime.footprint import Footprint, check_formats
@@ -35,7 +36,7 @@ class ModelInfo:
     sliding_window: int | None
     sliding_layers: int
     image_size: int | None  # in pixels a side; None for a model that takes no images
-    image_tokens: int | None  # for Gemma 4, the budget
+    image_tokens: int | None  # the budget, for a model that has one
     tensor_types: dict[str, int]  # how many tensors are stored in each
     weight_bytes: int  # once loaded
     image_encoder_bytes: int  # the part of those that is loaded with the first image
@@ -59,11 +60,17 @@ def inspect(
     device: str = "cpu",
 ) -> ModelInfo:
     """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
-    quantize, place = check_formats(quantize, precision), open_device(device, precision == "float32")
+    quantize = check_formats(quantize, precision)
+    place = open_device(device, precision == "float32")
     checkpoint = open_checkpoint(source, config=config, mmproj=mmproj, adapter=lora, weights=False)
-    spec, tensors = checkpoint.spec, checkpoint.tensors
+    spec = checkpoint.spec
+    tensors = checkpoint.tensors
     context = spec.context if context is None else int(checked_option("context", context))
-    footprint, first = Footprint.of(str(source), checkpoint, quantize, place), spec.layers[0]
+    footprint = Footprint.of(str(source), checkpoint, quantize, place)
+    first = spec.layers[0]
+    image_tokens = None
+    if spec.vision and checkpoint.images:
+        image_tokens = checkpoint.images.token_budget or spec.vision.tokens
     windows = [layer.attention.window for layer in spec.layers if layer.attention.window]
     described = [
         TensorInfo(name=name, shape=list(tensor.shape), type=(tensor.origin.type or tensor.format.name).upper())
@@ -73,7 +80,7 @@ def inspect(
     return ModelInfo(
         path=str(checkpoint.path),
         format=checkpoint.format,
-        family=checkpoint.name,
+        family=checkpoint.family.name,
         tuned=checkpoint.tuned,
         parameters=sum(math.prod(tensor.shape) for tensor in described),
         layers=len(spec.layers),
@@ -87,9 +94,7 @@ def inspect(
         sliding_window=max(windows, default=None),
         sliding_layers=len(windows),
         image_size=spec.vision.image_size if spec.vision else None,
-        image_tokens=(checkpoint.images.token_budget or spec.vision.tokens)
-        if spec.vision and checkpoint.images
-        else None,
+        image_tokens=image_tokens,
         tensor_types=dict(Counter(tensor.type for tensor in described).most_common()),
         weight_bytes=footprint.weight_bytes,
         image_encoder_bytes=footprint.image_encoder_bytes,

@@ -14,9 +14,10 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.chat.messages import image_list
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.checkpoints.quantizing import merged, quantized
-from gemmule.checkpoints.sources import PathLike, as_path, open_checkpoint
 from gemmule.core.errors import OptionError, UnsupportedError
+from gemmule.core.files import PathLike, as_path
 from gemmule.core.options.loading import LoadOptions
 from gemmule.core.sampling import number, whole_number
 from gemmule.runtime.footprint import check_formats
@@ -27,7 +28,8 @@ from gemmule.tools.conversion import convert
 from gemmule.tools.exporting import export_format, require_litert
 from gemmule.tools.reference import Reference, import_reference
 
-SHORT_ANSWER, LONG_ANSWER = 16, 128
+SHORT_ANSWER = 16
+LONG_ANSWER = 128
 
 
 def verify(
@@ -47,7 +49,8 @@ def verify(
     """
     atol = None if atol is None else number("atol", atol, 0, np.inf)
     max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
-    if kind := export_format(source):
+    kind = export_format(source)
+    if kind:
         require_litert()
         from gemmule.tools.export_check import check_export
 
@@ -55,7 +58,8 @@ def verify(
             raise OptionError(f"{source} is a LiteRT export. Name the model that it came from with --against.")
         run: dict[str, Any] = {"max_tokens": max_tokens or LONG_ANSWER, "prompt": prompt, "images": image_list(images)}
         return check_export(as_path(source, "The model"), kind == "litertlm", against, options, atol=atol, **run)
-    atol, max_tokens = DEFAULT_ATOL if atol is None else atol, max_tokens or SHORT_ANSWER
+    atol = DEFAULT_ATOL if atol is None else atol
+    max_tokens = max_tokens or SHORT_ANSWER
     if against is None:
         import_reference()
     pictures = [open_image(image) for image in image_list(images)]
@@ -63,7 +67,8 @@ def verify(
     options.setdefault("precision", "float32")
     with load(source, **options) as model:
         read = model._reader.raw(prompt, pictures)
-        ids, our_features = read.tokens, read.embeddings
+        ids = read.tokens
+        our_features = read.embeddings
         answer = model.generate(
             prompt, images=pictures, max_tokens=max_tokens, temperature=0, repetition_penalty=1
         ).tokens
@@ -71,9 +76,8 @@ def verify(
         ours = model._score(replace(read, tokens=tokens), None)
 
     if against is None:
-        crops = any(model._reader.images.grid(picture).views > 1 for picture in pictures) and model.family == "gemma3"
         with _transformers(source, options, bool(pictures)) as (name, reference):
-            theirs, their_features = reference.run(tokens, len(ids), pictures, crops, options.get("image_tokens"))
+            theirs, their_features = reference.run(tokens, len(ids), pictures, model._reader.images.setup)
     else:
         name = str(against)
         shared: dict[str, Any] = {key: options.get(key) for key in ("threads", "pan_and_scan", "image_tokens")}
@@ -123,18 +127,22 @@ def _transformers(source: PathLike, options: Mapping[str, Any], with_images: boo
 def _tensor_errors(source: PathLike, against: PathLike, options: Mapping[str, Any]) -> list[TensorError]:
     coder = recoder(Compiler.from_environment(), thread_count(options.get("threads")))
     quantize = check_formats(options.get("quantize"), "fast")
-    ours, theirs = merged(quantized(_open(source, options), quantize, coder), coder), merged(_open(against, {}), coder)
+    ours = merged(quantized(_open(source, options), quantize, coder), coder)
+    theirs = merged(_open(against, {}), coder)
     errors = []
     for name, mine in ours.tensors.items():
-        if (other := theirs.tensors.get(name)) is None or other.shape[-1] != mine.shape[-1]:
+        other = theirs.tensors.get(name)
+        if other is None or other.shape[-1] != mine.shape[-1]:
             continue
         largest = wrong = total = 0.0
-        rows, step = min(mine.rows, other.rows), max(1, (1 << 22) // mine.shape[-1])
+        rows = min(mine.rows, other.rows)
+        step = max(1, (1 << 22) // mine.shape[-1])
         for start in range(0, rows, step):
             a, b = (
                 coder.floats(each, start, min(rows, start + step)) + np.float32(each.shift) for each in (mine, other)
             )
             largest = max(largest, float(np.abs(a - b).max()))
-            wrong, total = wrong + float(np.square(a - b).sum()), total + float(np.square(b).sum())
+            wrong += float(np.square(a - b).sum())
+            total += float(np.square(b).sum())
         errors.append(TensorError(name, largest, math.sqrt(wrong / (total or 1))))
     return errors

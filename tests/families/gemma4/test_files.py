@@ -16,10 +16,11 @@ from helpers.vision import picture
 from safetensors.torch import load_file, save_file
 
 import gemmule
-from gemmule.checkpoints.families import GEMMA4
-from gemmule.checkpoints.files import WeightFile
-from gemmule.checkpoints.gguf_file import read_gguf
-from gemmule.checkpoints.gguf_text import read_text_setup
+from gemmule.core.files import WeightFile
+from gemmule.families.gemma4.text import GEMMA4
+from gemmule.families.registry import text_rules
+from gemmule.formats.gguf.container import read_gguf
+from gemmule.formats.gguf.text import read_text_setup
 from gemmule.tokenizer.huggingface import from_merges
 
 LLAMA_CPP, LLAMA_COMPLETION = (os.environ.get(f"GEMMULE_TEST_LLAMA_{name}") for name in ("CPP", "COMPLETION"))
@@ -125,7 +126,7 @@ def test_a_piece_that_is_listed_twice():
 @needs_llama_source
 def test_the_real_vocabulary_gives_the_ids_that_llama_cpp_records():
     path = Path(LLAMA_CPP) / "models" / "ggml-vocab-gemma-4.gguf"
-    setup = read_text_setup(read_gguf(WeightFile.open(path)).metadata, GEMMA4, None)
+    setup = read_text_setup(read_gguf(WeightFile.open(path)).metadata, text_rules(GEMMA4), None)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     for text, ids in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert setup.tokenizer.encode(text) == list(map(int, ids.split()))

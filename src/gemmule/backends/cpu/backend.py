@@ -20,18 +20,17 @@ from gemmule.backends.cpu.weights import Weights, load_weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.logits import HostLogits, Logits
-from gemmule.core.spec import LAYER_TABLE, VISION, ModelSpec
+from gemmule.core.spec import LAYER_TABLE, VISION
 from gemmule.core.step import Capacity, Segment
-from gemmule.nn.decoder import decode
-from gemmule.nn.vision import image_tokens
+from gemmule.nn.network import Network
 
 
 class _Program:
     """The decoder's plan, for steps up to a size."""
 
-    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, spec: ModelSpec) -> None:
+    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, network: Network) -> None:
         self._inputs = inputs
-        self.plan, self._logits = ops.plan(decode(ops, spec))
+        self.plan, self._logits = ops.plan(network.forward(ops))
 
     def run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
         self._inputs.fill(segments)
@@ -41,19 +40,24 @@ class _Program:
 class CpuBackend:
     def __init__(
         self,
-        spec: ModelSpec,
+        network: Network,
         tensors: Mapping[str, Tensor],
         capacity: Capacity,
         machine: Machine,
         formats: Mapping[str, str],
     ) -> None:
         shared_pool()  # refuses a forked process before it can wait on a lock that its parent held
-        self._spec, self._tensors, self._capacity = spec, with_whole_bands(tensors, spec), capacity
+        spec = network.spec
+        self._network = network
+        self._spec = spec
+        self._tensors = with_whole_bands(tensors, spec)
+        self._capacity = capacity
         self._table = StoredTable(tensors[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
-        self._machine, self._formats = machine, formats
+        self._machine = machine
+        self._formats = formats
         self._weights = self._load(vision=False)
         self._caches = allocate_cache(spec, capacity, machine.exact)
-        self._usual = self._running = _Program(*self._ops(capacity.step_tokens, capacity.step_outputs), spec)
+        self._usual = self._running = _Program(*self._ops(capacity.step_tokens, capacity.step_outputs), network)
         self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
@@ -61,11 +65,12 @@ class CpuBackend:
         return None if rows is None else [HostLogits(row, self._exp) for row in rows]
 
     def _run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
-        tokens, outputs = sum(len(each.tokens) for each in segments), sum(len(each.outputs) for each in segments)
+        tokens = sum(len(each.tokens) for each in segments)
+        outputs = sum(len(each.outputs) for each in segments)
         if tokens <= self._capacity.step_tokens and outputs <= self._capacity.step_outputs:
             return self._usual.run(segments)
         # A long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards.
-        self._running = _Program(*self._ops(tokens, max(1, outputs)), self._spec)
+        self._running = _Program(*self._ops(tokens, max(1, outputs)), self._network)
         try:
             return self._running.run(segments)
         finally:
@@ -81,7 +86,8 @@ class CpuBackend:
     def embed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         ops, inputs = self._ops(len(tokens), 1)
         plan, rows = ops.plan(ops.embed("embedding", self._spec.embedding_scale))
-        inputs.ids[:], inputs.token_count[0] = tokens, len(tokens)
+        inputs.ids[:] = tokens
+        inputs.token_count[0] = len(tokens)
         plan.run()
         return rows.copy()
 
@@ -91,7 +97,7 @@ class CpuBackend:
         results = []
         for shape, alike in itertools.groupby(views, np.shape):
             ops = RecordingVisionOps(spec, self._vision_weights, self._machine, shape)
-            plan, tokens = ops.plan(image_tokens(ops, spec))
+            plan, tokens = ops.plan(self._network.image_tokens(ops))
             for pixels in alike:
                 ops.set_image(pixels)
                 plan.run_in_pieces()

@@ -11,6 +11,7 @@ from gemmule.codecs.tensor import Tensor
 from gemmule.core.machine import available_memory
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import STEP_TOKENS, Backend, Capacity
+from gemmule.nn.network import Network
 
 WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
 
@@ -36,10 +37,11 @@ class CpuDevice:
 
     def start(
         self,
-        spec: ModelSpec,
+        network: Network,
         tensors: Mapping[str, Tensor],
         formats: Mapping[str, str],
         capacity: Capacity,
         threads: int,
     ) -> Backend:
-        return CpuBackend(spec, tensors, capacity, Machine(Compiler.from_environment(), threads, self._exact), formats)
+        machine = Machine(Compiler.from_environment(), threads, self._exact)
+        return CpuBackend(network, tensors, capacity, machine, formats)

@@ -16,7 +16,7 @@ from gemmule.backends.cpu.weights import Weights
 from gemmule.core.spec import VisionSpec
 from gemmule.core.step import Segment, pages_for
 from gemmule.nn.ops import VisionOps
-from gemmule.nn.vision import patch_angles, patch_places, patch_rows
+from gemmule.nn.patches import patch_angles, patch_places, patch_rows
 
 
 class RecordingVisionOps(RecordingOps, VisionOps[Rows]):

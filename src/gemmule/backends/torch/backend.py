@@ -23,25 +23,27 @@ from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.logits import Logits
 from gemmule.core.spec import LAYER_TABLE, ModelSpec
 from gemmule.core.step import PAGE_TOKENS, Capacity, Segment
-from gemmule.nn.decoder import decode
+from gemmule.nn.network import Network
 from gemmule.nn.ops import rope_frequencies
-from gemmule.nn.vision import image_tokens
 
 if TYPE_CHECKING:
     from gemmule.backends.torch.cuda.graphs import Graphs
 
 
 class TorchBackend:
-    def __init__(self, spec: ModelSpec, weights: Weights, capacity: Capacity, place: Place) -> None:
-        self._spec, self._weights, self._place = spec, weights, place
+    def __init__(self, network: Network, weights: Weights, capacity: Capacity, place: Place) -> None:
+        spec = network.spec
+        self._network = network
+        self._spec = spec
+        self._weights = weights
+        self._place = place
         self._table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         with place.working():
             weights.load(vision=False)
             ropes = {(layer.attention.rope, layer.attention.head_size) for layer in spec.layers}
             frequencies = {key: place.put(rope_frequencies(*key)) for key in ropes}
-            self._decoder = Decoder(
-                spec, weights, place, _caches(spec, capacity, place), frequencies, threading.Event()
-            )
+            caches = _caches(spec, capacity, place)
+            self._decoder = Decoder(network, weights, place, caches, frequencies, threading.Event())
             self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" else None
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
@@ -52,7 +54,7 @@ class TorchBackend:
             else:
                 inputs = StepInputs(self._spec, segments, self._table, self._place.put)
                 try:
-                    rows = decode(self._ops(inputs), self._spec)
+                    rows = self._network.forward(self._ops(inputs))
                 except AbortedError:
                     return None
                 wanted = list(range(len(rows)))
@@ -73,7 +75,8 @@ class TorchBackend:
         assert spec is not None
         with self._place.working():
             self._weights.load(vision=True)
-            tokens = [image_tokens(TorchVisionOps(spec, self._weights, self._place, view), spec) for view in views]
+            ops = (TorchVisionOps(spec, self._weights, self._place, view) for view in views)
+            tokens = [self._network.image_tokens(each) for each in ops]
             return np.asarray(torch.cat(tokens).cpu().numpy())
 
     def _ops(self, inputs: StepInputs) -> TorchDecoderOps:

@@ -12,6 +12,7 @@ from gemmule.backends.torch.ops import TorchOps, multiply, turned, turns
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
+from gemmule.nn.network import Network
 from gemmule.nn.ops import DecoderOps
 
 Attend = Callable[[torch.Tensor, LayerCache, AttentionSpec], torch.Tensor]
@@ -26,12 +27,16 @@ class AbortedError(Exception):
 class Decoder:
     """What lasts from step to step."""
 
-    spec: ModelSpec
+    network: Network
     weights: Weights
     place: Place
     caches: Sequence[LayerCache]
     frequencies: Mapping[tuple[RopeSpec, int], torch.Tensor]  # by head size too
     aborted: threading.Event
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.network.spec
 
 
 class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):

@@ -17,6 +17,7 @@ from gemmule.core.errors import UnsupportedError
 from gemmule.core.machine import available_memory
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import PAGE_TOKENS, STEP_TOKENS, Backend, Capacity
+from gemmule.nn.network import Network
 
 CUDA_STEP_TOKENS = 2048  # launching a step's kernels takes as long as a thousand tokens do
 
@@ -56,7 +57,7 @@ class TorchDevice:
 
     def start(
         self,
-        spec: ModelSpec,
+        network: Network,
         tensors: Mapping[str, Tensor],
         formats: Mapping[str, str],
         capacity: Capacity,
@@ -67,7 +68,7 @@ class TorchDevice:
         if self._place.device.type == "cpu":
             torch.set_num_threads(threads)
         weights = Weights(tensors, formats, self._place, recoder(Compiler.from_environment(), threads))
-        return TorchBackend(spec, weights, capacity, self._place)
+        return TorchBackend(network, weights, capacity, self._place)
 
 
 def has_bfloat16(device: torch.device) -> bool:

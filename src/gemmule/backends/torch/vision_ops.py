@@ -10,7 +10,7 @@ from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.spec import VisionSpec
 from gemmule.nn.ops import VisionOps
-from gemmule.nn.vision import patch_angles, patch_places, patch_rows
+from gemmule.nn.patches import patch_angles, patch_places, patch_rows
 
 
 class TorchVisionOps(TorchOps, VisionOps[torch.Tensor]):

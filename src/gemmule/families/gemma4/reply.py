@@ -13,18 +13,21 @@ class MarkedReply(Reply):
         """With `thinking`, the prompt has opened a thought. Stop strings act on the answer alone."""
         super().__init__(decoder, stops, may_call=False)
         self._marks = {token: mark for mark, token in ids.items()}
-        self._inside, self._held = THOUGHT if thinking else None, ""
+        self._inside = THOUGHT if thinking else None
+        self._held = ""
         self._named = thinking  # the channel's name is past
 
     def add(self, token: int) -> str:
-        if (mark := self._marks.get(token)) is None:
+        mark = self._marks.get(token)
+        if mark is None:
             return self._route(self._decoder.add(token))
         text = self._route(self._decoder.finish())
         if mark == QUOTE:
             return text + self._route(QUOTED if self._inside == CALL else mark.piece)
         if mark in (CALL, THOUGHT) or (self._inside, mark) in ((CALL, CALL_END), (THOUGHT, THOUGHT_END)):
-            text += self._close(CALL_END.piece * (mark == CALL_END))
-            self._inside, self._named = mark if mark in (CALL, THOUGHT) else None, False
+            text += self._close(CALL_END.piece if mark == CALL_END else "")
+            self._inside = mark if mark in (CALL, THOUGHT) else None
+            self._named = False
         return text
 
     def finish(self) -> str:
@@ -38,7 +41,8 @@ class MarkedReply(Reply):
             thought = self._held if self._named else self._held.removeprefix(THOUGHT_NAME)
             certain = thought.rstrip("\n")  # the newline before the end mark is no part of it
             self.thoughts.append(certain)
-            self._held, self._named = thought[len(certain) :], True
+            self._held = thought[len(certain) :]
+            self._named = True
         return ""
 
     def _close(self, ending: str) -> str:
@@ -46,7 +50,8 @@ class MarkedReply(Reply):
         held, self._held = self._held, ""
         if self._inside != CALL:
             return ""
-        if call := read_call(held):
+        call = read_call(held)
+        if call:
             self.tool_calls.append(call)
             return ""
         before, self._stops.held = self._stops.held, ""

@@ -43,7 +43,12 @@ def mark_rules(ids: Mapping[Mark, int] | None) -> str:
 
 def reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, opened: bool) -> str:
     """`answer` is the rule of a JSON answer. A thought may come first, and with `opened` it has begun."""
-    lines, choices = [_COMMON], [] if toolbox and toolbox.required else [answer or "talk"]
+    lines = [_COMMON]
+    choices = []
+    if answer:
+        lines.append(f"answer: {answer}")
+    if not (toolbox and toolbox.required):
+        choices.append("answer" if answer else "talk")
     if toolbox:
         choices.append("calls" if toolbox.required or answer else "talk calls")
         functions = []
@@ -64,7 +69,9 @@ class _Rules:
     """For one function's arguments. Unless it is strict, what cannot be enforced is left to the model."""
 
     def __init__(self, tool: Tool, prefix: str) -> None:
-        self._tool, self._prefix, self._root = tool, prefix, closed(tool.parameters)
+        self._tool = tool
+        self._prefix = prefix
+        self._root = closed(tool.parameters)
         self.lines: list[str] = []
         self._references: dict[str, str] = {}
         try:
@@ -78,7 +85,8 @@ class _Rules:
         )
 
     def _name(self, body: str = "") -> str:
-        self.lines.append(f"{(name := f'{self._prefix}_{len(self.lines)}')}: {body}")
+        name = f"{self._prefix}_{len(self.lines)}"
+        self.lines.append(f"{name}: {body}")
         return name
 
     def _rule(self, schema: Any) -> str:
@@ -88,8 +96,9 @@ class _Rules:
             raise self._refusal("it allows no value")
         if len(schema.get("allOf", ())) == 1:
             schema = {key: value for key, value in schema.items() if key != "allOf"} | schema["allOf"][0]
-        if self._tool.strict and (left := _UNENFORCED & schema.keys()):
-            raise self._refusal(f"{min(left)} is not supported in this model's syntax")
+        unenforced = _UNENFORCED & schema.keys()
+        if self._tool.strict and unenforced:
+            raise self._refusal(f"{min(unenforced)} is not supported in this model's syntax")
         if "$ref" in schema:
             return self._reference(schema["$ref"])
         if "const" in schema or "enum" in schema:
@@ -102,7 +111,9 @@ class _Rules:
             choices = [self._of_type(kind.lower(), schema) for kind in ([types] if isinstance(types, str) else types)]
         if not choices:
             raise self._refusal("it allows no value")
-        return self._name(" | ".join([*choices, *['"null"'] * (schema.get("nullable") is True)]))
+        if schema.get("nullable") is True:
+            choices.append('"null"')
+        return self._name(" | ".join(choices))
 
     def _reference(self, pointer: str) -> str:
         if pointer not in self._references:
@@ -110,7 +121,8 @@ class _Rules:
             if start != "#":
                 raise self._refusal(f"{pointer!r:.100} lies outside it")
             target: Any = reduce(lambda node, key: node[int(key) if isinstance(node, list) else key], keys, self._root)
-            line, self._references[pointer] = len(self.lines), self._name()
+            line = len(self.lines)
+            self._references[pointer] = self._name()
             body = self._rule(target)
             self.lines[line] += body
         return self._references[pointer]
@@ -142,12 +154,15 @@ class _Rules:
                 parts.append(f"{before}(?:{escaped}){after}")
             elif self._tool.strict:
                 raise self._refusal(f"the pattern {pattern!r:.100} looks around or refers back")
-        self.lines.append(f"{(name := f'{self._prefix.upper()}_{len(self.lines)}')}: /{'/ & /'.join(parts)}/")
+        name = f"{self._prefix.upper()}_{len(self.lines)}"
+        self.lines.append(f"{name}: /{'/ & /'.join(parts)}/")
         return f"quote {name} quote"
 
     def _array(self, schema: Schema) -> str:
-        first, items = [self._rule(each) for each in schema.get("prefixItems", ())], schema.get("items", True)
-        least, most = int(schema.get("minItems", 0)), schema.get("maxItems") if items is not False else len(first)
+        first = [self._rule(each) for each in schema.get("prefixItems", ())]
+        items = schema.get("items", True)
+        least = int(schema.get("minItems", 0))
+        most = len(first) if items is False else schema.get("maxItems")
         if most == 0:
             return '"[]"'
         rest = "any" if items is False else self._rule(items)
@@ -162,7 +177,8 @@ class _Rules:
 
     def _object(self, schema: Schema) -> str:
         """Going backwards, `tail` is what may follow a property, and `head` what may follow the brace."""
-        required, others = schema.get("required") or [], schema.get("additionalProperties", True)
+        required = schema.get("required") or []
+        others = schema.get("additionalProperties", True)
         properties = dict.fromkeys(required, others or True) | (schema.get("properties") or {})
         pair = "" if others is False else f'key ":" {self._rule(others)}'
         tail = self._name(f'("," {pair})*') if pair else ""

@@ -34,12 +34,12 @@ def written(value: Any) -> Iterator[Part]:
     elif isinstance(value, Mapping):
         yield "{"
         for index, key in enumerate(in_order(value)):
-            yield from ("," * bool(index), *written_key(key), ":", *written(value[key]))
+            yield from ("," if index else "", *written_key(key), ":", *written(value[key]))
         yield "}"
     elif isinstance(value, list | tuple):
         yield "["
         for index, item in enumerate(value):
-            yield from ("," * bool(index), *written(item))
+            yield from ("," if index else "", *written(item))
         yield "]"
     else:
         yield json.dumps(value)
@@ -94,10 +94,8 @@ def with_tools_as_marks(turns: Sequence[Turn], toolbox: Toolbox | None) -> tuple
             name = turn.answers or (unanswered[0] if unanswered else "unknown")
             unanswered = unanswered[1:]
             response = (RESULT, f"response:{name}", *written({"value": turn.text}), RESULT_END)
-            result[-1], goes_on = (
-                Turn.of("assistant", *result[-1].parts, *response, *map(Attachment, turn.images)),
-                True,
-            )
+            result[-1] = Turn.of("assistant", *result[-1].parts, *response, *map(Attachment, turn.images))
+            goes_on = True
             continue
         if turn.role == "assistant":
             keeps_thought = turn.thinking and turn.calls and index > last_question
@@ -109,7 +107,8 @@ def with_tools_as_marks(turns: Sequence[Turn], toolbox: Toolbox | None) -> tuple
             result.append(Turn.of(turn.role, *earlier, *thought, *turn.parts, *calls))
         else:
             result += with_tools_as_text([turn], None)
-        unanswered, goes_on = [call.name for call in turn.calls], False
+        unanswered = [call.name for call in turn.calls]
+        goes_on = False
     if toolbox:
         own = result.pop(0).parts if result[0].role == "system" else ()
         rule = ("\n\n" if own else "") + choice_rule(toolbox) if toolbox.required else ""
@@ -121,8 +120,9 @@ def with_tools_as_marks(turns: Sequence[Turn], toolbox: Toolbox | None) -> tuple
 def read_call(text: str) -> dict[str, Any] | None:
     """From what lies between a call's two marks, in OpenAI's form. Plain quotes and Python's constants pass too."""
     name, brace, rest = text.strip().removeprefix("call:").partition("{")
+    text = brace + rest
     try:
-        arguments, end = _read(text := brace + rest, 0, 0)
+        arguments, end = _read(text, 0, 0)
     except ValueError:
         return None
     is_whole = end == len(text) and name.strip() and QUOTED not in name
@@ -135,15 +135,21 @@ def _skip(text: str, at: int) -> int:
 
 def _read(text: str, at: int, depth: int) -> tuple[str, int]:
     """One value as JSON text, and where the next thing starts. Numbers keep their digits."""
-    if found := _STRING.match(text, at := _skip(text, at)):
+    at = _skip(text, at)
+    found = _STRING.match(text, at)
+    if found:
         string = json.loads(found[2], strict=False) if found[2] else found[1] or found[3] or ""
         spelled = json.dumps(string.replace(QUOTED, QUOTE.piece), ensure_ascii=False)
         return spelled.encode(errors="backslashreplace").decode(), _skip(text, found.end())
-    if found := _SCALAR.match(text, at):
+    found = _SCALAR.match(text, at)
+    if found:
         return _PYTHON.get(found[0], found[0]), _skip(text, found.end())
-    if (opening := text[at : at + 1]) not in ("{", "[") or depth > MAX_NESTING:
+    opening = text[at : at + 1]
+    if opening not in ("{", "[") or depth > MAX_NESTING:
         raise ValueError
-    closing, items, at = "}" if opening == "{" else "]", [], _skip(text, at + 1)
+    closing = "}" if opening == "{" else "]"
+    items = []
+    at = _skip(text, at + 1)
     while not text.startswith(closing, at):
         key = ""
         if opening == "{":
@@ -157,10 +163,12 @@ def _read(text: str, at: int, depth: int) -> tuple[str, int]:
 
 
 def _read_key(text: str, at: int) -> tuple[str, int]:
+    bare = _KEY.match(text, at)
     if _STRING.match(text, at):
         key, at = _read(text, at, 0)
-    elif (bare := _KEY.match(text, at)) and QUOTED not in bare[0]:
-        key, at = json.dumps(bare[0].strip(), ensure_ascii=False), bare.end()
+    elif bare and QUOTED not in bare[0]:
+        key = json.dumps(bare[0].strip(), ensure_ascii=False)
+        at = bare.end()
     else:
         raise ValueError
     if not text.startswith(":", at):

@@ -1,22 +1,14 @@
 """Boxes and mask codes, out of PaliGemma's <loc> and <seg> tokens."""
 
 import re
-from dataclasses import dataclass
+
+from gemmule.media.detection import Found
 
 GEOMETRY = re.compile(r"<loc\d{4}>|<seg\d{3}>")
 LAST_BIN = 1023  # the training code divides by this, though many demos use 1024
 MASK_CODES, CODEBOOK_SIZE = 16, 128
 
 _OBJECT = re.compile(r"((?:<loc\d{4}>\s*)+)((?:<seg\d{3}>\s*)*)((?:(?!<loc|<seg)[^;\n])*)", re.ASCII)
-
-Box = tuple[float, float, float, float]  # x0, y0, x1, y1
-
-
-@dataclass(frozen=True)
-class Found:
-    label: str
-    box: Box
-    codes: list[int] | None
 
 
 def find_objects(text: str, width: int, height: int) -> list[Found]:

@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.errors import ModelFileError
-from gemmule.families.paligemma.geometry import CODEBOOK_SIZE, Box
+from gemmule.families.paligemma.geometry import CODEBOOK_SIZE
+from gemmule.media.detection import Box
 
 Floats = NDArray[np.float32]
 
 
-class MaskDecoder:
+class VqVaeDecoder:
     def __init__(self, weights: Mapping[str, Floats], source: str) -> None:
         """The weights have PyTorch's names and layout."""
         self._weights = weights
@@ -47,7 +48,8 @@ class MaskDecoder:
 
     def _double(self, x: Floats, layer: str) -> Floats:
         """A transposed convolution of size 4, stride 2 and padding 1."""
-        kernel, size = self._weights[f"decoder.{layer}.weight"], 2 * len(x)  # [in, out, y, x]
+        kernel = self._weights[f"decoder.{layer}.weight"]  # [in, out, y, x]
+        size = 2 * len(x)
         spread = np.einsum("yxc,coij->ijyxo", x, kernel)
         out = np.zeros((size + 2, size + 2, kernel.shape[1]), np.float32)
         for i, j in np.ndindex(4, 4):

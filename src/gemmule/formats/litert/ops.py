@@ -113,7 +113,7 @@ class DecoderGraphOps(GraphOps, DecoderOps[Value]):
         return concatenate([low * cos - high * sin, high * cos + low * sin], axis=3)
 
     def _mask(self, spec: AttentionSpec) -> Value:
-        """PaliGemma's prefix has no window. That is all of a prefill, and a decoded token whose mask is positive."""
+        """A two-way prefix has no window. That is all of a prefill, and a decoded token whose mask is positive."""
         mask, window = self.inputs["mask"], spec.window
         if window is None or window >= self._context or (spec.blocks == "override" and self._prefill):
             return mask
@@ -149,4 +149,4 @@ class VisionGraphOps(GraphOps, VisionOps[Value]):
         return _attend(query, key, value, floats(np.zeros((1, 1, 1, count))), query.shape[-1] ** -0.5)
 
     def merge_patches(self, x: Value, side: int, average: bool) -> Value:
-        raise NotImplementedError("only PaliGemma's image encoder is exported, and it merges nothing")
+        raise NotImplementedError("no tower that is exported merges patches")

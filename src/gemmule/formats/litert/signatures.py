@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gemmule.core.spec import ImageSetup, ModelSpec
+from gemmule.core.spec import ImageSetup
 from gemmule.formats.litert.graph import Graph, Value, concatenate, elementwise, floats, stored
 from gemmule.formats.litert.ops import DecoderGraphOps, GraphOps, VisionGraphOps
 from gemmule.formats.litert.weights import Weight
 from gemmule.nn import siglip
-from gemmule.nn.decoder import decode
+from gemmule.nn.network import Network
 
 
 class Signatures:
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, Weight], prefills: Sequence[int], context: int) -> None:
+    def __init__(self, network: Network, weights: Mapping[str, Weight], prefills: Sequence[int], context: int) -> None:
         """The lengths of `prefills` count text. An image's tokens come on top."""
-        self._spec, self._prefills, self._context = spec, prefills, context
+        self._network = network
+        self._spec = network.spec
+        self._prefills = prefills
+        self._context = context
         self._weights = {name: stored(weight) for name, weight in weights.items()}
 
     def whole(self) -> list[Graph]:
@@ -27,14 +30,16 @@ class Signatures:
 
     def in_parts(self, setup: ImageSetup) -> dict[str, list[Graph]]:
         """The four models that LiteRT-LM joins for images, by its names for them."""
-        spec, vision = self._spec, self._spec.vision
+        spec = self._spec
+        vision = spec.vision
         assert vision
         lengths = {f"prefill_{vision.tokens + text}": vision.tokens + text for text in self._prefills} | {"decode": 1}
         given = {name: Value((1, length, spec.hidden_size)) for name, length in lengths.items()}
         ids = Value((1, 1), "INT32")  # negative for an image's slots
         embedded = self._embed(elementwise("MAXIMUM", ids, 0))
 
-        images, std = Value((1, vision.image_size, vision.image_size, 3)), np.array(setup.std)  # from 0 to 1
+        images = Value((1, vision.image_size, vision.image_size, 3))  # from 0 to 1
+        std = np.array(setup.std)
         pixels = images * floats(255 * setup.rescale / std) - floats(setup.mean / std)
         ops = VisionGraphOps(vision, self._weights, pixels.transpose(0, 3, 1, 2))
         features = Value((1, vision.patches, vision.hidden_size))
@@ -52,12 +57,13 @@ class Signatures:
     def _of_tokens(self, name: str, length: int, image: bool = False) -> Graph:
         inputs = {"tokens": Value((1, length), "INT32")}
         rows = self._embed(inputs["tokens"])
-        if image and (vision := self._spec.vision):
+        vision = self._spec.vision
+        if image and vision:
             pixels = inputs["pixel_values"] = Value((1, 3, vision.image_size, vision.image_size))
-            rows = concatenate([siglip.image_tokens(VisionGraphOps(vision, self._weights, pixels), vision), rows], 1)
+            rows = concatenate([self._network.image_tokens(VisionGraphOps(vision, self._weights, pixels)), rows], 1)
         return self._decoder(name, inputs, rows)
 
     def _decoder(self, name: str, inputs: Mapping[str, Value], rows: Value) -> Graph:
         ops = DecoderGraphOps(self._spec, self._weights, rows, self._context, prefill=name != "decode")
-        logits = decode(ops, self._spec)
+        logits = self._network.forward(ops)
         return Graph(name, {**inputs, **ops.inputs}, ops.caches | ({"logits": logits} if name == "decode" else {}))

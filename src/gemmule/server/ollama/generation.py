@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
-import gemmule
+from gemmule.runtime.results import Completion, Piece
 from gemmule.server.errors import ApiError, Json, as_json
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest, RawPrompt, message
 from gemmule.server.logprobs import described_logprobs
@@ -198,14 +198,14 @@ async def _load_or_unload(body: Request, shape: Shape, service: InferenceService
 async def _answer(
     body: Request, running: RunningRequest, shape: Shape, state: RequestState, with_context: bool
 ) -> Response:
-    def line(said: gemmule.Piece | gemmule.Completion, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    def line(said: Piece | Completion, calls: list[dict[str, Any]]) -> dict[str, Any]:
         head = {"model": body.model or running.served.name, "created_at": timestamp(time.time())}
         scored = described_logprobs(running.model, said.logprobs or ())
         return (
             head | shape(said.text, said.thinking, calls) | ({"logprobs": scored} if scored else {}) | {"done": False}
         )
 
-    def ending(completion: gemmule.Completion) -> dict[str, Any]:
+    def ending(completion: Completion) -> dict[str, Any]:
         seconds = {"total": time.perf_counter() - state.started, "load": running.load_seconds}
         seconds |= {"prompt_eval": completion.prefill_seconds, "eval": completion.decode_seconds}
         context = [token for token in running.streams[0].prompt if token >= 0] + completion.tokens
@@ -225,7 +225,7 @@ async def _answer(
             if "logprobs" in content or piece.text or piece.thinking or calls:
                 yield as_json(content) + "\n"
             if piece.completion:
-                yield as_json(line(gemmule.Piece(), []) | ending(piece.completion)) + "\n"
+                yield as_json(line(Piece(), []) | ending(piece.completion)) + "\n"
 
     if body.stream:
         return streamed(lines(), "application/x-ndjson", lambda error: as_json(error_body(error)) + "\n")

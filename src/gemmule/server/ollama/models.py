@@ -9,11 +9,12 @@ from typing import Any
 
 from fastapi import APIRouter
 
-import gemmule
+from gemmule.core.version import __version__
 from gemmule.server.errors import Json
 from gemmule.server.model_manager import ServedModel
 from gemmule.server.ollama import CAPABILITIES, OPTION_NAMES, timestamp
 from gemmule.server.protocol import Body, Route, ServiceDep
+from gemmule.tools.inspection import ModelInfo
 
 router = APIRouter(route_class=Route)
 
@@ -28,7 +29,7 @@ class ShowRequest(Body):
 
 @router.get("/api/version")
 async def version() -> Json:
-    return Json({"version": API_VERSION, "gemmule": gemmule.__version__})
+    return Json({"version": API_VERSION, "gemmule": __version__})
 
 
 @router.get("/api/tags")
@@ -93,7 +94,7 @@ def _listed(served: ServedModel) -> dict[str, Any]:
     return {"name": name, "model": name, "size": info.weight_bytes, "digest": digest, "details": _details(info)}
 
 
-def _details(info: gemmule.ModelInfo) -> dict[str, Any]:
+def _details(info: ModelInfo) -> dict[str, Any]:
     weights = Counter[str]()
     for tensor in info.tensors:
         weights[tensor.type] += math.prod(tensor.shape)

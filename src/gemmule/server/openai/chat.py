@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Response
 from pydantic import Field, model_validator
 
-import gemmule
+from gemmule.runtime.results import Completion, TokenLogprob
 from gemmule.server.errors import Json
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.logprobs import described_logprobs
@@ -112,7 +112,7 @@ async def _deltas(body: ChatRequest, running: RunningRequest) -> AsyncIterator[d
             yield choice(index, {}, reason=_reason(body, piece.completion))
 
 
-def _content(completion: gemmule.Completion) -> str | None:
+def _content(completion: Completion) -> str | None:
     return None if completion.tool_calls and not completion.text.strip() else completion.text
 
 
@@ -121,7 +121,7 @@ def _thought(text: str) -> dict[str, str]:
     return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
-def _calls(body: ChatRequest, completion: gemmule.Completion) -> dict[str, Any]:
+def _calls(body: ChatRequest, completion: Completion) -> dict[str, Any]:
     if not completion.tool_calls:
         return {}
     if body.wants_function_call:
@@ -129,10 +129,10 @@ def _calls(body: ChatRequest, completion: gemmule.Completion) -> dict[str, Any]:
     return {"tool_calls": [call | {"index": index} for index, call in enumerate(completion.tool_calls)]}
 
 
-def _reason(body: ChatRequest, completion: gemmule.Completion) -> str:
+def _reason(body: ChatRequest, completion: Completion) -> str:
     reason = completion.finish_reason
     return "function_call" if reason == "tool_calls" and body.wants_function_call else reason
 
 
-def _logprobs(running: RunningRequest, logprobs: list[gemmule.TokenLogprob] | None) -> dict[str, Any] | None:
+def _logprobs(running: RunningRequest, logprobs: list[TokenLogprob] | None) -> dict[str, Any] | None:
     return None if logprobs is None else {"content": described_logprobs(running.model, logprobs), "refusal": None}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from starlette.responses import StreamingResponse
 
-import gemmule
+from gemmule.core.version import __version__
 from gemmule.server.errors import ApiError, as_json
 from gemmule.server.openai.errors import error_body
 from gemmule.server.protocol import Body, Count, streamed
@@ -78,7 +78,7 @@ def envelope(prefix: str, kind: str, options: Options, running: RunningRequest) 
         "object": kind,
         "created": int(time.time()),
         "model": options.model or running.served.name,
-        "system_fingerprint": f"gemmule-{gemmule.__version__}",
+        "system_fingerprint": f"gemmule-{__version__}",
     }
 
 

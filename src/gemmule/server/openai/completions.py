@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import PlainValidator
 
-import gemmule
+from gemmule.runtime.results import Completion, Piece
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.generation_request import GenerationRequest, RawPrompt
 from gemmule.server.logprobs import LogprobColumns
@@ -47,7 +47,7 @@ class _Choice:
         ids = (token for token in running.streams[index].prompt if token >= 0)
         self._echo = "" if not body.echo else prompt if isinstance(prompt, str) else running.model.detokenize(ids)
 
-    def next(self, part: gemmule.Piece | gemmule.Completion, reason: str | None) -> dict[str, Any]:
+    def next(self, part: Piece | Completion, reason: str | None) -> dict[str, Any]:
         text = self._echo + part.text
         self._echo = ""
         echoed: list[Any] = [] if part.prompt_logprobs is None else [self._first_token, *part.prompt_logprobs]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, model_validator
 
-import gemmule
+from gemmule.runtime.results import Completion, Piece
 from gemmule.server.errors import ApiError, Json, as_json
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest, message
 from gemmule.server.logprobs import described_logprobs
@@ -148,7 +148,7 @@ class _Answer:
             for event in itertools.chain(self._text(piece), self._end(piece.completion) if piece.completion else ()):
                 yield event
 
-    def _text(self, piece: gemmule.Piece) -> Iterator[Event]:
+    def _text(self, piece: Piece) -> Iterator[Event]:
         logprobs = described_logprobs(self._running.model, piece.logprobs or ())
         self._logprobs += logprobs
         if piece.thinking:
@@ -181,7 +181,7 @@ class _Answer:
             yield "content_part.done", self._place(content_index=0, part=part)
             yield self._close(status=status)
 
-    def _end(self, completion: gemmule.Completion) -> Iterator[Event]:
+    def _end(self, completion: Completion) -> Iterator[Event]:
         cut = completion.finish_reason == "length"
         status = "incomplete" if cut else "completed"
         yield from self._close_text(status)

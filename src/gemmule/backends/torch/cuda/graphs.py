@@ -16,7 +16,6 @@ from gemmule.backends.torch.cuda import attention
 from gemmule.backends.torch.decoder_ops import Decoder, TorchDecoderOps
 from gemmule.backends.torch.inputs import StepInputs
 from gemmule.core.step import EMBEDDED, Capacity, Segment, pages_for
-from gemmule.nn.decoder import decode
 
 MOST_ROWS = 64
 ALIGNMENT = 64
@@ -80,7 +79,7 @@ class Graphs:
         attends = {key: partial(attention.attend, each, inputs.tables, tiles) for key, each in inputs.columns.items()}
 
         def step() -> torch.Tensor:
-            return decode(TorchDecoderOps(self._decoder, inputs, attends), self._decoder.spec)
+            return self._decoder.network.forward(TorchDecoderOps(self._decoder, inputs, attends))
 
         with _capturing:
             self._stream.wait_stream(torch.cuda.current_stream())

@@ -1,0 +1,80 @@
+"""Keeps a caller's text from becoming control tokens.
+
+Markers inside messages are hidden from the template behind stand-ins, and spelled out when the result is tokenized.
+"""
+
+import re
+import secrets
+from collections.abc import Mapping
+
+from gemmule.chat.messages import Mark, Part
+from gemmule.core.errors import PromptError
+from gemmule.tokenizer.base import PieceFinder, Tokenizer
+
+
+def checked_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(
+            f"The text is not valid Unicode: character {error.start} is a lone surrogate. Decode the input as UTF-8."
+        ) from None
+    return text
+
+
+class Escaper:
+    """For one prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Mapping[str, int], finder: PieceFinder) -> None:
+        self._tokenizer = tokenizer
+        self._markers = markers
+        self._finder = finder
+        self._nonce = secrets.token_hex(12)
+        self._hidden: list[str] = []
+        self._marks: list[Mark] = []
+
+    def hide(self, text: str) -> str:
+        parts = []
+        for part, is_marker in self._finder.split(checked_text(text)):
+            parts.append(f"{self._nonce}{len(self._hidden)}x" if is_marker else part)
+            if is_marker:
+                self._hidden.append(part)
+        return "".join(parts)
+
+    def hide_part(self, part: Part) -> Part:
+        """Our own marks are hidden too: a template would strip a thought that it could see."""
+        if not isinstance(part, Mark):
+            return self.hide(part) if isinstance(part, str) else part
+        self._marks.append(part)
+        return f"{self._nonce}m{len(self._marks) - 1}x"
+
+    def show_marks(self, text: str) -> str:
+        return re.sub(rf"{self._nonce}m(\d+)x", lambda match: self._marks[int(match[1])].piece, text)
+
+    def encode(self, text: str) -> list[int]:
+        if self._nonce not in text:
+            return self._tokenizer.encode(text)
+        tokens = []
+        for part, is_marker in self._finder.split(text):
+            if is_marker and part in self._markers:
+                tokens.append(self._markers[part])
+            else:
+                tokens += self._ordinary(re.sub(rf"{self._nonce}(\d+)x", lambda m: self._hidden[int(m[1])], part))
+        return tokens
+
+    def _ordinary(self, text: str) -> list[int]:
+        pieces = {token: piece for piece, token in self._markers.items() if piece in text}
+        tokens = []
+        for token in self._tokenizer.encode_ordinary(text):
+            tokens += self._spelled(pieces[token]) if token in pieces else [token]
+        return tokens
+
+    def _spelled(self, marker: str) -> list[int]:
+        """A marker that the tokenizer matches even in ordinary text is encoded in parts that it cannot match."""
+        tokenizer = self._tokenizer
+        if not tokenizer.adds_leading_space:
+            return [
+                token for part in (marker[0], marker[1:-1], marker[-1]) for token in tokenizer.encode_ordinary(part)
+            ]
+        byte_tokens = (tokenizer.token_id(f"<0x{byte:02X}>") for byte in marker.encode())
+        return [token for token in byte_tokens if token is not None]

@@ -1,0 +1,51 @@
+"""A checkpoint from a weights cache, and as one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.core.files import WeightFile
+from gemmule.families import registry
+from gemmule.formats.cache import container
+
+
+def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
+    """With `check`, every byte is tested against its checksum first."""
+    model = container.read_cache(file, index, check)
+    family = registry.family_where(lambda each: each.name == model.family)
+    vision = model.spec.vision
+    if family and vision:
+        tower = registry.tower_where(lambda each: (each.name, each.design) == (model.tower, vision.design))
+        family = tower.family(family) if tower else None
+    if family is None:
+        raise container.written_later(file.path)
+    return Checkpoint(
+        path=file.path,
+        format="cache",
+        family=family,
+        spec=model.spec,
+        tensors=model.tensors,
+        load_text=model.load_text,
+        tuned=model.tuned,
+        images=model.images,
+        vision_fault=model.vision_fault,
+        tuned_is_guess=model.tuned_is_guess,
+        places=(file.path,),
+    )
+
+
+def write(path: Path, checkpoint: Checkpoint, recipe: Mapping[str, Any]) -> None:
+    family = checkpoint.family
+    model = container.CachedModel(
+        family=family.decoder.name,
+        tower=family.tower.name if family.tower else None,
+        spec=checkpoint.spec,
+        images=checkpoint.images,
+        tensors=checkpoint.tensors,
+        load_text=checkpoint.load_text,
+        tuned=checkpoint.tuned,
+        tuned_is_guess=checkpoint.tuned_is_guess,
+        vision_fault=checkpoint.vision_fault,
+    )
+    container.write_cache(path, model, recipe, checkpoint.places)

@@ -1,1 +1,0 @@
-"""Gemma 4 in folders and GGUF. Its layers differ from one another, and it has weights that no older family has."""

@@ -1,0 +1,152 @@
+"""A checkpoint from GGUF, and as GGUF. Its tower is in an mmproj file, or among an Ollama model's tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmule.checkpoints.checkpoint import Checkpoint, tuned_by_name
+from gemmule.checkpoints.quantizing import chosen_formats
+from gemmule.checkpoints.writing import WriteRequest
+from gemmule.codecs.formats import FORMATS
+from gemmule.codecs.recoding import with_shift
+from gemmule.codecs.tensor import Tensor
+from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.files import WeightFile, damaged
+from gemmule.core.settings import Settings
+from gemmule.core.spec import VISION
+from gemmule.families import registry
+from gemmule.families.family import Tensors, Tower
+from gemmule.formats.gguf.container import read_gguf
+from gemmule.formats.gguf.model import ROPE_DIVISORS, TOWER_PREFIXES, GgufModel
+from gemmule.formats.gguf.text import PREFIX, TEMPLATE, read_text_setup, text_keys
+from gemmule.formats.identify import identify
+from gemmule.formats.output import OutputFile, lossless_type
+
+_MMPROJ = "clip"  # the architecture of every mmproj file
+_MMPROJ_KEYS = {"general.type": "mmproj", "clip.has_vision_encoder": True, "clip.use_gelu": True}
+_ALWAYS_F32 = ("patches", "positions", ".router")
+
+
+def read(
+    model: GgufModel, tokenizer: Path | None, mmproj: Path | None, asked: bool, open_file: Callable[[Path], WeightFile]
+) -> Checkpoint:
+    """`asked`: the user named the mmproj. Otherwise text does not depend on it."""
+    metadata = model.metadata
+    architecture = model.architecture
+    family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
+    if family is None or family.gguf is None:
+        raise metadata.unsupported(f"the architecture {architecture!r}", registry.supported())
+    stored = model.tensors()
+    of_tower = {name: stored.pop(name) for name in list(stored) if name.startswith(TOWER_PREFIXES)}
+    stored = family.gguf.complete(stored, metadata)
+    spec = family.gguf.read(metadata, stored)
+    stored.pop(ROPE_DIVISORS, None)
+    names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
+    decoder = Checkpoint(
+        path=metadata.path,
+        format="gguf",
+        family=family,
+        spec=spec,
+        tensors=family.weights.claim("gguf", stored, spec.weight_shapes(), spec, metadata.path),
+        load_text=partial(read_text_setup, metadata, registry.text_rules(family), tokenizer),
+        tuned=True if metadata.has(TEMPLATE) else tuned_by_name(*names),
+        places=tuple(part.file.path for part in model.parts),
+    )
+    try:
+        if mmproj:
+            file = open_file(mmproj)
+            identify(file)  # which names what a wrong file is
+            projector = read_gguf(file)
+            return _with_tower(decoder, projector.metadata, projector.tensors())
+        return _with_tower(decoder, metadata, of_tower) if of_tower else decoder
+    except GemmuleError as error:
+        if asked:
+            raise
+        return replace(decoder, vision_fault=str(error))
+
+
+def _with_tower(decoder: Checkpoint, metadata: Settings, stored: Tensors) -> Checkpoint:
+    if not any(name.startswith(TOWER_PREFIXES) for name in stored):
+        raise ModelFileError(f"{metadata.path} holds no image encoder. Name the model's mmproj file.")
+    kind = metadata.get("clip.projector_type", str) or metadata.get("clip.vision.projector_type", str)
+    tower = registry.tower_where(lambda each: each.recognises(kind, metadata, stored))
+    if tower is None:
+        cure = f"gemmule runs those of {registry.titles(registry.TOWERS)}."
+        raise metadata.unsupported(f"the projector {kind or 'mlp'!r}", cure)
+    stored = tower.complete(stored, metadata)
+    _check_fit(decoder, tower, metadata.path, stored)
+    spec, images = tower.read_gguf(decoder.spec, metadata, stored)
+    assert spec.vision
+    shapes = spec.vision.weight_shapes(spec.hidden_size)
+    return decoder.with_tower(tower, spec, images, tower.weights.claim("gguf", stored, shapes, spec, metadata.path))
+
+
+def _check_fit(decoder: Checkpoint, tower: Tower, path: Path, stored: Tensors) -> None:
+    projector = tower.weights.stored(VISION + "projector", "gguf")
+    if projector.name not in stored:
+        raise damaged(path, f"it lacks the tensor {projector.name}")
+    width = projector.load(stored[projector.name], decoder.spec).shape[0]
+    if decoder.family not in tower.decoders or width != decoder.spec.hidden_size:
+        raise ModelFileError(
+            f"{path} is a {tower.name} projector of width {width}, but {decoder.path} is a "
+            f"{decoder.family.name} model of width {decoder.spec.hidden_size}. Use this model's own mmproj."
+        )
+
+
+def plan(request: WriteRequest) -> list[OutputFile]:
+    from gemmule.formats.gguf.writer import general_keys, gguf_parts  # slow to import
+
+    checkpoint = request.checkpoint
+    spec = checkpoint.spec
+    config = checkpoint.family.gguf
+    tower = checkpoint.family.tower
+    if config is None:
+        raise request.lacks_architecture("GGUF")
+    stored = _tensors(request, of_tower=False) | config.write_tensors(spec)
+    metadata = general_keys(request.out.stem, request.quantize)
+    if spec.layer_table_rows:
+        metadata[PREFIX + "padding_token_id"] = spec.pad_token
+    metadata |= {f"{config.architecture}.{key}": value for key, value in config.write(spec).items()}
+    read_back = config.read(_as_read(request.out, config.architecture, metadata), stored)
+
+    beside = []
+    if tower and checkpoint.images:
+        path = request.out.with_name(f"mmproj-{request.out.name}")
+        keys = tower.write_gguf(spec, checkpoint.images)
+        if keys is None:
+            raise request.cannot("GGUF", "the image encoder's activation or preprocessing")
+        of_tower = _tensors(request, of_tower=True)
+        read_back, _ = tower.read_gguf(read_back, _as_read(path, _MMPROJ, keys), of_tower)
+        beside.append(OutputFile(path, gguf_parts(_MMPROJ, _MMPROJ_KEYS | keys, of_tower), "mmproj"))
+    request.require_same("GGUF", read_back)
+    request.require_plain_weights("GGUF")
+    parts = gguf_parts(config.architecture, metadata | text_keys(request.vocabulary), stored)
+    return [OutputFile(request.out, parts), *beside]
+
+
+def _tensors(request: WriteRequest, of_tower: bool) -> dict[str, Tensor]:
+    """A matrix whose rows are no whole number of blocks keeps its precision."""
+    checkpoint = request.checkpoint
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(VISION) == of_tower}
+    chosen = chosen_formats(tensors, request.quantize)
+    storable = sorted(FORMATS.keys() - {"sfp"})
+    stored = {}
+    for name, tensor in tensors.items():
+        place = checkpoint.family.weights.stored(name, "gguf")
+        kind = chosen.get(name)
+        if len(tensor.shape) == 1 or name.endswith(_ALWAYS_F32) or not place.layout.keeps_blocks:
+            tensor = with_shift(tensor, place.shift)
+            kind = "f32"
+        elif kind is None or tensor.shape[-1] % FORMATS[kind].block_values:
+            kind = lossless_type(tensor, storable)
+        stored[place.name] = place.layout.store(request.recoder.to(tensor, kind), checkpoint.spec)
+    return stored
+
+
+def _as_read(path: Path, architecture: str, metadata: Mapping[str, Any]) -> Settings:
+    values = {key: np.array(value) if isinstance(value, list) else value for key, value in metadata.items()}
+    return Settings(path, values | {"general.architecture": architecture})

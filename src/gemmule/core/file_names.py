@@ -1,0 +1,43 @@
+"""What a model's files are called. Sources fetch them by these names, and formats read them."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from gemmule.core.errors import ModelFileError
+from gemmule.core.files import damaged
+from gemmule.core.settings import Settings
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
+GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+SENTENCEPIECE_FILES = ("tokenizer.model", "tokenizer.spm")
+TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES)  # fine-tunes update the first, so it comes first
+TEXT_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def shard_names(index_path: Path) -> list[str]:
+    weight_map = Settings.read(index_path).get("weight_map", dict)
+    if not weight_map:
+        raise ModelFileError(f"{index_path} is JSON, but no index of safetensors shards. Name the model's folder.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or name != PurePosixPath(name).name or re.search(r"[\\:\0]|^\.*$", name):
+            raise damaged(index_path, f"it lists the shard {name!r}, which is not a file of the same folder")
+    return sorted(set(weight_map.values()))
+
+
+def has_processor(folder: Path) -> bool:
+    return any((folder / name).exists() for name in PROCESSOR_FILES)

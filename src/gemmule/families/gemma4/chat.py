@@ -1,0 +1,87 @@
+"""Gemma 4's chats, in which thoughts and tool calls have control tokens of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.format import ChatFormat, Dialogue
+from gemmule.chat.messages import Mark, Turn
+from gemmule.chat.reply import Reply
+from gemmule.chat.schemas import Schema
+from gemmule.chat.tools import Toolbox
+from gemmule.families.gemma4.reply import MarkedReply
+from gemmule.families.gemma4.syntax import MARKS, THOUGHT, THOUGHT_END, TURN_END, with_tools_as_marks
+from gemmule.families.shared import templates
+from gemmule.tokenizer.base import Tokenizer
+
+if TYPE_CHECKING:
+    from gemmule.chat.grammar import Grammar, Grammars
+
+TURNS = ("<|turn>", TURN_END)
+TEMPLATE = templates.text_macro("<|image|>") + (
+    "{{ bos_token }}{% set system = messages[0].role == 'system' %}{% if system or enable_thinking %}"
+    "<|turn>system\n{{ '<|think|>\\n' if enable_thinking }}{{ text(messages[0]) if system }}<turn|>\n{% endif %}"
+    "{% for turn in messages[1 if system else 0 :] %}"
+    "<|turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n{{ text(turn) }}<turn|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn>model{{ '\\n' }}{% endif %}"
+)
+
+
+class MarkedChat(ChatFormat):
+    """With a vocabulary that lacks the marks, it is the plain format."""
+
+    template_takes_parts = False  # the published ones print a list as it is in a system turn
+
+    @staticmethod
+    def default_template(tokenizer: Tokenizer, model: str) -> str:
+        templates.require_markers(TURNS, tokenizer, model)
+        return TEMPLATE
+
+    @cached_property
+    def marks(self) -> dict[Mark, int]:
+        ids = {mark: self.tokenizer.token_id(mark.piece) for mark in MARKS}
+        found = {mark: token for mark, token in ids.items() if token is not None}
+        return found if len(found) == len(MARKS) else {}
+
+    @property
+    def can_think(self) -> bool:
+        return bool(self.marks)
+
+    def hidden_pieces(self) -> dict[str, int]:
+        return super().hidden_pieces() | {mark.piece: token for mark, token in self.marks.items()}
+
+    def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
+        if not self.marks:
+            return super().arrange(turns, toolbox)
+        turns, goes_on = with_tools_as_marks(turns, toolbox)
+        return Dialogue(turns, open_end=TURN_END if goes_on else None)
+
+    def reply(
+        self, decoder: TextDecoder, stops: Sequence[str], prompt: Sequence[int], toolbox: Toolbox | None
+    ) -> Reply:
+        if not self.marks:
+            return super().reply(decoder, stops, prompt, toolbox)
+        return MarkedReply(decoder, stops, self.marks, self._opens_thought(prompt))
+
+    def grammar(
+        self, grammars: Grammars, schema: Schema | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
+    ) -> Grammar:
+        if not self.marks:
+            return super().grammar(grammars, schema, toolbox, prompt, thinking)
+        from gemmule.families.gemma4.rules import mark_rules, reply_rules  # most programs need none
+
+        # Unasked, the model may still write an empty thought. Only a forced answer must come at once.
+        may_think = thinking or bool(toolbox and not toolbox.required and schema is None)
+        answer = None if schema is None else grammars.json_rule(schema)
+        rules = reply_rules(toolbox, answer, may_think, self._opens_thought(prompt))
+        if toolbox:
+            grammars.check_tools(rules + mark_rules(None))
+        return grammars.start(rules + mark_rules(self.marks))
+
+    def _opens_thought(self, prompt: Sequence[int]) -> bool:
+        opening = self.marks[THOUGHT]
+        latest = next((token for token in prompt[:-8:-1] if token in (opening, self.marks[THOUGHT_END])), None)
+        return latest == opening

@@ -1,0 +1,35 @@
+"""Gemma 4 without images."""
+
+from dataclasses import replace
+
+from gemmule.families import gemma
+from gemmule.families.family import Family
+from gemmule.families.gemma3.text import SAMPLING
+from gemmule.families.gemma4 import syntax
+from gemmule.families.gemma4.chat import TURNS, MarkedChat
+from gemmule.families.gemma4.gguf import GGUF
+from gemmule.families.gemma4.hf import HF
+from gemmule.families.gemma4.model import forward
+from gemmule.families.gemma4.weights import WEIGHTS
+
+_PARSED = (syntax.THOUGHT, syntax.THOUGHT_END, syntax.CALL, syntax.CALL_END, syntax.RESULT_END, syntax.QUOTE)
+
+GEMMA4 = Family(
+    name="gemma4",
+    title="Gemma 4",
+    forward=forward,
+    weights=WEIGHTS,
+    hf=HF,
+    gguf=GGUF,
+    exports_to_litert=False,
+    text=replace(
+        gemma.TEXT,
+        turn_ends=(syntax.TURN_END, syntax.RESULT.piece),
+        markers=(*TURNS, *(mark.piece for mark in syntax.MARKS)),
+        parsed_pieces=tuple(mark.piece for mark in _PARSED),
+        whole_text_bpe="gemma4",
+        sampling=SAMPLING,
+    ),
+    chat=MarkedChat,
+    capabilities=frozenset({"completion", "chat", "tools", "thinking"}),
+)

@@ -1,0 +1,51 @@
+"""PaliGemma's prompt: image slots, BOS, the text and a newline. There is no template, and nothing before the images."""
+
+from collections.abc import Callable, Sequence
+
+from gemmule.chat.escaping import checked_text
+from gemmule.chat.format import ChatFormat, Dialogue
+from gemmule.chat.messages import Attachment, Turn
+from gemmule.chat.tools import Toolbox
+from gemmule.core.errors import PromptError, UnsupportedError
+from gemmule.families.paligemma.geometry import GEOMETRY
+from gemmule.media.views import Grid
+from gemmule.tokenizer.base import Tokenizer
+
+
+class PrefixFormat(ChatFormat):
+    @staticmethod
+    def default_template(tokenizer: Tokenizer, model: str) -> str:
+        return ""
+
+    def hidden_pieces(self) -> dict[str, int]:
+        """Boxes and masks are answers, however a tokenizer types their tokens."""
+        return {piece: token for piece, token in super().hidden_pieces().items() if not GEOMETRY.fullmatch(piece)}
+
+    def raw(self, text: str, grids: Sequence[Grid] = ()) -> list[int]:
+        assert self.images
+        marker = self.images.marker
+        self.check_marker_count(text.count(marker) or len(grids), grids)
+        return self._prefix(text.replace(marker, ""), grids, self.tokenizer.encode)
+
+    def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
+        """The last user text, about the latest images."""
+        if toolbox:
+            raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
+        asked = [turn for turn in turns if turn.role == "user"]
+        if not asked:
+            raise PromptError("There is no user message to answer. Add one.")
+        images = next((turn.images for turn in reversed(turns) if turn.images), [])
+        text = next((turn.text for turn in reversed(asked) if turn.text.strip()), "")
+        return Dialogue([Turn.of("user", *map(Attachment, images), text)])
+
+    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = (), thinking: bool | None = None) -> list[int]:
+        escaper = self.escaper()
+        return self._prefix(escaper.hide(dialogue.turns[-1].text).strip(), grids, escaper.encode)
+
+    def template_tags(self) -> list[str]:
+        return []
+
+    def _prefix(self, text: str, grids: Sequence[Grid], encode: Callable[[str], list[int]]) -> list[int]:
+        assert self.images
+        slots = [slot for grid in grids for slot in self.images.slots(grid)]
+        return slots + self.with_one_bos(encode(checked_text(text).removesuffix("\n") + "\n"))

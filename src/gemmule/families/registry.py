@@ -1,0 +1,70 @@
+"""Every family, and the ways to find one."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from gemmule.families.family import Family, Preset, Tower
+from gemmule.families.gemma import GEMMA
+from gemmule.families.gemma2 import GEMMA2
+from gemmule.families.gemma3.text import GEMMA3
+from gemmule.families.gemma3.vision import Gemma3Tower
+from gemmule.families.gemma4.text import GEMMA4
+from gemmule.families.gemma4.towers import DirectTower, RotaryTower
+from gemmule.families.llama import LLAMA
+from gemmule.families.paligemma.detector import PaliGemmaDetector
+from gemmule.families.paligemma.tower import PaliGemmaTower
+from gemmule.families.smolvlm import SmolVlmTower
+from gemmule.media.detection import Detector
+from gemmule.tokenizer.base import TextRules
+
+FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA4, LLAMA)
+# Of two that recognise a file, the first gets it.
+TOWERS: tuple[Tower, ...] = (Gemma3Tower(), RotaryTower(), DirectTower(), PaliGemmaTower(), SmolVlmTower())
+DETECTOR: Detector = PaliGemmaDetector()  # for the models that are capable of "detection"
+
+_ALL: tuple[Family | Tower, ...] = (*FAMILIES, *TOWERS)
+PRESETS: dict[str, Preset] = {name: preset for each in _ALL for name, preset in each.presets.items()}
+
+
+def family_where(fits: Callable[[Family], object]) -> Family | None:
+    return next(filter(fits, FAMILIES), None)
+
+
+def tower_where(fits: Callable[[Tower], object]) -> Tower | None:
+    return next(filter(fits, TOWERS), None)
+
+
+def preset_name(typed: str) -> str:
+    """As the presets spell it."""
+    return typed.lower().replace("gemma1", "gemma").replace("gemma-2-", "gemma2-").replace("gemma-3-", "gemma3-")
+
+
+def text_rules(family: Family) -> TextRules:
+    """With every family's markers, since fine-tunes borrow each other's chat formats."""
+    rules = [each.text for each in FAMILIES]
+    sources: list[TextRules | Tower] = [*rules, *TOWERS]
+    return replace(
+        family.text,
+        turn_ends=_union(each.turn_ends for each in sources),
+        markers=_union(each.markers for each in sources),
+        control_pieces=_union(each.control_pieces for each in rules),
+    )
+
+
+def _union(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+def titles(chosen: Iterable[Family | Tower], conjunction: str = "and") -> str:
+    """For a message."""
+    *others, last = dict.fromkeys(each.title for each in chosen)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def supported() -> str:
+    return f"gemmule runs {titles(_ALL)}."
+
+
+def takers_of(option: str) -> str:
+    """The models that an option is for."""
+    return titles(tower for tower in TOWERS if option in tower.options)

@@ -1,0 +1,1 @@
+"""What several families read and write in the same way."""

@@ -1,0 +1,85 @@
+"""The index of a weights cache, version 1. Its keys are stored on users' disks, so they stay whatever the code's names.
+
+Each table maps a stored key to the field that it fills. A key that a file lacks takes its field's default.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gemmule.core.spec import AttentionSpec, ExpertsSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
+
+
+def _same(keys: str) -> dict[str, str]:
+    return {key: key for key in keys.split()}
+
+
+KEYS: dict[type, dict[str, str]] = {
+    ModelSpec: _same(
+        "vocabulary_size hidden_size layers context norm_epsilon embedding_scale logit_cap tied_head first_position "
+        "two_way vision layer_table_rows pad_token"
+    ),
+    LayerSpec: _same("attention mlp_size activation output_norms mlp_bias experts input_size gain"),
+    AttentionSpec: _same(
+        "heads kv_heads head_size scale rope window soft_cap qk_norm bias blocks value_norm key_as_value reads_layer"
+    ),
+    RopeSpec: _same("base linear_factor divisors") | {"llama3": "bands", "still": "still"},
+    ExpertsSpec: _same("count chosen size"),
+    VisionSpec: _same(
+        "image_size patch_size hidden_size mlp_size layers heads norm_epsilon activation projector merge design "
+        "positions kv_heads head_size rope_base clamps standardised"
+    ),
+    ImageSetup: _same(
+        "slot_token resample rescale mean std begin_token end_token pan_and_scan min_crop_size max_crops "
+        "min_crop_ratio longest_edge tiles token_budget token_pixels"
+    ),
+    TextSetup: _same("tokenizer bos eos adds_bos chats_need_bos end_tokens template sampling system"),
+}
+_NESTED: dict[tuple[type, str], type] = {
+    (ModelSpec, "layers"): LayerSpec,
+    (ModelSpec, "vision"): VisionSpec,
+    (LayerSpec, "attention"): AttentionSpec,
+    (LayerSpec, "experts"): ExpertsSpec,
+    (AttentionSpec, "rope"): RopeSpec,
+}
+
+
+def encode(value: Any) -> Any:
+    """As values for JSON."""
+    if type(value) in KEYS:
+        return {key: encode(getattr(value, field)) for key, field in KEYS[type(value)].items()}
+    if isinstance(value, Tokenizer):
+        return None  # stored apart
+    if isinstance(value, frozenset):
+        return sorted(value)
+    return list(map(encode, value)) if isinstance(value, tuple) else value
+
+
+def decode(kind: type | None, stored: Any) -> Any:
+    """Raises KeyError, TypeError or ValueError for what no release wrote."""
+    if isinstance(stored, list):
+        return tuple(decode(kind, item) for item in stored)
+    if kind is None or stored is None:
+        return stored
+    stored = dict(stored)
+    if stored.pop("blocks_override_window", False):  # the earlier name of this choice
+        stored["blocks"] = "override"
+    return kind(**{KEYS[kind][key]: decode(_NESTED.get((kind, key)), value) for key, value in stored.items()})
+
+
+def decode_text_setup(stored: Mapping[str, Any], model: bytes, path: Path) -> TextSetup:
+    """`model` is the tokenizer library's own file."""
+    fields = {KEYS[TextSetup][key]: value for key, value in stored.items()}
+    fields["tokenizer"] = _tokenizer(stored["tokenizer"], model, path)
+    fields["end_tokens"] = frozenset(stored["end_tokens"])
+    return TextSetup(**fields)
+
+
+def _tokenizer(state: Mapping[str, Any], model: bytes, path: Path) -> Tokenizer:
+    from gemmule.tokenizer import huggingface, sentencepiece  # slow to import
+
+    if state["kind"] == "sentencepiece":
+        aliases = {int(token): piece for token, piece in state["aliases"].items()}
+        return sentencepiece.SentencePieceTokenizer(model, state["added"], state["control"], aliases)
+    return huggingface.from_json(model.decode()) if state["kind"] == "json" else MissingTokenizer(str(path))

@@ -1,0 +1,162 @@
+"""The tokenizer, chat template and sampling defaults in a GGUF's metadata, read and written."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmule.core.settings import Settings
+from gemmule.formats import tokenizer_files
+from gemmule.formats.output import cannot_express
+from gemmule.formats.vocabulary import Vocabulary
+from gemmule.tokenizer.base import SPACE_MARK, MissingTokenizer, TextRules, TextSetup, Tokenizer, sampling_defaults
+from gemmule.tokenizer.sentencepiece import from_vocabulary
+from gemmule.tokenizer.sentencepiece_proto import Piece, PieceType, read_pieces
+
+PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+# The format's names for two kinds of tokenizer.
+SENTENCEPIECE = "llama"
+BYTE_LEVEL = "gpt2"
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "repeat_last_n": "general.sampling.penalty_last_n",
+}
+_USE_ANOTHER = "Name the model's tokenizer.json with --tokenizer (tokenizer= in Python)."
+
+
+def read_text_setup(metadata: Settings, rules: TextRules, override: Path | None) -> TextSetup:
+    keys = metadata.under(PREFIX)
+    template = metadata.get(TEMPLATE, str)
+    if override:
+        path = tokenizer_files.require_tokenizer(override)
+        tokenizer, adds_bos = tokenizer_files.read_tokenizer(path, rules)
+        template = tokenizer_files.read_template(path.parent) or template
+    else:
+        with tokenizer_files.building_tokenizer(metadata.path):
+            tokenizer = _read_tokenizer(keys, rules)
+        adds_bos = keys.get("model", str) == SENTENCEPIECE or (keys.get("pre", str) or "").startswith(SENTENCEPIECE)
+
+    def special(name: str, usual: str) -> int | None:
+        return next(iter(keys.token_ids(f"{name}_token_id")), tokenizer.token_id(usual))
+
+    def listed(key: str) -> list[int]:
+        ids = keys.get(key, np.ndarray)
+        return [] if ids is None else list(ids.tolist())
+
+    stated = keys.get("add_bos_token", bool)
+    ends = [token for name in ("eos", "eot", "eom") for token in keys.token_ids(f"{name}_token_id")]
+    sampling = sampling_defaults(metadata.values, SAMPLING_KEYS)
+    return rules.applied(
+        tokenizer,
+        bos=special("bos", "<s>"),
+        eos=special("eos", "</s>"),
+        adds_bos=adds_bos if stated is None else stated,
+        end_tokens=ends + listed("eos_token_ids"),
+        template=template,
+        sampling={"temperature": 1.0} | sampling if sampling else None,
+        suppressed=listed("suppress_tokens"),
+    )
+
+
+def _read_tokenizer(keys: Settings, rules: TextRules) -> Tokenizer:
+    pieces = keys.get("tokens", list)
+    model = keys.get("model", str) or ""
+    if not pieces:
+        return MissingTokenizer(str(keys.path))
+
+    def per_token(key: str, default: float) -> np.ndarray:
+        values = keys.get(key, np.ndarray)
+        if values is not None and len(values) != len(pieces):
+            raise keys.invalid(key, f"one value for each of {len(pieces):,} tokens")
+        return np.full(len(pieces), default) if values is None else values
+
+    types = per_token("token_type", PieceType.NORMAL).astype(np.int32)
+    if model == SENTENCEPIECE:
+        unknown = np.flatnonzero(types == PieceType.UNKNOWN).tolist() + keys.token_ids("unknown_token_id")
+        unknown = unknown or [pieces.index(b"<unk>") if b"<unk>" in pieces else 0]
+        space = rules.leading_space and keys.get("add_space_prefix", bool) is not False
+        return from_vocabulary(pieces, per_token("scores", 0.0).astype(np.float32), types, unknown[0], space)
+    if model not in (BYTE_LEVEL, rules.whole_text_bpe):
+        raise keys.unsupported(f"the tokenizer model {model!r}", _USE_ANOTHER)
+
+    from gemmule.tokenizer.huggingface import WORD_SPLITTERS, from_merges  # slow to import
+
+    splitter = keys.get("pre", str) or ""
+    if model == BYTE_LEVEL and splitter not in WORD_SPLITTERS:
+        raise keys.unsupported(f"the pre-tokenizer {splitter!r}", _USE_ANOTHER)
+    return from_merges(
+        [piece.decode(errors="replace") for piece in pieces],
+        (merge.decode(errors="replace") for merge in keys.get("merges", list) or []),
+        control=np.flatnonzero((types == PieceType.CONTROL) | (types == PieceType.UNKNOWN)).tolist(),
+        user_defined=np.flatnonzero(types == PieceType.USER_DEFINED).tolist(),
+        splitter=splitter if model == BYTE_LEVEL else None,
+    )
+
+
+def text_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+    text = vocabulary.setup
+    keys, pieces = _tokenizer_model(vocabulary)
+    ends = sorted(token for token in text.end_tokens if token < vocabulary.rows)
+    keys |= _token_table(vocabulary, pieces, literal_spaces=keys["model"] == SENTENCEPIECE)
+    keys |= {
+        "add_bos_token": text.adds_bos,
+        "bos_token_id": text.bos,
+        "eos_token_id": text.eos,
+        "eos_token_ids": ends or None,
+        "eot_token_id": next((token for token in ends if token != text.eos), None),
+        "suppress_tokens": [int(token) for token in text.sampling.get("logit_bias", ())] or None,
+    }
+    metadata = {PREFIX + key: value for key, value in keys.items()}
+    metadata[TEMPLATE] = text.template
+    sampling = {"temperature": 0.0, **text.sampling}
+    for option, key in SAMPLING_KEYS.items():
+        if option in sampling:
+            number_type = np.int32 if option in ("top_k", "repeat_last_n") else float
+            metadata[key] = number_type(sampling[option])
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+def _tokenizer_model(vocabulary: Vocabulary) -> tuple[dict[str, Any], list[Piece]]:
+    from gemmule.tokenizer.huggingface import HuggingFaceTokenizer  # slow to import
+
+    tokenizer = vocabulary.setup.tokenizer
+    own_name = vocabulary.rules.whole_text_bpe
+    if isinstance(tokenizer, HuggingFaceTokenizer) and (tokenizer.is_byte_level or own_name):
+        splitter = tokenizer.word_splitter() if tokenizer.is_byte_level else own_name
+        if splitter is None:
+            raise cannot_express("GGUF", "the tokenizer's way of splitting words", vocabulary.source)
+        merges = json.loads(tokenizer.state()[1])["model"]["merges"]
+        keys: dict[str, Any] = {
+            "model": BYTE_LEVEL if tokenizer.is_byte_level else own_name,
+            "pre": splitter,
+            "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+        }
+        return keys, tokenizer.pieces()
+    pieces = read_pieces(vocabulary.complete_sentencepiece("GGUF"))
+    scores = [piece.score for piece in pieces] + [-1000.0] * vocabulary.rows
+    keys = {
+        "model": SENTENCEPIECE,
+        "pre": "default",
+        "add_space_prefix": tokenizer.adds_leading_space,
+        "scores": scores[: vocabulary.rows],
+    }
+    return keys, pieces
+
+
+def _token_table(vocabulary: Vocabulary, pieces: list[Piece], literal_spaces: bool) -> dict[str, Any]:
+    """A token for each row of the embedding table. `literal_spaces` holds for user-defined ones."""
+    tokens = [f"[PAD{token}]" for token in range(vocabulary.rows)]
+    types = [int(PieceType.UNUSED)] * vocabulary.rows
+    control = vocabulary.setup.tokenizer.control_tokens.keys() - vocabulary.rules.parsed_pieces
+    for token, piece in enumerate(pieces[: vocabulary.rows]):
+        is_control = piece.type != PieceType.UNKNOWN and piece.text in control
+        types[token] = int(PieceType.CONTROL if is_control else piece.type)
+        is_literal = literal_spaces and types[token] == PieceType.USER_DEFINED
+        tokens[token] = piece.text.replace(SPACE_MARK, " ") if is_literal else piece.text
+    return {"tokens": tokens, "token_type": types}

@@ -1,0 +1,24 @@
+"""One spelling for the names that versions of transformers and training tools give to the same weight."""
+
+import re
+
+# Buffers that old versions of transformers saved, SigLIP's pooling head, which no decoder reads, and audio.
+HARMLESS = re.compile(
+    r"\.rotary_emb(_local)?\.(original_)?inv_freq$|\.embed_scale$|\.position_ids$|vision_(model|tower)\.head\."
+    r"|\b(audio_tower|embed_audio)\."
+)
+TOWER_PREFIXES = ("vision_tower.", "multi_modal_projector.", "connector.", "embed_vision.", "vision_embedder.")
+HEAD = "lm_head.weight"
+
+_WRAPPERS = re.compile(r"^((_orig_mod|module|base_model|model|language_model|text_model)\.)+")
+_TOWER_WRAPPERS = re.compile(r"^((vision_tower|vision_model)\.)+")
+_DECODER_PREFIXES = ("embed_tokens", "layers.", "norm.", "per_layer_")
+
+
+def usual_spelling(name: str) -> str:
+    """As published, without the wrappers."""
+    name = _TOWER_WRAPPERS.sub("vision_tower.", _WRAPPERS.sub("", name))
+    # transformers renames an embedder's weights in memory, and a state dict keeps those names.
+    name = name.replace("embed_vision.multimodal_embedder.", "embed_vision.")
+    name = re.sub(r"^embed_vision\.(?=patch_|pos_)", "vision_embedder.", name)
+    return f"model.{name}" if name.startswith(_DECODER_PREFIXES) else name

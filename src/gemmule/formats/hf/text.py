@@ -1,0 +1,98 @@
+"""The tokenizer, chat template and generation config of a folder, read and written."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gemmule.core.settings import Settings
+from gemmule.formats import tokenizer_files
+from gemmule.formats.vocabulary import Vocabulary
+from gemmule.tokenizer.base import MissingTokenizer, TextRules, TextSetup, Tokenizer, sampling_defaults
+from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
+
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def read_text_setup(folder: Path, configs: Sequence[Settings], rules: TextRules, override: Path | None) -> TextSetup:
+    """Special tokens that neither the tokenizer nor the generation config names come from `configs`."""
+    path = tokenizer_files.require_tokenizer(override) if override else tokenizer_files.find_tokenizer(folder)
+    tokenizer: Tokenizer = MissingTokenizer(str(folder))
+    adds_bos = False
+    if path:
+        tokenizer, adds_bos = tokenizer_files.read_tokenizer(path, rules)
+    settings = tokenizer_files.tokenizer_settings(path.parent if path else folder)
+    generation = Settings.read(folder / "generation_config.json", optional=True)
+    configs = (generation, *configs)
+
+    def special(name: str, usual: str) -> int | None:
+        entry: Any = settings.values.get(f"{name}_token")
+        piece = entry.get("content") if isinstance(entry, dict) else entry
+        named = tokenizer.token_id(piece) if isinstance(piece, str) else None
+        numbered = (token for source in configs for token in source.token_ids(f"{name}_token_id"))
+        return named if named is not None else next(numbered, tokenizer.token_id(usual))
+
+    stated = settings.get("add_bos_token", bool)
+    own_template = tokenizer_files.read_template(path.parent) if path and override else None
+    return rules.applied(
+        tokenizer,
+        bos=special("bos", "<s>"),
+        eos=special("eos", "</s>"),
+        adds_bos=adds_bos if stated is None else stated,
+        end_tokens=[token for source in configs for token in source.token_ids("eos_token_id")],
+        template=own_template or tokenizer_files.read_template(folder),
+        sampling=_read_sampling(generation) if generation.values else None,
+        suppressed=generation.token_ids("suppress_tokens"),
+    )
+
+
+def _read_sampling(generation: Settings) -> dict[str, float]:
+    options = sampling_defaults(generation.values, {name: name for name in SAMPLING_OPTIONS})
+    return {"temperature": 1.0} | options if generation.get("do_sample", bool) else options | {"temperature": 0.0}
+
+
+def text_files(vocabulary: Vocabulary, extra_tokens: Mapping[str, str]) -> dict[str, Any]:
+    """By name: bytes, or values for JSON. `extra_tokens` are those that a processor asks its tokenizer for."""
+    from gemmule.tokenizer.huggingface import HuggingFaceTokenizer  # slow to import
+
+    text = vocabulary.setup
+    tokenizer = text.tokenizer
+    files: dict[str, Any] = {"generation_config.json": _generation_config(text)}
+    if text.template:
+        files["chat_template.jinja"] = text.template.encode()
+    if not tokenizer.size:
+        return files
+
+    is_byte_level = isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.is_byte_level
+    special = {"bos_token": text.bos, "eos_token": text.eos}
+    settings: dict[str, Any] = {
+        **{name: tokenizer.token_bytes(token).decode() for name, token in special.items() if token is not None},
+        "add_bos_token": text.adds_bos,
+        "clean_up_tokenization_spaces": False,
+        "tokenizer_class": "PreTrainedTokenizerFast" if is_byte_level else vocabulary.rules.tokenizer_class,
+    }
+    if extra_tokens:
+        settings["extra_special_tokens"] = extra_tokens
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        whole = {**tokenizer.added_tokens, **tokenizer.control_tokens}
+        settings["added_tokens_decoder"] = {
+            token: {"content": piece, "special": piece in tokenizer.control_tokens, "normalized": False}
+            for piece, token in sorted(whole.items(), key=lambda item: item[1])
+        }
+    else:
+        files["tokenizer.json"] = tokenizer.state()[1]
+    model = None if is_byte_level else vocabulary.sentencepiece()
+    if model:
+        files["tokenizer.model"] = model
+    return files | {"tokenizer_config.json": settings}
+
+
+def _generation_config(text: TextSetup) -> dict[str, Any]:
+    config: dict[str, Any] = {"bos_token_id": text.bos, "eos_token_id": sorted(text.end_tokens)}
+    if text.sampling.get("temperature"):
+        config |= {name: value for name, value in text.sampling.items() if name in SAMPLING_OPTIONS}
+        config["do_sample"] = True
+    elif "repetition_penalty" in text.sampling:
+        config["repetition_penalty"] = text.sampling["repetition_penalty"]
+    if text.sampling.get("logit_bias"):
+        config["suppress_tokens"] = list(map(int, text.sampling["logit_bias"]))
+    return config

@@ -1,0 +1,83 @@
+"""A tokenizer.json or tokenizer.model, and the template beside it. They may go with weights of any format."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.file_names import TOKENIZER_FILES
+from gemmule.core.files import damaged, read_bytes, read_text
+from gemmule.core.settings import Settings
+from gemmule.tokenizer.base import TextRules, Tokenizer
+from gemmule.tokenizer.sentencepiece import SentencePieceTokenizer
+
+
+def find_tokenizer(place: Path) -> Path | None:
+    candidates = [place / name for name in TOKENIZER_FILES] if place.is_dir() else [place]
+    return next((path for path in candidates if path.exists()), None)
+
+
+def require_tokenizer(place: Path) -> Path:
+    path = find_tokenizer(place)
+    if path is None:
+        raise ModelFileError(f"No tokenizer at {place}. Name a tokenizer.json, a tokenizer.model, or their folder.")
+    return path
+
+
+@contextmanager
+def building_tokenizer(path: Path) -> Iterator[None]:
+    """The libraries raise plain exceptions, and tokenizers even a Rust panic, which is no `Exception`."""
+    try:
+        yield
+    except (GemmuleError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise damaged(path, f"its tokenizer cannot be built ({str(error)[:200]})") from error
+
+
+def read_tokenizer(path: Path, rules: TextRules) -> tuple[Tokenizer, bool]:
+    """The tokenizer, and whether it puts a BOS before a text by itself."""
+    content = read_bytes(path)
+    with building_tokenizer(path):
+        # A SentencePiece model starts with a piece's tag and length, and then the tag of its text.
+        if content[0:3:2] != b"\n\n":
+            from gemmule.tokenizer.huggingface import from_json
+
+            fast = from_json(read_text(path))
+            return fast, bool(fast.leading_tokens())
+
+        listed = tokenizer_settings(path.parent).get("added_tokens_decoder", dict) or {}
+        added = {entry["content"]: int(token) for token, entry in listed.items()}
+        extra = Settings.read(path.parent / "added_tokens.json", optional=True).values
+        special = {entry["content"]: int(token) for token, entry in listed.items() if entry.get("special")}
+        return sentencepiece_tokenizer(content, rules, {**extra, **added}, special), True
+
+
+def sentencepiece_tokenizer(
+    model: bytes, rules: TextRules, added: Mapping[str, int], special: Mapping[str, int]
+) -> Tokenizer:
+    tokenizer = SentencePieceTokenizer(model, added)
+    ids = {piece: tokenizer.token_id(piece) for piece in rules.control_pieces}
+    mistyped = {piece: token for piece, token in ids.items() if token}
+    tokenizer.set_control_tokens({**tokenizer.control_tokens, **mistyped, **special})
+    return tokenizer
+
+
+def tokenizer_settings(folder: Path) -> Settings:
+    fallback = Settings.read(folder / "special_tokens_map.json", optional=True)
+    return Settings.read(folder / "tokenizer_config.json", optional=True).with_defaults(fallback.values)
+
+
+def read_template(folder: Path) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        return read_text(path)
+    for settings in (tokenizer_settings(folder), Settings.read(folder / "chat_template.json", optional=True)):
+        named = settings.values.get("chat_template")
+        if isinstance(named, list):
+            defaults = [entry for entry in named if isinstance(entry, dict) and entry.get("name") == "default"]
+            return Settings(settings.path, defaults[0] if defaults else {}).get("template", str)
+        template = settings.get("chat_template", str)
+        if template:
+            return template
+    return None

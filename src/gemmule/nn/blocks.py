@@ -1,0 +1,98 @@
+"""The blocks that a decoder's forward pass is composed of."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+from gemmule.core.spec import LayerSpec, ModelSpec
+from gemmule.nn.ops import DecoderOps, Rows
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    spec: LayerSpec
+
+    def weight(self, name: str) -> str:
+        return f"layers.{self.index}.{name}"
+
+
+class ResidualStream(Generic[Rows]):
+    """The hidden state of a step's tokens, from their embeddings on.
+
+    An addition waits for the RMSNorm that follows it, so that a backend can fuse the two.
+    """
+
+    def __init__(self, ops: DecoderOps[Rows], spec: ModelSpec) -> None:
+        self.ops = ops
+        self.spec = spec
+        self.layers = [Layer(index, layer) for index, layer in enumerate(spec.layers)]
+        self.beside: dict[str, Rows] = {}  # other rows for each token, which are narrowed with the stream
+        self._rows = ops.embed("embedding", spec.embedding_scale)
+        self._waiting: tuple[Rows, str | None, float] | None = None
+        self._last_to_cache = max(layer.index for layer in self.layers if layer.spec.attention.reads_layer is None)
+
+    def add(self, update: Rows, norm: str | None = None, gain: float = 1.0) -> None:
+        """stream = (stream + RMSNorm(update)) · gain. Without `norm`, the update is added as it is."""
+        self.rows()
+        self._waiting = (update, norm, gain)
+
+    def rows(self) -> Rows:
+        if self._waiting:
+            self._rows = self.ops.add_update(self._rows, *self._waiting)
+            self._waiting = None
+        return self._rows
+
+    def rms_norm(self, weight: str) -> Rows:
+        if self._waiting is None:
+            return self.ops.rms_norm(self._rows, weight)
+        update, norm, gain = self._waiting
+        self._waiting = None
+        self._rows, normed = self.ops.add_norm(self._rows, update, norm, weight, gain)
+        return normed
+
+    def narrowed(self, layer: Layer, x: Rows) -> Rows:
+        """Once the KV cache is complete, only the tokens whose logits are wanted go on."""
+        if layer.index != self._last_to_cache:
+            return x
+        self._rows = self.ops.wanted_rows(self.rows())
+        x = self.ops.wanted_rows(x)
+        self.beside = {name: self.ops.wanted_rows(rows) for name, rows in self.beside.items()}
+        return x
+
+
+def attention(stream: ResidualStream[Rows], layer: Layer, x: Rows) -> Rows:
+    """Grouped-query attention with RoPE, over the layer's own KV cache or the one that it shares."""
+    ops = stream.ops
+    spec = layer.spec.attention
+    query, key, value = map(layer.weight, ("query", "key", "value"))
+    norms = (layer.weight("query_norm"), layer.weight("key_norm"))
+    if spec.reads_layer is not None:
+        heads = ops.shared_attention(ops.linear(x, query), layer.index, norms[0])
+    else:
+        projected = ops.project(x, (query, key) if spec.key_as_value else (query, key, value))
+        heads = ops.attention(projected[0], projected[1], projected[-1], layer.index, norms if spec.qk_norm else None)
+    return ops.linear(stream.narrowed(layer, heads), layer.weight("attention_out"))
+
+
+def gated_mlp(stream: ResidualStream[Rows], layer: Layer, x: Rows) -> Rows:
+    """GeGLU or SwiGLU, by the layer's activation."""
+    gate, up, down = map(layer.weight, ("gate", "up", "down"))
+    return stream.ops.gated_mlp(x, gate, up, down, layer.spec.activation)
+
+
+def logits_head(stream: ResidualStream[Rows]) -> Rows:
+    spec = stream.spec
+    logits = stream.ops.linear(stream.rms_norm("final_norm"), "embedding" if spec.tied_head else "head")
+    return stream.ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
+
+
+def pre_norm_decoder(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
+    """The plain transformer: RMSNorm before attention and before the MLP, and nowhere else."""
+    stream = ResidualStream(ops, spec)
+    for layer in stream.layers:
+        x = stream.rms_norm(layer.weight("attention_norm"))
+        stream.add(attention(stream, layer, x))
+
+        x = stream.rms_norm(layer.weight("mlp_norm"))
+        stream.add(gated_mlp(stream, layer, x))
+    return logits_head(stream)

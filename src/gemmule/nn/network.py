@@ -1,0 +1,27 @@
+"""A model's mathematics, as a backend or an exporter gets it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from gemmule.core.spec import ModelSpec, VisionSpec
+from gemmule.nn.ops import DecoderOps, Rows, VisionOps
+
+Forward = Callable[[DecoderOps[Any], ModelSpec], Any]
+TowerForward = Callable[[VisionOps[Any], VisionSpec], Any]
+
+
+@dataclass(frozen=True)
+class Network:
+    spec: ModelSpec
+    decoder: Forward
+    tower: TowerForward | None = None
+
+    def forward(self, ops: DecoderOps[Rows]) -> Rows:
+        """From the step's tokens to the logits that are wanted."""
+        return cast(Rows, self.decoder(ops, self.spec))
+
+    def image_tokens(self, ops: VisionOps[Rows]) -> Rows:
+        """These enter the decoder as they are: only text is scaled."""
+        assert self.tower and self.spec.vision
+        return cast(Rows, self.tower(ops, self.spec.vision))

@@ -1,0 +1,161 @@
+"""What `Model` and `Conversation` share: from a prompt that was read to a request in the engine."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.format import ChatFormat
+from gemmule.chat.reply import Reply
+from gemmule.chat.schemas import plain_schema
+from gemmule.chat.tools import Toolbox
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.core.capabilities import Capabilities
+from gemmule.core.errors import OptionError, OutOfMemoryError, UnsupportedError
+from gemmule.core.machine import available_memory
+from gemmule.core.notices import notices
+from gemmule.core.sampling import Sampling
+from gemmule.engine.engine import Engine
+from gemmule.engine.request import Input
+from gemmule.families import registry
+from gemmule.runtime.images import ImageEncoder
+from gemmule.runtime.inputs import InputReader
+from gemmule.runtime.requests import Generation, Scoring
+from gemmule.runtime.stream import Stream
+from gemmule.tokenizer.base import TextSetup
+
+if TYPE_CHECKING:
+    from gemmule.chat.grammar import Grammars
+
+LARGE_RESULT_BYTES = 1 << 28
+
+
+class Runner:
+    def __init__(self, name: str, checkpoint: Checkpoint, text: TextSetup, engine: Engine, context: int) -> None:
+        spec = checkpoint.spec
+        chat_format = _chat_format(name, checkpoint, text)
+        self.name = name
+        self.family = checkpoint.family.name
+        self.context = context
+        self.vocabulary_size = spec.vocabulary_size
+        self.tuned = checkpoint.tuned  # None: neither the files nor the caller said
+        self.takes_images = "vision" in checkpoint.capabilities
+        self.can_think = chat_format.can_think
+        self.capabilities: Capabilities = checkpoint.capabilities
+        if not self.can_think:  # its vocabulary may lack the marks
+            self.capabilities -= {"thinking"}
+
+        self._text = text
+        self._engine = engine
+        self._tuned_is_guess = "chat" in self.capabilities and (checkpoint.tuned_is_guess or self.tuned is None)
+        self._hidden_tokens = frozenset(chat_format.hidden_pieces().values()) | text.end_tokens
+        images = ImageEncoder(engine, spec, checkpoint.images, _why_no_images(name, checkpoint))
+        self._reader = InputReader(chat_format, images, spec, context, name, text.system)
+
+    def _sampling(self, options: Mapping[str, Any]) -> Sampling:
+        return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)
+
+    def _generation(
+        self,
+        prompt: Input,
+        sampling: Sampling,
+        is_reply: bool,
+        toolbox: Toolbox | None = None,
+        thinking: bool | None = None,
+    ) -> Generation:
+        room = self.context - len(prompt.tokens)
+        if room < 1 and sampling.max_tokens != 0:
+            raise self._reader.too_long(f"{len(prompt.tokens)} tokens")
+        if sampling.prompt_logprobs is not None and (prompt.blocks or prompt.embeddings is not None):
+            raise UnsupportedError("A prompt can be scored only if it is text that is read from left to right.")
+        if is_reply:
+            self._warn_of_guess()
+        tokenizer = self._text.tokenizer
+        # A hidden token gives no text that a stop string could match.
+        stop_tokens = self._hidden_tokens.intersection(map(tokenizer.token_id, sampling.stop))
+        end_tokens = stop_tokens if sampling.ignore_eos else stop_tokens | self._text.end_tokens
+        starts_text = is_reply or self._hidden_tokens.issuperset(prompt.tokens)
+        decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text)
+        schema = None if sampling.json_schema is None else plain_schema(sampling.json_schema, "json_schema")
+
+        grammar = None
+        if is_reply:
+            chat_format = self._reader.format
+            reply = chat_format.reply(decoder, sampling.stop, prompt.tokens, toolbox)
+            if schema is not None or toolbox is not None:
+                grammar = chat_format.grammar(self._grammars, schema, toolbox, prompt.tokens, bool(thinking))
+        else:
+            reply = Reply(decoder, sampling.stop, may_call=False)
+            if schema is not None:
+                grammar = self._grammars.grammar(schema, None)
+        return Generation(prompt, sampling, reply, grammar, end_tokens, room)
+
+    def _warn_of_guess(self) -> None:
+        if self._tuned_is_guess:
+            self._tuned_is_guess = False
+            notices.warning(
+                "%s has no chat template, and is probably %s. Using its family's; --tuned or --base settles the guess.",
+                self.name,
+                "instruction-tuned, by its name" if self.tuned else "a base model, which does better with --raw",
+            )
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from gemmule.chat.grammar import Grammars  # most programs need none
+
+        self._text.tokenizer.encode("")  # a missing tokenizer is the first thing to report
+        return Grammars(self._text.tokenizer, self._hidden_tokens, self._text.end_tokens, self.vocabulary_size)
+
+    def _start(self, requests: Sequence[Generation]) -> list[Stream]:
+        streams = [
+            Stream(each.channel, partial(self._engine.cancel, each), list(each.prompt.tokens)) for each in requests
+        ]
+        self._engine.submit(requests)
+        return streams
+
+    def _score(self, read: Input, positions: Iterable[int] | None) -> NDArray[np.float32]:
+        picked = _positions(positions, len(read.tokens))
+        if not picked:
+            return np.empty((0, self.vocabulary_size), np.float32)
+        size = 4 * len(picked) * self.vocabulary_size
+        if size > LARGE_RESULT_BYTES and size > available_memory():
+            raise OutOfMemoryError(f"These logits need {size / 1e9:.1f} GB of memory. Pick fewer with positions=.")
+        wanted = sorted(set(picked))
+        request = Scoring(read, wanted, self.vocabulary_size)
+        self._engine.submit([request])
+        try:
+            logits = request.result()
+        except BaseException:
+            self._engine.cancel(request)
+            raise
+        return logits if picked == wanted else logits[np.searchsorted(wanted, picked)]
+
+
+def _chat_format(name: str, checkpoint: Checkpoint, text: TextSetup) -> ChatFormat:
+    family = checkpoint.family
+    vision = checkpoint.spec.vision
+    images = None
+    if family.tower and checkpoint.images and vision:
+        images = family.tower.image_format(checkpoint.images, vision.tokens, text.tokenizer, name)
+    return family.chat(text, registry.text_rules(family).markers, name, images)
+
+
+def _why_no_images(name: str, checkpoint: Checkpoint) -> str:
+    if checkpoint.vision_fault:
+        return f"{name} takes text only, since its image encoder cannot be used. {checkpoint.vision_fault}"
+    cure = "name its mmproj file with --mmproj (mmproj= in Python)" if checkpoint.format == "gguf" else "use that"
+    return f"{name} has no image encoder, so it takes text only. If it has a vision version, {cure}."
+
+
+def _positions(positions: Iterable[int] | None, length: int) -> list[int]:
+    if positions is None:
+        return list(range(length))
+    picked = list(positions) if isinstance(positions, Iterable) else [positions]
+    for position in picked:
+        if not isinstance(position, numbers.Integral) or not -length <= position < length:
+            raise OptionError(f"positions holds {position!r}, but the prompt's run from 0 to {length - 1}.")
+    return [int(position) % length for position in picked]

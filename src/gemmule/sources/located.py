@@ -1,0 +1,38 @@
+"""What a source gives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmule.core.files import WeightFile
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a model store keeps beside the weights. It overrides what their file says."""
+
+    path: Path
+    sampling: Mapping[str, Any]
+    system: str | None
+    context: int | None
+    chats: bool
+
+
+def _fetch_nothing(name: str) -> None:
+    """A local model's files are all there."""
+
+
+@dataclass(frozen=True)
+class Located:
+    """A model's main file, what was found beside it, and how to open the files there."""
+
+    path: Path
+    mmproj: Path | None = None
+    open: Callable[[Path], WeightFile] = WeightFile.open
+    fetch: Callable[[str], object] = _fetch_nothing  # brings a file of that name beside the main one, if there is one
+    manifest: Manifest | None = None
+
+    @staticmethod
+    def within(folder: Path, weights: str, mmproj: str | None) -> "Located":
+        return Located(folder / weights, folder / mmproj if mmproj else None)

@@ -1,0 +1,95 @@
+"""From what a user calls MODEL to its files."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmule.core import file_names
+from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.files import PathLike, as_path, reading
+from gemmule.core.settings import Settings
+from gemmule.sources import kaggle, ollama
+from gemmule.sources.choice import choose_mmproj, choose_weights
+from gemmule.sources.located import Located
+
+EXAMPLE = "google/gemma-3-1b-it"
+
+_HUB_NAME = re.compile(
+    r"(?:(?:https?://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/|:(?P<tag>[\w./-]+))?", re.ASCII
+)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".sbs")
+
+
+@dataclass(frozen=True)
+class Locator:
+    weights: bool  # false if no tensor will be read, so that none is downloaded
+    check_config: Callable[[Settings], object]  # raises for a model that cannot run, before its weights are fetched
+
+    def locate(self, source: PathLike, option: str) -> Located:
+        if isinstance(source, str) and source.startswith("ollama:"):
+            return ollama.find(source.removeprefix("ollama:"))
+        path = as_path(source, option)
+        text = str(source).strip()
+        if text.startswith("kaggle:"):
+            path = kaggle.download(text.removeprefix("kaggle:"))
+        local = _on_disk(path)
+        if local:
+            return local
+        name = _HUB_NAME.fullmatch(text)
+        if name is None or not isinstance(source, str) or name["repo"].endswith(_FILE_SUFFIXES):
+            raise ModelFileError(f"{path} does not exist. Check the path, or give a hub name such as {EXAMPLE}.")
+
+        from gemmule.sources import hub  # slow to import
+
+        return hub.fetch(name["repo"], name["tag"], self.weights, self.check_config)
+
+    def locate_base(self, adapter: Path, base: str | None) -> Located:
+        """A relative path was saved from wherever training ran, so the adapter's surroundings are tried too."""
+        cure = f"Name the base as the model, and the adapter with --lora {adapter}."
+        if base is None:
+            raise ModelFileError(f"{adapter / file_names.ADAPTER_CONFIG} names no base model. {cure}")
+        nearby = [place / base for place in (Path(), adapter, adapter.absolute().parent)]
+        try:
+            found = self.locate(next(filter(os.path.exists, nearby), base), "The base model")
+        except GemmuleError as error:
+            raise type(error)(f"The base of the adapter {adapter} cannot be opened. {error} Or: {cure}") from error
+        if found.path.name == file_names.ADAPTER_WEIGHTS:
+            raise ModelFileError(f"The base of the adapter {adapter} is an adapter too. {cure}")
+        return found
+
+
+def _on_disk(path: Path) -> Located | None:
+    with reading(path):
+        is_config = path.name in (file_names.CONFIG, file_names.ADAPTER_CONFIG)
+        if path.is_file() and (is_config or file_names.SHARD.search(path.name)):
+            path = path.parent
+        if not path.is_dir():
+            return Located(path) if path.exists() else None
+        files = [entry.name for entry in path.iterdir()]
+        chosen = choose_weights(str(path), files, None)[0]
+        return Located.within(path, chosen, choose_mmproj(files, chosen))
+
+
+def find_sentencepiece(found: Located, tokenizer: Path | None) -> Path | None:
+    """Beside the tokenizer in use, beside the weights, or with the base that a fine-tune's config names."""
+    for name in file_names.SENTENCEPIECE_FILES:
+        found.fetch(name)
+    folders = [found.path.parent]
+    if tokenizer:
+        folders.insert(0, tokenizer if tokenizer.is_dir() else tokenizer.parent)
+    base = Settings.read(found.path.with_name(file_names.CONFIG), optional=True).values.get("_name_or_path")
+    base = base if isinstance(base, str) else ""
+    if base:
+        folders += [Path(base), found.path.parent.parent / base]
+    candidates = (folder / name for folder in folders for name in file_names.SENTENCEPIECE_FILES)
+    local = next(filter(os.path.isfile, candidates), None)
+    on_hub = _HUB_NAME.fullmatch(base)
+    if on_hub and not local:
+        from gemmule.sources import hub  # slow to import
+
+        with contextlib.suppress(GemmuleError):
+            return hub.fetch_file(on_hub["repo"], "tokenizer.model")
+    return local

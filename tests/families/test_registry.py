@@ -1,0 +1,57 @@
+"""What a family brings, and that it stays in `families/`."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from helpers import DATA
+
+import gemmule
+from gemmule.families import registry
+
+SOURCE = Path(gemmule.__file__).parent
+FAMILY_NAME = re.compile(r"gemma[ _-]?[1-9]|paligemma|vaultgemma|smolvlm|idefics", re.IGNORECASE)
+HELP_TEXTS = {"cli/__init__.py", "cli/flags.py", "core/options/loading.py", "sources/kaggle.py", "sources/locator.py"}
+
+
+def words_of(path):
+    """Every name and string of a module. Docstrings may give a family as an example."""
+    tree = ast.parse(path.read_text())
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if node not in docstrings:
+            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+def test_no_code_outside_the_families_names_one():
+    naming = {
+        path.relative_to(SOURCE).as_posix()
+        for path in SOURCE.rglob("*.py")
+        if not path.is_relative_to(SOURCE / "families") and any(map(FAMILY_NAME.search, words_of(path)))
+    }
+    assert naming == HELP_TEXTS
+
+
+def test_no_two_families_claim_one_name():
+    claims = [
+        [family.name for family in registry.FAMILIES],
+        [(tower.name, tower.design) for tower in registry.TOWERS],
+        [kind for family in registry.FAMILIES for kind in family.hf.model_types],
+        [family.gguf.architecture for family in registry.FAMILIES if family.gguf],
+    ]
+    for names in claims:
+        assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("tiny-gemma2/hf", {"completion", "chat", "tools"}),
+        ("tiny-paligemma2/hf", {"completion", "vision", "detection"}),
+    ],
+)
+def test_capabilities(folder, expected):
+    with gemmule.load(DATA / "sbs" / folder) as model:
+        assert model.capabilities == expected
+    assert set(gemmule.inspect(DATA / "sbs" / folder).capabilities) == expected

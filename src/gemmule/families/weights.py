@@ -88,7 +88,9 @@ class WeightTable:
 
     def spare(self, kind: Format, spec: ModelSpec) -> set[str]:
         """The stored names that a file may hold though nothing reads them."""
-        return {self.stored(name, kind).name for name in spec.unused_weights()}
+        # A tower's table has no rows for the decoder's layers.
+        own = (name for name in spec.unused_weights() if _LAYER.sub("*", name).removesuffix(".bias") in self._rows)
+        return {self.stored(name, kind).name for name in own}
 
 
 def _some(names: list[str]) -> str:

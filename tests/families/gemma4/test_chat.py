@@ -94,7 +94,7 @@ def test_no_message_is_lost_in_an_unusual_order(chat):
 
 @given(arguments=st.dictionaries(TEXTS, VALUES, max_size=4), data=st.data())
 def test_any_arguments_survive_rendering_and_parsing_however_the_stream_is_split(chat, arguments, data):
-    tokenizer, marks = chat._text.tokenizer, chat._reader.encoder.marks
+    tokenizer, marks = chat._text.tokenizer, chat._reader.format.marks
     ids = chat.tokenize_chat([user("Hi"), calling(json.dumps(arguments)), user("Go on")])
     start, stop = (ids.index(tokenizer.token_id(mark)) for mark in ("<|tool_call>", "<tool_call|>"))
     in_bytes, tokens = data.draw(st.randoms(use_true_random=False)), []

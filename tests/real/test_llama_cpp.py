@@ -15,8 +15,11 @@ SMOLLM, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "The three primary colou
 
 def their_text(path):
     command = [PROGRAM, "-m", path, "-p", PROMPT, "-n", 16, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256]
-    result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+    for _ in range(5):  # on a busy machine, it can exit before its logging thread has printed the end
+        result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)
+        assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+        if result.stdout.endswith(b"\n\n"):
+            break
     return result.stdout.decode(errors="replace").removesuffix("\n\n").removesuffix(" [end of text]\n")
 
 

@@ -20,4 +20,10 @@ def test_nothing_has_gone(name):
 
     released = (FOLDER / f"surface-{name}.txt").read_text().splitlines()
     assert released
+    # The only further keywords that asgi_app took were those of load, and it now names them.
+    of_load = {
+        line.replace("load", "asgi_app", 1) for line in released if re.match(r"load takes the keyword \w+=", line)
+    }
+    if of_load <= today:
+        today.add("asgi_app takes more keywords")
     assert [line for line in released if line not in today and not has_moved_into_kwargs(line)] == []

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import litert_lm
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -44,9 +45,12 @@ def test_smollm_gives_the_greedy_text_of_transformers(tmp_path):
 @pytest.mark.xdist_group("smollm")
 def test_smollm_in_int8_agrees_on_nine_tokens_in_ten(tmp_path):
     gemmule.convert(SMOLLM, tmp_path / "m.tflite", prefill=32, context=256, check=False)
-    result = gemmule.verify(tmp_path / "m.tflite", against=SMOLLM)
-    print(result.summary())
-    assert result.ok and result.top1_agreement >= 0.9
+    # LiteRT rounds differently on each CPU, and one answer's share moves by several points with that.
+    prompts = (None, "Why is the sky blue?", "def fibonacci(n):", "The history of Rome begins")
+    results = [gemmule.verify(tmp_path / "m.tflite", against=SMOLLM, prompt=prompt) for prompt in prompts]
+    print(*(result.summary() for result in results), sep="\n")
+    assert all(result.ok for result in results)
+    assert np.average([each.top1_agreement for each in results], weights=[each.positions for each in results]) >= 0.9
 
 
 @pytest.mark.parametrize("tuned", [True, False])

@@ -10,7 +10,7 @@ from helpers.tiny import Tiny
 
 import gemmule
 
-FAMILIES = ["gemma", "gemma2", "gemma2-odd", "gemma3", "llama", "llama3"]
+FAMILIES = ["gemma", "gemma2", "gemma2-odd", "gemma3", "vaultgemma", "llama", "llama3"]
 
 
 def assert_prefill_and_decode_match(model, reference, prompt):

@@ -60,6 +60,7 @@ CONFIGS = {
         },
     ),
     "gemma3": ("gemma3_text", GEMMA3),
+    "vaultgemma": ("vaultgemma", {"num_hidden_layers": 3, **GEMMA2}),
     "llama": ("llama", {"num_hidden_layers": 2, "head_dim": 14, "num_key_value_heads": 6, "rms_norm_eps": 1e-2}),
     "llama3": (
         "llama",

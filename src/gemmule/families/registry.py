@@ -14,10 +14,11 @@ from gemmule.families.llama import LLAMA
 from gemmule.families.paligemma.detector import PaliGemmaDetector
 from gemmule.families.paligemma.tower import PaliGemmaTower
 from gemmule.families.smolvlm import SmolVlmTower
+from gemmule.families.vaultgemma import VAULTGEMMA
 from gemmule.media.detection import Detector
 from gemmule.tokenizer.base import TextRules
 
-FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA4, LLAMA)
+FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA4, VAULTGEMMA, LLAMA)
 # Of two that recognise a file, the first gets it.
 TOWERS: tuple[Tower, ...] = (Gemma3Tower(), RotaryTower(), DirectTower(), PaliGemmaTower(), SmolVlmTower())
 DETECTOR: Detector = PaliGemmaDetector()  # for the models that are capable of "detection"

@@ -82,7 +82,7 @@ def test_matches_dequantize_and_numpy(compiler, name):
         assert_product(
             out, (rounded_to_bf16 if name == "bf16" else rounded_to_int8)(x) if rounded else x, weights, bias
         )
-        for count in (1, 2, 7, 15, activations.BATCH_TOKENS + 1):
+        for count in (1, 2, 7, 8, 15, 17, activations.BATCH_TOKENS + 1):
             assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded, bias), out[-count:])
 
 

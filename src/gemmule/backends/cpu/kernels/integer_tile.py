@@ -1,19 +1,17 @@
-"""The register tile of the integer matmul: one strip of some panels, against a few tokens.
+"""The register tiles of the integer matmul: one strip of some panels, against some tokens.
 
-A lone token meets each panel as it is unpacked. For more, a strip is unpacked once into scratch memory, so that every
-load of weights serves several tokens and every broadcast of activations several panels. The integer sums are exact
-either way, and the float steps after them are the same.
+The integer sums are exact in every tile, and the float steps after them are the same, so all give the same bits.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 
-from gemmule.backends.cpu.kernels.activations import SCALE_FIELD, SUM_FIELDS, Record
+from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, SCALE_FIELD, SUM_FIELDS, Record
 from gemmule.backends.cpu.kernels.float_tile import register_tiles
 from gemmule.backends.cpu.kernels.kernel import Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout
-from gemmule.backends.cpu.lang import F32, I32, Buffer, Vec, const, loop
+from gemmule.backends.cpu.lang import F32, I32, Buffer, Vec, const, either, loop
 from gemmule.backends.cpu.targets.generic import ByteDot
 
 SIGN_BITS = -0x7F7F7F80  # of four bytes
@@ -25,6 +23,8 @@ Panel = Callable[[int], Vec]  # its part of a line
 
 
 class IntegerStrips:
+    """Adds one strip of a band, times the tokens' records of that strip, to their sums."""
+
     def __init__(self, worker: Worker, layout: IntegerLayout) -> None:
         self._target = worker.target
         self._layout = layout
@@ -33,26 +33,54 @@ class IntegerStrips:
         self._has_offsets = False
 
     def add_for_one(self, band: Buffer, strip: Vec, row: Vec, record: Buffer, sums: Buffer) -> None:
+        """One panel meets the token as it is unpacked."""
         self._add([partial(self._field, record)], [self._lines(band, strip, row).__getitem__], sums.at(row))
 
-    def unpack(self, band: Buffer, strip: Vec, row: Vec) -> None:
-        for line, field in self._lines(band, strip, row).items():
-            self._scratch.store(line * BAND + row, field.view(I32))
+    def add_for_many(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
+        most_held = self._target.most_held_tokens
+        if most_held >= BATCH_TOKENS:
+            self._add_from_registers(band, strip, records, count, sums)
+        elif most_held == 0:
+            self._add_from_scratch(band, strip, records, count, sums)
+        else:
+            with either(count <= most_held) as (few, more):
+                with few:
+                    self._add_from_registers(band, strip, records, count, sums)
+                with more:
+                    self._add_from_scratch(band, strip, records, count, sums)
 
-    def add_unpacked(self, records: Buffer, count: Vec, sums: Buffer) -> None:
+    def _add_from_registers(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
+        """The unpacked weights stay in registers while the tokens pass."""
+        lanes = self._target.lanes
+        width, tallest = self._target.held_tile(self._layout.signed)
+        with loop(0, BAND, width * lanes) as row:
+            panels = [self._lines(band, strip, row + panel * lanes).__getitem__ for panel in range(width)]
+
+            def add(first: Vec, height: int) -> None:
+                self._add(self._tokens(records, first, height), panels, sums.at(first * BAND + row))
+
+            register_tiles(count, tallest, add)
+
+    def _add_from_scratch(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
+        """They wait in scratch memory, which leaves the registers to a larger tile of sums."""
         lanes = self._target.lanes
         width, tallest = self._target.integer_tile
+        with loop(0, BAND, lanes) as row:
+            for line, field in self._lines(band, strip, row).items():
+                self._scratch.store(line * BAND + row, field.view(I32))
 
         def unpacked(row: Vec, line: int) -> Vec:
             return self._scratch.load(line * BAND + row, lanes)
 
         def add(first: Vec, height: int) -> None:
             with loop(0, BAND, width * lanes) as row:
-                tokens = [partial(self._field, records.at((first + t) * self._record.size)) for t in range(height)]
                 panels = [partial(unpacked, row + panel * lanes) for panel in range(width)]
-                self._add(tokens, panels, sums.at(first * BAND + row))
+                self._add(self._tokens(records, first, height), panels, sums.at(first * BAND + row))
 
         register_tiles(count, tallest, add)
+
+    def _tokens(self, records: Buffer, first: Vec, count: int) -> list[Token]:
+        return [partial(self._field, records.at((first + token) * self._record.size)) for token in range(count)]
 
     def _field(self, record: Buffer, index: int) -> Vec:
         return record.view(I32).load(index).splat(self._target.lanes)

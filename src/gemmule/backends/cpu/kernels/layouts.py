@@ -4,14 +4,17 @@ A matrix is cut into bands of 32 rows. A band keeps the file's blocks, with ever
 `o` of a block lies, for all 32 rows side by side, at byte `32 * o`. So a vector load fetches one field of neighbouring
 rows, sums never cross lanes, and the packed matrix has exactly the file's size.
 
-Kernels walk a band in strips of 32 columns. A block is one strip, or eight for the K formats.
+Kernels walk a band in strips of 32 columns. A block is one strip, or eight for the K formats. Files weave those eight
+together. Packing deals the common formats' bits out again, strip after strip, so that each unpacks by fixed shifts.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
 from gemmule.backends.cpu.kernels import sfp
-from gemmule.backends.cpu.lang import F32, I32, U16, U32, Buffer, Index, Vec, const, select
+from gemmule.backends.cpu.lang import F32, I8, I32, U8, U16, U32, Buffer, DType, Index, Vec, const, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.codecs.formats import FORMATS
 
@@ -38,23 +41,27 @@ class Panel:
     def short(self, offset: Index) -> Vec:
         return self.block.at(offset * BAND).view(U16).load(self.first_row, self.target.lanes)
 
+    def byte(self, offset: Index, dtype: DType) -> Vec:
+        return self.block.at(offset * BAND).view(dtype).load(self.first_row, self.target.lanes).to(I32)
+
     def half(self, offset: Index) -> Vec:
         return self.target.from_half(self.short(offset))
 
     def byte_field(self, offset: Index, shift: Index, width: int, moved_to: int = 0) -> Vec:
         """From each of four bytes, `width` bits starting at bit `shift`, placed at bit `moved_to`."""
         word = self.word(offset).view(U32)
-        distance = const(shift - moved_to, I32)
-        if moved_to:
-            left, right = (select(amount > 0, amount, 0).view(U32) for amount in (-distance, distance))
-            word = word << left >> right
+        if isinstance(shift, int):
+            word = word >> shift - moved_to if shift >= moved_to else word << moved_to - shift
         else:
-            word = word >> distance.view(U32)
+            word = word >> const(shift, U32) << moved_to
         return word.view(I32) & 0x01010101 * (((1 << width) - 1) << moved_to)
 
-    def bits(self, start: int, byte: Vec, shift: Index, width: int) -> Vec:
+    def bits(self, start: int, byte: Index, shift: Index, width: int) -> Vec:
         """`width` bits from bit `shift` of one byte in the array of words at `start`."""
         return self.word(start + byte // 4 * 4) >> const(byte % 4 * 8 + shift, I32) & (1 << width) - 1
+
+
+Fields = dict[int, Vec]  # a block's fields by their byte offsets
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Layout:
     name: str
     shorts: tuple[int, ...] = ()  # the offsets of two-byte fields; all others have four bytes, or one in SFP
     unit: float = 1.0  # what an unpacked number must be multiplied by
+    is_woven: bool = False  # a strip's bytes are spread over its whole block
 
     def __repr__(self) -> str:
         return self.name
@@ -113,7 +121,7 @@ class IntegerLayout(Layout):
     zero: int = 0
     group_count: int = 1  # in a strip
     signed: bool = False
-    bit_plane: int | None = None  # the offset of a word with one bit per column, which is reordered when packed
+    redeal: Callable[[Panel], Fields] | None = field(default=None, compare=False)  # from the file's block to ours
 
     def groups(self, target: Target, band: Buffer, strip: Vec, first_row: Index) -> list[Group]:
         return self.unpack(self.panel(target, band, strip, first_row), strip % self.strips)
@@ -129,13 +137,23 @@ class IntegerLayout(Layout):
         return columns
 
 
-def _nibbles(panel: Panel, start: Index) -> list[Vec]:
-    """Sixteen bytes: their low halves are the first sixteen columns."""
-    return [panel.byte_field(start + 4 * word, shift, 4) for shift in (0, 4) for word in range(4)]
+def _dealt(start: int, codes: list[Vec], width: int) -> Fields:
+    """A strip's eight words, with `width` bits in each byte, as `width` full words. `_taken` reads them."""
+    return {
+        start + 4 * first: reduce(
+            operator.or_, (word << place * width for place, word in enumerate(codes[first::width]))
+        )
+        for first in range(width)
+    }
+
+
+def _taken(panel: Panel, start: Index, width: int, moved_to: int = 0) -> list[Vec]:
+    """With a width of four, this is also how files hold nibbles: the low ones are the first sixteen columns."""
+    return [panel.byte_field(start + word % width * 4, word // width * width, width, moved_to) for word in range(8)]
 
 
 def _fifth_bits(panel: Panel, plane: int, start: int) -> list[Vec]:
-    return [low | panel.byte_field(plane, index, 1, moved_to=4) for index, low in enumerate(_nibbles(panel, start))]
+    return _joined(_taken(panel, start, 4), _taken(panel, plane, 1, moved_to=4))
 
 
 def _plane(panel: Panel, start: Index, shift: Index, width: int, moved_to: int = 0) -> list[Vec]:
@@ -147,8 +165,8 @@ def _joined(low: list[Vec], high: list[Vec]) -> list[Vec]:
     return [low_bits | high_bits for low_bits, high_bits in zip(low, high, strict=True)]
 
 
-def _two_bit_plane(panel: Panel, start: int, strip: Vec, moved_to: int = 0) -> list[Vec]:
-    return _plane(panel, start + strip // 4 * 32, strip % 4 * 2, 2, moved_to)
+def _two_bit_plane(panel: Panel, start: int, strip: Index) -> list[Vec]:
+    return _plane(panel, start + strip // 4 * 32, strip % 4 * 2, 2)
 
 
 def _halves(codes: list[Vec], strip: Vec) -> list[tuple[list[Vec], Vec]]:
@@ -175,35 +193,83 @@ def _q3_k(panel: Panel, strip: Vec) -> list[Group]:
     return groups
 
 
+def _dealt_sub_scales(panel: Panel) -> Fields:
+    """In the file, four strips' six-bit scales and minima have a byte each, whose tops belong to the other four.
+
+    Dealt, a strip's byte holds its scale below the top of its minimum, whose low nibble is in a word after the bytes.
+    """
+
+    def six_bits(start: int, nibble: int, strip: int) -> Vec:
+        if strip < 4:
+            return panel.bits(start, strip, 0, 6)
+        return panel.bits(12, strip - 4, nibble, 4) | panel.bits(start, strip - 4, 6, 2) << 4
+
+    minima = [six_bits(8, 4, strip) for strip in range(8)]
+    fields = {4 + strip: (six_bits(4, 0, strip) | minima[strip] >> 4 << 6).to(U8) for strip in range(8)}
+    fields |= {0: panel.short(0), 2: panel.short(2)}
+    fields[12] = reduce(operator.or_, ((minima[strip] & 15) << 4 * strip for strip in range(8)))
+    return fields
+
+
 def _six_bit_scaled(panel: Panel, strip: Vec, codes: list[Vec]) -> list[Group]:
-    """The first four sub-scales have a byte each; the other four are split between a nibble and those bytes' tops."""
+    byte = panel.byte(4 + strip, U8)
+    least = byte >> 2 & 48 | panel.word(12) >> const(strip * 4, I32) & 15
+    return [Group(codes, panel.half(0) * (byte & 63).to(F32), -panel.half(2) * least.to(F32))]
 
-    def six_bits(start: int, nibble: int) -> Vec:
-        split = panel.bits(12, strip % 4, nibble, 4) | panel.bits(start, strip % 4, 6, 2) << 4
-        return select(strip < 4, panel.bits(start, strip % 4, 0, 6), split).to(F32)
 
-    return [Group(codes, panel.half(0) * six_bits(4, 0), -panel.half(2) * six_bits(8, 4))]
+def _redeal_q4_k(panel: Panel) -> Fields:
+    fields = _dealt_sub_scales(panel)
+    for strip in range(8):
+        fields |= _dealt(16 + strip * 16, _plane(panel, 16 + strip // 2 * 32, strip % 2 * 4, 4), 4)
+    return fields
 
 
 def _q4_k(panel: Panel, strip: Vec) -> list[Group]:
-    return _six_bit_scaled(panel, strip, _plane(panel, 16 + strip // 2 * 32, strip % 2 * 4, 4))
+    return _six_bit_scaled(panel, strip, _taken(panel, 16 + strip * 16, 4))
+
+
+def _redeal_q5_k(panel: Panel) -> Fields:
+    fields = _dealt_sub_scales(panel)
+    for strip in range(8):
+        fields |= _dealt(16 + strip * 20, _plane(panel, 48 + strip // 2 * 32, strip % 2 * 4, 4), 4)
+        fields |= _dealt(32 + strip * 20, _plane(panel, 16, strip, 1), 1)
+    return fields
 
 
 def _q5_k(panel: Panel, strip: Vec) -> list[Group]:
-    low = _plane(panel, 48 + strip // 2 * 32, strip % 2 * 4, 4)
-    return _six_bit_scaled(panel, strip, _joined(low, _plane(panel, 16, strip, 1, 4)))
+    codes = _joined(_taken(panel, 16 + strip * 20, 4), _taken(panel, 32 + strip * 20, 1, moved_to=4))
+    return _six_bit_scaled(panel, strip, codes)
+
+
+def _redeal_q6_k(panel: Panel) -> Fields:
+    """The block's scale comes first. Each strip follows, with its two sub-scales, its nibbles and its top bits."""
+    fields = {0: panel.short(208)}
+    for strip in range(8):
+        start = 2 + strip * 26
+        fields |= {start + half: panel.bits(192, 2 * strip + half, 0, 8).to(U8) for half in range(2)}
+        fields |= _dealt(start + 2, _plane(panel, strip // 4 * 64 + strip % 2 * 32, strip % 4 // 2 * 4, 4), 4)
+        fields |= _dealt(start + 18, _two_bit_plane(panel, 128, strip), 2)
+    return fields
 
 
 def _q6_k(panel: Panel, strip: Vec) -> list[Group]:
-    low = _plane(panel, strip // 4 * 64 + strip % 2 * 32, strip % 4 // 2 * 4, 4)
-    return [
-        Group(codes, panel.half(208) * (panel.bits(192, group, 0, 8) << 24 >> 24).to(F32))
-        for codes, group in _halves(_joined(low, _two_bit_plane(panel, 128, strip, 4)), strip)
-    ]
+    start = 2 + strip * 26
+    codes = _joined(_taken(panel, start + 2, 4), _taken(panel, start + 18, 2, moved_to=4))
+    return [Group(codes[4 * half :][:4], panel.half(0) * panel.byte(start + half, I8).to(F32)) for half in range(2)]
+
+
+def _redeal_fifth_bits(offset: int, panel: Panel) -> Fields:
+    """Move bit 4i + j to bit 8j + i, so that one shift and mask yields the bits of four neighbouring columns."""
+    word = panel.word(offset).view(U32)
+    for distance, mask in ((3, 0x0A0A0A0A), (6, 0x00CC00CC), (12, 0x0000F0F0), (8, 0x0000FF00)):
+        swapped = (word >> distance ^ word) & mask
+        word = word ^ swapped ^ swapped << distance
+    halves = {at: panel.short(at) for at in range(0, offset, 2)}
+    return halves | {offset: word} | {at: panel.word(at) for at in range(offset + 4, offset + 20, 4)}
 
 
 def _iq4_codes(panel: Panel, start: Index) -> list[Vec]:
-    return [panel.target.look_up(IQ4_VALUES, codes) for codes in _nibbles(panel, start)]
+    return [panel.target.look_up(IQ4_VALUES, codes) for codes in _taken(panel, start, 4)]
 
 
 def _iq4_xs(panel: Panel, strip: Vec) -> list[Group]:
@@ -213,11 +279,11 @@ def _iq4_xs(panel: Panel, strip: Vec) -> list[Group]:
 
 
 def _q4_0(panel: Panel, _: Vec) -> list[Group]:
-    return [Group(_nibbles(panel, 2), panel.half(0))]
+    return [Group(_taken(panel, 2, width=4), panel.half(0))]
 
 
 def _q4_1(panel: Panel, _: Vec) -> list[Group]:
-    return [Group(_nibbles(panel, 4), panel.half(0), panel.half(2))]
+    return [Group(_taken(panel, 4, width=4), panel.half(0), panel.half(2))]
 
 
 def _q5_0(panel: Panel, _: Vec) -> list[Group]:
@@ -256,14 +322,14 @@ LAYOUTS = {
         FloatLayout("sfp", unit=sfp.UNIT, column=_sfp_column),
         IntegerLayout("q4_0", (0,), unpack=_q4_0, largest_code=15, zero=8),
         IntegerLayout("q4_1", (0, 2), unpack=_q4_1, largest_code=15),
-        IntegerLayout("q5_0", (0,), unpack=_q5_0, largest_code=31, zero=16, bit_plane=2),
-        IntegerLayout("q5_1", (0, 2), unpack=_q5_1, largest_code=31, bit_plane=4),
+        IntegerLayout("q5_0", (0,), unpack=_q5_0, largest_code=31, zero=16, redeal=partial(_redeal_fifth_bits, 2)),
+        IntegerLayout("q5_1", (0, 2), unpack=_q5_1, largest_code=31, redeal=partial(_redeal_fifth_bits, 4)),
         IntegerLayout("q8_0", (0,), unpack=_q8_0, largest_code=128, signed=True),
-        IntegerLayout("q2_k", (80, 82), unpack=_q2_k, largest_code=3, group_count=2),
-        IntegerLayout("q3_k", (108,), unpack=_q3_k, largest_code=7, zero=4, group_count=2),
-        IntegerLayout("q4_k", (0, 2), unpack=_q4_k, largest_code=15),
-        IntegerLayout("q5_k", (0, 2), unpack=_q5_k, largest_code=31),
-        IntegerLayout("q6_k", (208,), unpack=_q6_k, largest_code=63, zero=32, group_count=2),
+        IntegerLayout("q2_k", (80, 82), is_woven=True, unpack=_q2_k, largest_code=3, group_count=2),
+        IntegerLayout("q3_k", (108,), is_woven=True, unpack=_q3_k, largest_code=7, zero=4, group_count=2),
+        IntegerLayout("q4_k", (0, 2), unpack=_q4_k, redeal=_redeal_q4_k, largest_code=15),
+        IntegerLayout("q5_k", (0, 2), unpack=_q5_k, redeal=_redeal_q5_k, largest_code=31),
+        IntegerLayout("q6_k", (208,), unpack=_q6_k, redeal=_redeal_q6_k, largest_code=63, zero=32, group_count=2),
         IntegerLayout("iq4_nl", (0,), unpack=_iq4_nl, largest_code=127, signed=True),
         IntegerLayout("iq4_xs", (0, 2), unpack=_iq4_xs, largest_code=127, signed=True),
     )

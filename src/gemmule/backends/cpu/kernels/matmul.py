@@ -16,12 +16,12 @@ from gemmule.backends.cpu.kernels.float_tile import accumulate
 from gemmule.backends.cpu.kernels.integer_tile import IntegerStrips
 from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, IntegerLayout, Layout, Panel
-from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, loop, minimum
-from gemmule.backends.cpu.targets import Target
+from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, loop, minimum, select
 from gemmule.core.spec import Activation
 
 PREFETCH_BYTES = 2048  # in each of the two streams
 FLOAT_STRIPS = 8  # the piece of a band that all tokens use while it is in cache
+INTEGER_STRIPS = 16  # of one band in a row, so that only its own sums need room in the first-level cache
 FEW_TOKENS = 8  # unpack their weights where they use them
 
 
@@ -192,20 +192,23 @@ def _integers(worker: Worker, layout: IntegerLayout, tile: _Tile, records: Buffe
     with either(tile.tokens.equals(1)) as (one_token, many_tokens):
         with one_token, loop(0, strips) as strip, loop(0, BAND, target.lanes) as row:
             for index, band in enumerate(tile.bands):
-                _prefetch_ahead(target, layout, band, strip, row)
+                _prefetch_ahead(layout, band, strip, row, target.lanes)
                 product.add_for_one(band, strip, row, records.at(strip * size), tile.sums.at(index * BAND))
-        with many_tokens, loop(0, strips) as strip, loop(0, 2) as side:
-            with loop(0, BAND, target.lanes) as row:
-                _prefetch_ahead(target, layout, tile.band(side), strip, row)
-                product.unpack(tile.band(side), strip, row)
-            product.add_unpacked(records.at(strip * tile.tokens * size), tile.tokens, tile.sums_of(side))
+        with many_tokens:
+            # Few tokens wait for memory, so the two bands take turns at every strip.
+            run = select(tile.tokens <= 2 * FEW_TOKENS, 1, INTEGER_STRIPS)
+            with loop(0, strips, run) as first, loop(0, 2) as side:
+                with loop(first, minimum(first + run, strips)) as strip:
+                    _prefetch_ahead(layout, tile.band(side), strip, 0, BAND)
+                    own_records = records.at(strip * tile.tokens * size)
+                    product.add_for_many(tile.band(side), strip, own_records, tile.tokens, tile.sums_of(side))
 
 
-def _prefetch_ahead(target: Target, layout: Layout, band: Buffer, strip: Vec, row: Vec) -> None:
-    """Ask for as many bytes as a panel consumes, further along the band."""
+def _prefetch_ahead(layout: Layout, band: Buffer, strip: Vec, row: Index, rows: int) -> None:
+    """Ask for as many bytes as these rows of a strip consume, further along the band."""
     start = band.at(strip * layout.strip_bytes + row * layout.strip_bytes // BAND)
-    ahead = PREFETCH_BYTES + (layout.strips - 1) * layout.strip_bytes
-    for offset in range(0, layout.strip_bytes * target.lanes // BAND, CACHE_LINE):
+    ahead = PREFETCH_BYTES + (layout.block_bytes * BAND if layout.is_woven else 0)
+    for offset in range(0, layout.strip_bytes * rows // BAND, CACHE_LINE):
         start.prefetch(ahead + offset)
 
 
@@ -242,7 +245,7 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
 
     def expand(piece: Buffer, count: Vec) -> None:
         with loop(0, count) as strip, loop(0, BAND, target.lanes) as row:
-            _prefetch_ahead(target, layout, piece, strip, row)
+            _prefetch_ahead(layout, piece, strip, row, target.lanes)
             for index, values in enumerate(layout.columns(target, piece, strip, row)):
                 expanded.store((strip * STRIP + index) * BAND + row, values)
 

@@ -6,7 +6,7 @@ from functools import reduce
 
 from gemmule.backends.cpu.kernels import sfp
 from gemmule.backends.cpu.kernels.kernel import Bytes, Float, Int, Worker
-from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout, Layout
+from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Fields, IntegerLayout, Layout, Panel
 from gemmule.backends.cpu.kernels.maths import nearest_bf16
 from gemmule.backends.cpu.lang import (
     F32,
@@ -26,29 +26,30 @@ from gemmule.backends.cpu.lang import (
 )
 from gemmule.backends.cpu.targets import Target
 
-Fields = dict[int, Vec]  # a block's fields by their byte offsets
-
 
 def pack(worker: Worker, source: Bytes, packed: Bytes, rows: Int, blocks: Int, *, layout: Layout) -> None:
     """Transpose stored rows into bands. The rows that pad the last band become zero."""
     size, is_sfp = layout.block_bytes, layout.name == "sfp"
     place_of = sfp.place_of if is_sfp else lambda row: row
+    redeal = layout.redeal if isinstance(layout, IntegerLayout) else None
+    woven = worker.scratch(U8, size * BAND)
     with worker.tiles((rows + BAND - 1) // BAND) as band:
         present = minimum(rows - band * BAND, BAND)
         with loop(0, blocks) as block:
             out = packed.at((band * blocks + block) * (size * BAND))
+            transposed = woven if redeal else out
             with loop(0, BAND) as row, either(row < present) as (is_stored, is_padding):
                 with is_stored:
                     stored = source.at(((band * BAND + row) * blocks + block) * size)
                     stored.prefetch(256 + size)
                     fields = {offset: stored.at(offset).view(dtype).load() for offset, dtype in _field_types(layout)}
-                    if isinstance(layout, IntegerLayout) and layout.bit_plane is not None:
-                        fields[layout.bit_plane] = _deal_bits(fields[layout.bit_plane])
-                    _store_fields(out, place_of(row), fields)
+                    _store_fields(transposed, place_of(row), fields)
                 with is_padding:
-                    _store_fields(
-                        out, place_of(row), {offset: const(0, dtype) for offset, dtype in _field_types(layout)}
-                    )
+                    zeros = {offset: const(0, dtype) for offset, dtype in _field_types(layout)}
+                    _store_fields(transposed, place_of(row), zeros)
+            if redeal:
+                with loop(0, BAND, worker.target.lanes) as row:
+                    _store_fields(out, row, redeal(Panel(worker.target, woven, row)))
             if is_sfp:
                 with loop(0, size * BAND, BAND) as at:
                     out.store(at, sfp.signed(out.load(at, BAND)))
@@ -71,14 +72,6 @@ def _field_types(layout: Layout) -> Iterator[tuple[int, DType]]:
         dtype = U8 if layout.name == "sfp" else U16 if offset in layout.shorts else U32
         yield offset, dtype
         offset += dtype.size
-
-
-def _deal_bits(word: Vec) -> Vec:
-    """Move bit 4i + j to bit 8j + i, so that one shift and mask yields the bits of four neighbouring columns."""
-    for distance, mask in ((3, 0x0A0A0A0A), (6, 0x00CC00CC), (12, 0x0000F0F0), (8, 0x0000FF00)):
-        swapped = (word >> distance ^ word) & mask
-        word = word ^ swapped ^ swapped << distance
-    return word
 
 
 def _store_fields(block: Buffer, first_row: Vec, fields: Fields) -> None:

@@ -13,9 +13,14 @@ class Target:
     lanes = 4  # 32-bit lanes in a register
     registers = 16
     integer_tile = (4, 2)  # panels and tokens
+    most_held_tokens = 0  # up to this many, a strip's unpacked weights are better held in registers
     wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
     signed_byte_dot = False  # its codes are signed instead
     has_bf16_dot = False
+
+    def held_tile(self, signed: bool) -> tuple[int, int]:
+        """The panels and tokens of a tile whose weights are held in registers."""
+        return 2, 2
 
     def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
         """a · b + c. Not fused here: without the instruction, LLVM would call the C library."""

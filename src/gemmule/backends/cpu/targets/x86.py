@@ -1,5 +1,6 @@
 """AVX2 and AVX-512, each with and without VNNI, and AVX-512 with bfloat16."""
 
+import sys
 from collections.abc import Sequence
 
 from gemmule.backends.cpu.lang import F32, I8, I16, I32, Vec, assembly, const, intrinsic, select
@@ -49,8 +50,12 @@ class Avx512(Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
     registers = 32
-    integer_tile = (2, 6)
+    most_held_tokens = sys.maxsize
     _intrinsic_name = "llvm.x86.avx512.{}.512"
+
+    def held_tile(self, signed: bool) -> tuple[int, int]:
+        # Without VNNI, each word of signed codes needs a mask, and there are registers for only one panel's.
+        return (1, 8) if signed and not self.wide_byte_dot else (2, 2)
 
     def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
         return select(signs < 0, -x, x)
@@ -74,6 +79,7 @@ class Avx512Vnni(_Vnni, Avx512):
     name = "avx512vnni"
     features = (*Avx512.features, "avx512vnni")
     integer_tile = (2, 8)
+    most_held_tokens = 7
 
 
 class Avx512Bf16(Avx512Vnni):

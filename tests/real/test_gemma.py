@@ -57,6 +57,22 @@ def test_logits_over_768_tokens_of_prose(reference):
     assert np.array_equal(again.logits(ids, positions=[704])[0], fast[704])
 
 
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 1}], ids=["greedy", "top 64"])
+def test_the_screened_head_gives_the_same_tokens_from_few_rows(options, monkeypatch):
+    monkeypatch.setattr("gemmule.backends.cpu.head._Race.screens", True)
+    prompt, shares = (DATA / "prose.txt").read_text()[:300], []
+    with gemmule.load(FILE) as model:
+        reader = model._engine.backend()._usual.reader
+        options = options | {"max_tokens": 100, "ignore_eos": True, "speculate": False}
+        whole = model.generate(prompt, logprobs=0, **options)
+        assert not reader.has_screen
+        end_step = reader.end_step
+        monkeypatch.setattr(reader, "end_step", lambda: (shares.append(reader._scored.mean()), end_step()))
+        assert model.generate(prompt, **options).tokens == whole.tokens
+    print(f"bands scored: {np.mean(shares[50:]):.3f}")
+    assert np.mean(shares[50:]) < 0.3
+
+
 def test_the_tokenizer_matches_sentencepiece():
     fields, proto = gguf.GGUFReader(FILE).fields, sentencepiece_model_pb2.ModelProto()
     columns = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "scores", "token_type"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,9 @@ class Logits(Protocol):
     def take(self, ids: Ids | None = None) -> Floats:
         """These, or all."""
 
-    def only(self, ids: Ids) -> Self: ...
+    def only(self, ids: Ids) -> "Logits": ...
 
-    def replaced(self, ids: Ids, values: Floats) -> Self: ...
+    def replaced(self, ids: Ids, values: Floats) -> "Logits": ...
 
     def largest(self, count: int) -> tuple[Ids, Floats]:
         """Best first. A single largest is a NaN if there is one."""

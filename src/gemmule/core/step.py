@@ -35,6 +35,7 @@ class Capacity:
     step_tokens: int
     step_outputs: int  # rows of logits in a step, and so the most sequences that run at once
     block_tokens: int = 0  # the longest two-way block. It goes into a step whole, even past the two limits above
+    spare_bytes: int = 0  # what full pools leave of the memory budget, for a backend to buy speed with
 
 
 @dataclass(slots=True)

@@ -33,7 +33,8 @@ class CacheShape:
             # Enough to resume a conversation of any length, even after its last answer is replaced.
             idle = max(IDLE_BYTES // size, min(pages_for(context), 2 * one))
             pools.append(PoolSize(window, int(copies * one) + min(idle, spare // size), idle))
-        return Capacity(context, tuple(pools), self.step_tokens, STEP_OUTPUTS, self.longest_block(context))
+        left = max(0, budget - sum(pool.pages * self.page_bytes[pool.window] for pool in pools))
+        return Capacity(context, tuple(pools), self.step_tokens, STEP_OUTPUTS, self.longest_block(context), left)
 
     def _pages(self, context: int, window: int | None) -> int:
         return peak_pages(context, window, self.step_tokens, self.longest_block(context))

@@ -82,8 +82,7 @@ def gated_mlp(stream: ResidualStream[Rows], layer: Layer, x: Rows) -> Rows:
 
 def logits_head(stream: ResidualStream[Rows]) -> Rows:
     spec = stream.spec
-    logits = stream.ops.linear(stream.rms_norm("final_norm"), "embedding" if spec.tied_head else "head")
-    return stream.ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
+    return stream.ops.logits(stream.rms_norm("final_norm"), "embedding" if spec.tied_head else "head", spec.logit_cap)
 
 
 def pre_norm_decoder(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:

@@ -62,6 +62,11 @@ class DecoderOps(Ops[Rows]):
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         """cap · tanh(x / cap). It may overwrite x."""
 
+    def logits(self, x: Rows, head: str, cap: float | None) -> Rows:
+        """The last op of a decoder."""
+        logits = self.linear(x, head)
+        return self.soft_cap(logits, cap) if cap else logits
+
     def gated_mlp(self, x: Rows, gate: str, up: str, down: str, activation: Activation) -> Rows:
         gates, ups = self.project(x, (gate, up))
         return self.linear(self.activate(gates, activation, times=ups), down)

@@ -1,6 +1,6 @@
 """The memory that a model needs, known before anything is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
@@ -107,7 +107,8 @@ def draft_capacity(draft: Footprint, context: int) -> tuple[Capacity, int]:
     """With the bytes that it takes in all. Few requests at once are guessed for, so its cache is small."""
     context = min(context, draft.own_context)
     budget = 2 * draft.cache_bytes(context)
-    return draft.cache.capacity(context, 2 * budget), draft.weight_bytes - draft.image_encoder_bytes + budget
+    capacity = replace(draft.cache.capacity(context, 2 * budget), spare_bytes=0)
+    return capacity, draft.weight_bytes - draft.image_encoder_bytes + budget
 
 
 def _gb(byte_count: int) -> str:

@@ -76,6 +76,9 @@ def bench(
             raise ContextError(f"A context of {model.context} tokens is too short to measure. Use a larger one.")
         prefill, decode, history = min(prefill, room - 1), min(decode, room - 2), _random_ids(model, depth)
         _rate(model, history, min(prefill, 32), 1)
+        backend = model._engine.backend()
+        if isinstance(backend, CpuBackend):
+            _rate(model, history, 1, min(backend.warm_up_steps + 1, room - 2))
         phases = {
             "prefill": partial(_rate, model, history, prefill, 1),
             "decode": partial(_rate, model, history, 1, decode),
@@ -122,7 +125,7 @@ def _rate(model: Model, history: Sequence[int], prompt_tokens: int, new_tokens: 
 def _record(model: Model, phase: Callable[[], object]) -> Recording:
     if not isinstance(backend := model._engine.backend(), CpuBackend):
         raise UnsupportedError("Only the CPU backend has a profiler. Leave out --profile or --device.")
-    with recording(backend.plan) as result:
+    with recording(backend.plans) as result:
         phase()
     return result
 

@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 from gemmule.backends.cpu.decoder_ops import RecordingDecoderOps
 from gemmule.backends.cpu.expert_ops import with_whole_bands
 from gemmule.backends.cpu.exponentials import Exponentials
+from gemmule.backends.cpu.head import HeadReader, may_pay
 from gemmule.backends.cpu.inputs import StepInputs
 from gemmule.backends.cpu.kv_cache import allocate_cache
-from gemmule.backends.cpu.ops import Machine
-from gemmule.backends.cpu.plan import Plan
+from gemmule.backends.cpu.ops import Machine, Rows
+from gemmule.backends.cpu.plan import Plan, Temporary
 from gemmule.backends.cpu.pool import shared_pool
+from gemmule.backends.cpu.screen import Head
 from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import Weights, load_weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.logits import HostLogits, Logits
+from gemmule.core.logits import Exp, HostLogits, Logits
 from gemmule.core.spec import LAYER_TABLE, VISION
 from gemmule.core.step import Capacity, Segment
 from gemmule.nn.network import Network
@@ -28,13 +30,37 @@ from gemmule.nn.network import Network
 class _Program:
     """The decoder's plan, for steps up to a size."""
 
-    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, network: Network) -> None:
+    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, network: Network, exp: Exp) -> None:
         self._inputs = inputs
-        self.plan, self._logits = ops.plan(network.forward(ops))
+        self._exp = exp
+        self._result = network.forward(ops)
+        self._head = ops.head
+        kept = [ops.head.x.memory] if ops.head and isinstance(ops.head.x.memory, Temporary) else []
+        self.plan, self._logits = ops.plan(self._result, kept)
+        self.reader: HeadReader | None = None
 
-    def run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+    def allow_screen(self, machine: Machine, spare_bytes: int, step_bytes: int) -> None:
+        calls = self._head
+        if calls is None or not may_pay(calls.matrix, step_bytes):
+            return
+        x, logits = (self._array(rows) for rows in (calls.x, self._result))
+        rounded = self.plan.memory[calls.x.rounded[calls.rounding]] if calls.rounding else x.view(np.uint8)
+        head = Head(calls.matrix, calls.cap, calls.rounding, self._inputs.output_count, x, rounded, logits)
+        self.reader = HeadReader(head, machine, self._exp, spare_bytes, step_bytes)
+
+    def run(self, segments: Sequence[Segment]) -> list[Logits] | None:
+        reader = self.reader
+        if reader:
+            reader.end_step()
         self._inputs.fill(segments)
-        return self._logits[: self._inputs.output_count[0]] if self.plan.run() else None
+        if not self.plan.run(stop=self._head.first if self._head and reader and reader.has_screen else None):
+            return None
+        count = int(self._inputs.output_count[0])
+        return reader.rows(count) if reader else [HostLogits(row, self._exp) for row in self._logits[:count]]
+
+    def _array(self, rows: Rows) -> NDArray[np.float32]:
+        assert isinstance(rows.memory, Temporary)
+        return self.plan.memory[rows.memory].view(np.float32).reshape(-1, rows.stride)
 
 
 class CpuBackend:
@@ -57,28 +83,32 @@ class CpuBackend:
         self._formats = formats
         self._weights = self._load(vision=False)
         self._caches = allocate_cache(spec, capacity, machine.exact)
-        self._usual = self._running = _Program(*self._ops(capacity.step_tokens, capacity.step_outputs), network)
         self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
+        self._usual = self._running = self._program(capacity.step_tokens, capacity.step_outputs)
+        step_bytes = sum({id(matrix): len(matrix.packed) for matrix in self._weights.matrices.values()}.values())
+        self._usual.allow_screen(machine, capacity.spare_bytes, step_bytes)
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
-        rows = self._run(segments)
-        return None if rows is None else [HostLogits(row, self._exp) for row in rows]
-
-    def _run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
         tokens = sum(len(each.tokens) for each in segments)
         outputs = sum(len(each.outputs) for each in segments)
         if tokens <= self._capacity.step_tokens and outputs <= self._capacity.step_outputs:
             return self._usual.run(segments)
         # A long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards.
-        self._running = _Program(*self._ops(tokens, max(1, outputs)), self._network)
+        self._running = self._program(tokens, max(1, outputs))
         try:
             return self._running.run(segments)
         finally:
             self._running = self._usual
 
     @property
-    def plan(self) -> Plan:
-        return self._usual.plan
+    def plans(self) -> list[Plan]:
+        """Those that an ordinary step runs."""
+        return [self._usual.plan, *(self._usual.reader.plans if self._usual.reader else ())]
+
+    @property
+    def warm_up_steps(self) -> int:
+        """How long decoding takes to reach its lasting speed."""
+        return self._usual.reader.warm_up_steps if self._usual.reader else 0
 
     def abort(self) -> None:
         self._running.plan.abort()
@@ -111,6 +141,9 @@ class CpuBackend:
     def _load(self, vision: bool) -> Weights:
         tensors = {name: tensor for name, tensor in self._tensors.items() if name.startswith(VISION) == vision}
         return load_weights(tensors, self._formats, self._machine.compiler, self._machine.threads)
+
+    def _program(self, tokens: int, outputs: int) -> _Program:
+        return _Program(*self._ops(tokens, outputs), self._network, self._exp)
 
     def _ops(self, tokens: int, outputs: int) -> tuple[RecordingDecoderOps, StepInputs]:
         inputs = StepInputs(self._spec, self._capacity, tokens, outputs, self._table)

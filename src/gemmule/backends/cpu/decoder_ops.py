@@ -1,6 +1,7 @@
 """The decoder's ops."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gemmule.backends.cpu.expert_ops import RecordingExpertOps
 from gemmule.backends.cpu.inputs import PoolInputs, StepInputs
@@ -11,9 +12,20 @@ from gemmule.backends.cpu.kernels.matmul import Gate
 from gemmule.backends.cpu.kv_cache import LayerCache
 from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, Rows
 from gemmule.backends.cpu.plan import Argument, Call, Temporary
-from gemmule.backends.cpu.weights import Weights
+from gemmule.backends.cpu.weights import Matrix, Weights
 from gemmule.core.spec import LORA_DOWN, Activation, AttentionSpec, ModelSpec, RopeSpec
 from gemmule.nn.ops import DecoderOps, rope_frequencies
+
+
+@dataclass(frozen=True)
+class HeadCalls:
+    """The end of a plan, from `first` on, which multiplies x by a plain matrix."""
+
+    first: int
+    x: Rows
+    matrix: Matrix
+    rounding: Rounding | None
+    cap: float | None
 
 
 class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
@@ -23,6 +35,7 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
         super().__init__(weights, machine, spec.norm_epsilon)
         self._spec, self._caches, self._inputs = spec, caches, inputs
         self._rotations: dict[tuple[RopeSpec, int, bool], Temporary] = {}
+        self.head: HeadCalls | None = None
 
     def embed(self, table: str, scale: float) -> Rows:
         inputs = self._inputs
@@ -98,6 +111,13 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
         out = Rows.new(x.width, inputs.output_count, len(inputs.output_rows))
         self._call(rows.gather, x.memory, inputs.output_rows, out.memory, out.count, x.stride)
         return out
+
+    def logits(self, x: Rows, head: str, cap: float | None) -> Rows:
+        weights = self._weights
+        if head + LORA_DOWN not in weights.matrices and f"{head}.bias" not in weights.vectors:
+            self._round(x, [head])
+            self.head = HeadCalls(len(self._calls), x, weights.matrices[head], self._rounding_for(head), cap or None)
+        return super().logits(x, head, cap)
 
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         self._call(rows.soft_cap, x.memory, x.count, x.stride, cap)

@@ -63,7 +63,7 @@ class Plan:
         self._launch[Launch.THREADS] = threads
         self._launch[Launch.CURSORS] = self._cursors.ctypes.data
         self._launch[Launch.CURSOR_STRIDE] = self._cursors.shape[1]
-        self._after_run: Callable[[float], None] | None = None
+        self._after_run: Callable[[float, int], None] | None = None
 
     def run(self, first: int = 0, stop: int | None = None) -> bool:
         """Returns False if the run was aborted."""
@@ -75,7 +75,7 @@ class Plan:
         start = time.perf_counter()
         shared_pool().run(self._launch)
         if self._after_run:
-            self._after_run(time.perf_counter() - start)
+            self._after_run(time.perf_counter() - start, len(ops))
         fault = self._launch[Launch.FAULT]
         if fault:
             raise IndexError(f"{self.calls[first + fault - 1].kernel} went outside a buffer")
@@ -88,9 +88,13 @@ class Plan:
             self.run(first, stop)
 
     @contextmanager
-    def timed(self, ticks: NDArray[np.int64], after_run: Callable[[float], None]) -> Iterator[None]:
-        """Whole runs add to ticks[thread, op] what was spent in the op, and at the barrier after it."""
+    def timed(self, ticks: NDArray[np.int64], after_run: Callable[[float, int], None]) -> Iterator[None]:
+        """Runs from the first op add to ticks[thread, op] what was spent in the op, and at the barrier after it.
+
+        `after_run` gets their seconds and their number of ops.
+        """
         self._launch[Launch.TICKS] = ticks.ctypes.data
+        self._launch[Launch.TICK_STRIDE] = ticks.strides[0]
         self._after_run = after_run
         try:
             yield

@@ -2,8 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,29 +29,41 @@ class Recording:
 
 
 @contextmanager
-def recording(plan: Plan) -> Iterator[Recording]:
+def recording(plans: Sequence[Plan]) -> Iterator[Recording]:
     """The result is complete when the block ends."""
     result = Recording()
-    ticks = np.zeros((plan.threads, len(plan.calls), 2), np.int64)
-    costs = [(result.ops[_name(call)], call.work) for call in plan.calls if call.work]
-    in_plan = 0.0
+    with ExitStack() as stack:
+        for plan in plans:
+            stack.enter_context(_adding_to(result, plan))
+        result.seconds -= time.perf_counter()
+        yield result
+        result.seconds += time.perf_counter()
 
-    def count(seconds: float) -> None:
-        nonlocal in_plan
-        start, in_plan = time.perf_counter(), in_plan + seconds
-        for totals, work in costs:
-            _add(totals, work())
+
+@contextmanager
+def _adding_to(result: Recording, plan: Plan) -> Iterator[None]:
+    ticks = np.zeros((plan.threads, len(plan.calls), 2), np.int64)
+    names = [_name(call) for call in plan.calls]
+    in_plan = 0.0
+    most_ops = 0
+
+    def count(seconds: float, ops: int) -> None:
+        nonlocal in_plan, most_ops
+        start = time.perf_counter()
+        in_plan += seconds
+        most_ops = max(most_ops, ops)
+        for name, call in zip(names, plan.calls[:ops], strict=False):
+            if call.work:
+                _add(result.ops[name], call.work())
         result.seconds -= time.perf_counter() - start
 
-    result.seconds -= time.perf_counter()
     with plan.timed(ticks, count):
-        yield result
-    result.seconds += time.perf_counter()
+        yield
     # The leading thread is inside an op or a barrier for all of a run, which gives the length of a tick.
     seconds = ticks.mean(axis=0) * in_plan / max(1, ticks[0].sum())
-    for call, (busy, waiting) in zip(plan.calls, seconds, strict=True):
-        result.ops[_name(call)].seconds += float(busy)
-        result.ops[_name(call)].wait_seconds += float(waiting)
+    for name, (busy, waiting) in zip(names, seconds[:most_ops], strict=False):
+        result.ops[name].seconds += float(busy)
+        result.ops[name].wait_seconds += float(waiting)
 
 
 def _name(call: Call) -> str:

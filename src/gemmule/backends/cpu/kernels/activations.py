@@ -49,11 +49,7 @@ class Record:
         first = place.token // BATCH_TOKENS * BATCH_TOKENS
         batch_size = minimum(place.tokens - first, BATCH_TOKENS)
         out = records.at((first * place.strips + place.strip * batch_size + place.token - first) * self.size)
-        # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
-        largest = reduce(maximum, (abs(value).view(I32) for value in values)).reduce(maximum).view(F32)
-        inverse = select(largest > 1e-30, 127.0 / largest, 0.0)
-        scale = largest * (1 / 127)
-        codes = [nearest_int(value * inverse) for value in values]
+        codes, scale = _int8(values)
         for index, code in enumerate(codes):
             out.view(I8).store(index * lanes, code.to(I8))
         out.view(F32).store(SCALE_FIELD, scale)
@@ -62,6 +58,17 @@ class Record:
             total = reduce(Vec.__add__, codes[group * per_group :][:per_group]).sum()
             field = total * -self.zero if self.zero else total.to(F32) * scale
             out.view(field.dtype).store(SUM_FIELDS[group], field)
+
+    def rounded(self, values: list[Vec]) -> list[Vec]:
+        codes, scale = _int8(values)
+        return [code.to(F32) * scale for code in codes]
+
+
+def _int8(values: list[Vec]) -> tuple[list[Vec], Vec]:
+    # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
+    largest = reduce(maximum, (abs(value).view(I32) for value in values)).reduce(maximum).view(F32)
+    inverse = select(largest > 1e-30, 127.0 / largest, 0.0)
+    return [nearest_int(value * inverse) for value in values], largest * (1 / 127)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,9 @@ class Bfloats:
             rows.view(U16).store(
                 (place.token * place.strips + place.strip) * STRIP + index * value.lanes, nearest_bf16(value)
             )
+
+    def rounded(self, values: list[Vec]) -> list[Vec]:
+        return [(nearest_bf16(value).to(I32) << 16).view(F32) for value in values]
 
 
 Rounding = Record | Bfloats

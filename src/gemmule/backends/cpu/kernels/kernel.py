@@ -48,6 +48,7 @@ class Launch(IntEnum):
     CURSORS = 3  # int32 [thread, CURSOR_STRIDE]: per op, the tiles claimed from that thread's share
     CURSOR_STRIDE = 4
     TICKS = 5  # int64 [thread, op, 2], or zero when nobody is timing
+    TICK_STRIDE = 6  # bytes for each thread
     STOP = 16
     FAULT = 17  # one more than the index of an op that went outside a buffer
     TILES_DONE = 32

@@ -47,6 +47,20 @@ class _Batches:
     count: Vec
     describe: Callable[[Vec], tuple[Index, Vec, Vec]]  # which of the stacked matrices, the first token, how many
 
+    @staticmethod
+    def of(tokens: Vec) -> "_Batches":
+        def describe(batch: Vec) -> tuple[Index, Vec, Vec]:
+            return 0, batch * BATCH_TOKENS, minimum(tokens - batch * BATCH_TOKENS, BATCH_TOKENS)
+
+        return _Batches((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS, describe)
+
+
+@dataclass(frozen=True)
+class _Bands:
+    total: Vec  # in a matrix
+    wanted: Vec
+    index: Callable[[Vec], Vec] = lambda number: number  # of a wanted one
+
 
 @dataclass(frozen=True)
 class _Tile:
@@ -82,12 +96,29 @@ def matmul(
 ) -> None:
     """x is rounded as `rounding` says. Without a gate, the second matrix must be the first."""
     sides = ((matrix, bias, scale), (second, second_bias, second_scale))
+    _multiply(worker, x, out, _Batches.of(tokens), _Bands(bands, bands), strips, sides, layout, rounding, gate)
 
-    def describe(batch: Vec) -> tuple[Index, Vec, Vec]:
-        return 0, batch * BATCH_TOKENS, minimum(tokens - batch * BATCH_TOKENS, BATCH_TOKENS)
 
-    batches = _Batches((tokens + BATCH_TOKENS - 1) // BATCH_TOKENS, describe)
-    _multiply(worker, x, out, batches, bands, strips, sides, layout, rounding, gate)
+def picked_matmul(
+    worker: Worker,
+    x: Bytes,
+    out: Bytes,
+    picks: Ints,
+    pick_count: Count,
+    tokens: Count,
+    bands: Int,
+    strips: Int,
+    matrix: Bytes,
+    bias: Floats,
+    scale: Float,
+    *,
+    layout: Layout,
+    rounding: Rounding | None,
+) -> None:
+    """`matmul` for some of the bands. The others' outputs stay as they are."""
+    sides = ((matrix, bias, scale),) * 2
+    picked = _Bands(bands, pick_count, picks.index)
+    _multiply(worker, x, out, _Batches.of(tokens), picked, strips, sides, layout, rounding, None)
 
 
 def routed_matmul(
@@ -116,7 +147,9 @@ def routed_matmul(
         fields = groups.at(batch * Group.SIZE.value)
         return fields.index(Group.EXPERT.value), fields.index(Group.FIRST_ROW.value), fields.index(Group.ROWS.value)
 
-    _multiply(worker, x, out, _Batches(group_count, describe), bands, strips, sides, layout, rounding, gate)
+    _multiply(
+        worker, x, out, _Batches(group_count, describe), _Bands(bands, bands), strips, sides, layout, rounding, gate
+    )
 
 
 def _multiply(
@@ -124,7 +157,7 @@ def _multiply(
     x: Buffer,
     out: Buffer,
     batches: _Batches,
-    bands: Vec,
+    bands: _Bands,
     strips: Vec,
     sides: tuple[tuple[Buffer, Buffer, Vec], ...],
     layout: Layout,
@@ -145,20 +178,21 @@ def _tiles(
     sides: tuple[tuple[Buffer, Buffer, Vec], ...],
     out: Buffer,
     batches: _Batches,
-    bands: Vec,
+    bands: _Bands,
     band_bytes: Vec,
     gate: Gate | None,
 ) -> Iterator[_Tile]:
     """Clear each tile's sums, and write them out, scaled and with the bias, when the body has added the products."""
     target, rows = worker.target, range(0, BAND, worker.target.lanes)
     sums = worker.scratch(F32, 2 * BATCH_TOKENS * BAND)
-    pairs = bands if gate else (bands + 1) // 2
+    pairs = bands.wanted if gate else (bands.wanted + 1) // 2
     with worker.tiles(batches.count * pairs) as number:
         band = number % pairs
         expert, first, tokens = batches.describe(number // pairs)
-        indices = (band, band if gate else band + bands // 2)  # an odd matrix's middle band is done twice
+        # Of an odd number, the middle band is done twice.
+        indices = (bands.index(band), bands.index(band if gate else band + bands.wanted // 2))
         one, other = (
-            matrix.at((bands * expert + index) * band_bytes)
+            matrix.at((bands.total * expert + index) * band_bytes)
             for (matrix, _, _), index in zip(sides, indices, strict=True)
         )
         tile = _Tile((one, other), first, tokens, sums)
@@ -178,11 +212,11 @@ def _tiles(
                 results = [[maths.activate(target, x, gate.activation) * y for x, y in zip(*results, strict=True)]]
             for values, index in zip(results, indices, strict=False):
                 if gate and gate.rounding:
-                    batch = out.at(first * bands * gate.rounding.size)
-                    gate.rounding.store(batch, Place(token, tokens, index, bands), values)
+                    batch = out.at(first * bands.total * gate.rounding.size)
+                    gate.rounding.store(batch, Place(token, tokens, index, bands.total), values)
                     continue
                 for row, value in zip(rows, values, strict=True):
-                    out.view(F32).store(((first + token) * bands + index) * BAND + row, value)
+                    out.view(F32).store(((first + token) * bands.total + index) * BAND + row, value)
 
 
 def _integers(worker: Worker, layout: IntegerLayout, tile: _Tile, records: Buffer, strips: Vec) -> None:
@@ -192,19 +226,19 @@ def _integers(worker: Worker, layout: IntegerLayout, tile: _Tile, records: Buffe
     with either(tile.tokens.equals(1)) as (one_token, many_tokens):
         with one_token, loop(0, strips) as strip, loop(0, BAND, target.lanes) as row:
             for index, band in enumerate(tile.bands):
-                _prefetch_ahead(layout, band, strip, row, target.lanes)
+                prefetch_ahead(layout, band, strip, row, target.lanes)
                 product.add_for_one(band, strip, row, records.at(strip * size), tile.sums.at(index * BAND))
         with many_tokens:
             # Few tokens wait for memory, so the two bands take turns at every strip.
             run = select(tile.tokens <= 2 * FEW_TOKENS, 1, INTEGER_STRIPS)
             with loop(0, strips, run) as first, loop(0, 2) as side:
                 with loop(first, minimum(first + run, strips)) as strip:
-                    _prefetch_ahead(layout, tile.band(side), strip, 0, BAND)
+                    prefetch_ahead(layout, tile.band(side), strip, 0, BAND)
                     own_records = records.at(strip * tile.tokens * size)
                     product.add_for_many(tile.band(side), strip, own_records, tile.tokens, tile.sums_of(side))
 
 
-def _prefetch_ahead(layout: Layout, band: Buffer, strip: Vec, row: Index, rows: int) -> None:
+def prefetch_ahead(layout: Layout, band: Buffer, strip: Vec, row: Index, rows: int) -> None:
     """Ask for as many bytes as these rows of a strip consume, further along the band."""
     start = band.at(strip * layout.strip_bytes + row * layout.strip_bytes // BAND)
     ahead = PREFETCH_BYTES + (layout.block_bytes * BAND if layout.is_woven else 0)
@@ -245,7 +279,7 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
 
     def expand(piece: Buffer, count: Vec) -> None:
         with loop(0, count) as strip, loop(0, BAND, target.lanes) as row:
-            _prefetch_ahead(layout, piece, strip, row, target.lanes)
+            prefetch_ahead(layout, piece, strip, row, target.lanes)
             for index, values in enumerate(layout.columns(target, piece, strip, row)):
                 expanded.store((strip * STRIP + index) * BAND + row, values)
 

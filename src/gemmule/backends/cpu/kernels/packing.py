@@ -43,13 +43,13 @@ def pack(worker: Worker, source: Bytes, packed: Bytes, rows: Int, blocks: Int, *
                     stored = source.at(((band * BAND + row) * blocks + block) * size)
                     stored.prefetch(256 + size)
                     fields = {offset: stored.at(offset).view(dtype).load() for offset, dtype in _field_types(layout)}
-                    _store_fields(transposed, place_of(row), fields)
+                    store_fields(transposed, place_of(row), fields)
                 with is_padding:
                     zeros = {offset: const(0, dtype) for offset, dtype in _field_types(layout)}
-                    _store_fields(transposed, place_of(row), zeros)
+                    store_fields(transposed, place_of(row), zeros)
             if redeal:
                 with loop(0, BAND, worker.target.lanes) as row:
-                    _store_fields(out, row, redeal(Panel(worker.target, woven, row)))
+                    store_fields(out, row, redeal(Panel(worker.target, woven, row)))
             if is_sfp:
                 with loop(0, size * BAND, BAND) as at:
                     out.store(at, sfp.signed(out.load(at, BAND)))
@@ -74,7 +74,7 @@ def _field_types(layout: Layout) -> Iterator[tuple[int, DType]]:
         offset += dtype.size
 
 
-def _store_fields(block: Buffer, first_row: Vec, fields: Fields) -> None:
+def store_fields(block: Buffer, first_row: Vec, fields: Fields) -> None:
     for offset, field in fields.items():
         block.at(offset * BAND).view(field.dtype).store(first_row, field)
 
@@ -92,7 +92,7 @@ def convert(
             with loop(0, BAND, target.lanes) as row:
                 columns = old.columns(target, source.at(band * strips * old.strip_bytes), strip, row)
                 block = out.at((band * strips + strip) * new.strip_bytes)
-                _store_fields(block, row, ENCODERS[new.name](target, [column * scale for column in columns]))
+                store_fields(block, row, ENCODERS[new.name](target, [column * scale for column in columns]))
 
 
 def _words(start: int, codes: list[Vec]) -> Fields:
@@ -106,12 +106,30 @@ def _reciprocal(scale: Vec) -> Vec:
     return select(abs(scale) > 1e-37, 1.0 / scale, 0.0)
 
 
-def _encode_q4_0(target: Target, columns: list[Vec]) -> Fields:
-    scale = reduce(lambda best, x: select(abs(x).view(I32) > abs(best).view(I32), x, best), columns) / -8.0
+def _centred_codes(columns: list[Vec], zero: int) -> tuple[Vec, list[Vec]]:
+    """The scale that puts the largest magnitude on the lowest code, and the codes."""
+    scale = reduce(lambda best, x: select(abs(x).view(I32) > abs(best).view(I32), x, best), columns) / -float(zero)
     inverse = _reciprocal(scale)
-    codes = [minimum((x * inverse + 8.5).to(I32), 15) for x in columns]
+    return scale, [minimum((x * inverse + (zero + 0.5)).to(I32), 2 * zero - 1) for x in columns]
+
+
+def _nibbles(start: int, codes: list[Vec]) -> Fields:
     half = STRIP // 2
-    return {0: target.to_half(scale), **_words(2, [codes[i] | codes[i + half] << 4 for i in range(half)])}
+    return _words(start, [codes[i] | codes[i + half] << 4 for i in range(half)])
+
+
+def _encode_q4_0(target: Target, columns: list[Vec]) -> Fields:
+    scale, codes = _centred_codes(columns, 8)
+    return {0: target.to_half(scale), **_nibbles(2, codes)}
+
+
+def encode_q5_0(target: Target, columns: list[Vec]) -> Fields:
+    """Its fifth bits come out dealt, so `unpack` cannot make a file's block of it."""
+    scale, codes = _centred_codes(columns, 16)
+    fifth_bits = reduce(
+        operator.or_, ((code >> 4 & 1) << index % 4 * 8 + index // 4 for index, code in enumerate(codes))
+    )
+    return {0: target.to_half(scale), 2: fifth_bits, **_nibbles(6, [code & 15 for code in codes])}
 
 
 def _encode_q8_0(target: Target, columns: list[Vec]) -> Fields:

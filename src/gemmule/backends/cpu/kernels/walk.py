@@ -103,7 +103,8 @@ class _Thread:
             return launch.atomic_load(Launch.STOP.value).equals(0)
 
         ticks = launch.load(Launch.TICKS.value)
-        own_ticks = Buffer.from_address(ticks + state.load(ThreadState.INDEX.value) * count * 16, count * 16, I64)
+        stride = launch.load(Launch.TICK_STRIDE.value)
+        own_ticks = Buffer.from_address(ticks + state.load(ThreadState.INDEX.value) * stride, stride, I64)
         last = Var(const(0))
 
         def lap(slot: Vec | None) -> None:

@@ -19,7 +19,8 @@ from gemmule.core.step import PAGE_TOKENS
 SPAN = 4 * PAGE_TOKENS
 TASK_QUERIES = 48  # queries that share one reading of the keys and values
 NO_SCORE = -1e30  # finite, so that the difference of two is not NaN
-PREFETCH_BYTES = 2048
+
+_Rows = tuple[Buffer, int]  # the first, and the stride
 
 
 class Task(IntEnum):
@@ -98,21 +99,25 @@ def attend(
             def page_at(position: Vec) -> Buffer:
                 return cache.at(table.index(position // PAGE_TOKENS) * page_stride)
 
-            def multiply(sums: Buffer, stride: int, x: Buffer, x_stride: int, depth: Index, stored: Buffer) -> None:
+            def multiply(sums: _Rows, x: _Rows, depth: Index, stored: Buffer, upcoming: Buffer) -> None:
+                """Pages lie anywhere, so each line that is read fetches its counterpart in what will be read next."""
+
                 def weights(k: Vec, lane: int) -> Vec:
                     return heads.from_cache(target, stored.load(k * STRIP + lane, lanes))
 
                 def prefetch(k: Vec) -> None:
-                    stored.prefetch(k * STRIP + PREFETCH_BYTES // stored.dtype.size)
+                    upcoming.prefetch(k * STRIP)
 
-                accumulate(target, sums, stride, x, x_stride, count, depth, weights, prefetch=prefetch)
+                accumulate(target, *sums, *x, count, depth, weights, prefetch=prefetch, repeat=2)
 
             with loop(0, count) as query:
                 _zero(target, scores.at(query * score_stride), SPAN)
                 _zero(target, fresh.at(query * record), heads.padded_size)
             with loop(start, stop, PAGE_TOKENS) as position:
                 keys = heads.keys_in(page_at(position), head)
-                multiply(scores.at(position - base), score_stride, gathered, query_stride, size, keys)
+                next_keys = heads.keys_in(page_at(minimum(position + PAGE_TOKENS, stop - 1)), head)
+                upcoming = next_keys.unless(position + PAGE_TOKENS >= stop, heads.values_in(page_at(start), head, 0))
+                multiply((scores.at(position - base), score_stride), (gathered, query_stride), size, keys, upcoming)
 
             with loop(0, count) as query:
                 row = scores.at(query * score_stride)
@@ -123,9 +128,14 @@ def attend(
             with loop(start, stop, PAGE_TOKENS) as position:
                 page = page_at(position)
                 filled = minimum(stop - position, PAGE_TOKENS)
+                next_page = page_at(minimum(position + PAGE_TOKENS, seen.index(2 * rows - 1) - 1))
+                next_values = heads.values_in(next_page, head, 0)
+                upcoming = next_values.unless(position + PAGE_TOKENS >= stop, heads.keys_in(next_page, head))
+                shares = (scores.at(position - base), score_stride)
                 with loop(0, heads.padded_size // STRIP) as strip:
                     values = heads.values_in(page, head, strip)
-                    multiply(fresh.at(strip * STRIP), record, scores.at(position - base), score_stride, filled, values)
+                    ahead = upcoming.at(strip * (STRIP * PAGE_TOKENS))
+                    multiply((fresh.at(strip * STRIP), record), shares, filled, values, ahead)
 
             with loop(0, count) as query:
                 _merge(target, heads, partial(query), fresh.at(query * record))

@@ -29,6 +29,7 @@ def accumulate(
     prefetch: Callable[[Vec], None] = lambda _: None,
     width: int = BAND,
     unroll: int = 1,
+    repeat: int = 1,
     bf16_pairs: bool = False,
 ) -> None:
     """sums[row, :width] += Σ x[row, k] · weights(k, :width), for k below `depth`, a multiple of `unroll`.
@@ -36,6 +37,7 @@ def accumulate(
     `weights(k, lane)` gives one register, starting at that lane. Each sum takes its terms in the order of k, whatever
     the size of the tile that its row falls in. The terms are added up before they join the sum, so that a long row,
     given in pieces, loses less to rounding. With `bf16_pairs`, each number of x and of the weights is two bfloat16.
+    `repeat` copies the loop's body, which saves instructions and, unlike `unroll`, needs no registers.
     """
     lanes = range(0, width, target.lanes)
     multiply = target.bf16_dot if bf16_pairs else target.fma
@@ -44,7 +46,8 @@ def accumulate(
         tile_sums = [sums.at((first + row) * sums_stride) for row in range(height)]
         tile_x = [x.at((first + row) * x_stride) for row in range(height)]
         totals = [{lane: Var(const(0, F32, target.lanes)) for lane in lanes} for _ in tile_sums]
-        with loop(0, depth // unroll) as turn:
+
+        def add(turn: Vec) -> None:
             steps = [turn * unroll + step for step in range(unroll)]
             factors = [[row.load(k).splat(target.lanes) for row in tile_x] for k in steps]
             for k in steps:
@@ -54,6 +57,15 @@ def accumulate(
                     column = weights(k, lane)
                     for factor, total in zip(own_factors, totals, strict=True):
                         total[lane].value = multiply(column, factor, total[lane].value)
+
+        turns = depth // unroll
+        repeated = turns // repeat * repeat
+        with loop(0, repeated, repeat) as turn:
+            for offset in range(repeat):
+                add(turn + offset)
+        if repeat > 1 and not (isinstance(turns, int) and turns == repeated):
+            with loop(repeated, turns) as turn:
+                add(turn)
         for row, total in zip(tile_sums, totals, strict=True):
             for lane in lanes:
                 row.store(lane, row.load(lane, target.lanes) + total[lane].value)

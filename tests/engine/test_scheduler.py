@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+from helpers.costs import fix_costs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -119,7 +120,7 @@ def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=1
     pools = tuple(PoolSize(window, peak_pages(CONTEXT, window, step_tokens, block) + spare, idle) for window in windows)
     capacity = Capacity(CONTEXT, pools, step_tokens, min(step_tokens, step_outputs), block)
     backend = HistoryBackend(capacity, aborts)
-    return Engine(backend, capacity), backend
+    return fix_costs(Engine(backend, capacity)), backend
 
 
 @st.composite

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import FIXTURE, random_ids
+from helpers.costs import with_fixed_costs
 from helpers.engines import live_pages
 from helpers.tokenizers import train_llama3
 
@@ -28,19 +29,26 @@ def assert_same_answer(model, **sampling):
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=str)
-def test_looking_up_changes_no_token(model, sampling):
-    assert assert_same_answer(model, logit_bias={PROMPT[0]: 12, PROMPT[1]: 9}, **sampling) > 10
+def test_looking_up_changes_no_token(sampling):
+    with with_fixed_costs(gemmule.load(FIXTURE)) as model:
+        assert assert_same_answer(model, logit_bias={PROMPT[0]: 12, PROMPT[1]: 9}, **sampling) > 10
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS, ids=str)
 def test_a_draft_changes_no_token(sampling):
-    with gemmule.load(FIXTURE, draft=FIXTURE.parent / "sfp.sbs") as model:
+    with with_fixed_costs(gemmule.load(FIXTURE, draft=FIXTURE.parent / "sfp.sbs")) as model:
         assert assert_same_answer(model, **sampling) > 20
-        assert not any(pool.live for pool in model._engine.speculator.draft.cache.pools)
+        assert not any(pool.live for pool in model._engine.speculator.drafting.draft.cache.pools)
+
+
+def test_measured_costs_change_no_token():
+    with gemmule.load(FIXTURE, draft=FIXTURE.parent / "sfp.sbs") as model:
+        assert_same_answer(model, temperature=0, logit_bias={PROMPT[0]: 12})
+        assert model._engine.speculator.costs.seconds(1) > 0
 
 
 def test_a_draft_that_misses_is_asked_less(tiny):
-    with gemmule.load(FIXTURE, draft=tiny("gemma3").folder) as model:
+    with with_fixed_costs(gemmule.load(FIXTURE, draft=tiny("gemma3").folder), check=0.25, draft=0.1) as model:
         model.generate(PROMPT[:12], max_tokens=200, ignore_eos=True, temperature=2, top_k=0, seed=0)
         assert 0 < model.status().guessed_tokens < 40
 
@@ -52,17 +60,27 @@ def test_a_draft_of_another_vocabulary_is_refused(tiny, tmp_path):
 
 
 def test_guesses_stay_within_max_tokens_and_the_context():
-    with gemmule.load(FIXTURE, context=70) as model:
+    with with_fixed_costs(gemmule.load(FIXTURE, context=70)) as model:
         for most in (3, 8, None):
             answer = model.generate([9] * 40, max_tokens=most, logit_bias={9: 100})
             assert answer.tokens == [9] * (most or 30)
+
+
+@pytest.mark.parametrize("edit", [[1], [1, 2, 220], [223]], ids=["replaced", "inserted", "deleted"])
+def test_look_up_takes_a_copy_up_again_after_an_edit(edit):
+    guesser = NgramGuesser(tokens := [*range(200, 260), 0])
+    for token in [*range(200, 220), *edit]:
+        guesser.guess(3)
+        tokens.append(token)
+    first = 224 if edit == [223] else 221
+    assert guesser.guess(3).tokens == [first, first + 1, first + 2]
 
 
 def test_look_up_backs_off_where_it_misses_and_comes_back():
     def guesses_over(more):
         count = 0
         for token in more:
-            count += bool(guesser.guess(7))
+            count += any(chance > 0.45 for chance in guesser.guess(7).chances)
             tokens.append(token)
         return count
 

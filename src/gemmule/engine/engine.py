@@ -6,14 +6,15 @@ It runs on a thread of its own, which exists only while there is work.
 import atexit
 import os
 import threading
+import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gemmule.core.errors import StateError
 from gemmule.core.logits import Logits
 from gemmule.core.notices import notices
 from gemmule.core.step import Backend, Capacity, Segment
-from gemmule.engine.drafts import DraftModel
+from gemmule.engine.drafts import Draft
 from gemmule.engine.request import Request
 from gemmule.engine.scheduler import Batch, Scheduler
 from gemmule.engine.sequence import Sequence
@@ -25,9 +26,16 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, backend: Backend, capacity: Capacity, draft: DraftModel | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        capacity: Capacity,
+        draft: Draft | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self.scheduler = Scheduler(capacity)  # only the engine's thread changes it
-        self.speculator = Speculator(capacity, self.scheduler.cache, draft)
+        self.speculator = Speculator(capacity, self.scheduler.cache, draft, clock)
+        self._clock = clock
         self._backend: Backend | None = backend
         self._pools = len(capacity.pools)
         self._lock = threading.RLock()  # re-entrant, since the garbage collector may cancel a stream at any point
@@ -80,7 +88,7 @@ class Engine:
             backend.abort()
         if thread and thread is not threading.current_thread():
             thread.join()
-        self.speculator.draft = None
+        self.speculator.close()
 
     def _serve(self) -> None:
         """Nobody may be left waiting, so this thread outlives every exception: even a Rust panic is no `Exception`."""
@@ -124,21 +132,25 @@ class Engine:
             return
         batch = self.speculator.extended(batch)
         self._stepping = [sequence.request for sequence, _ in batch]
+        started = self._clock()
         try:
             logits = backend.step([segment for _, segment in batch])
         finally:
             self._stepping = []
         if logits is None:  # aborted: whoever still wants these tokens gets them in the next step
             return
+        first_row = 0
         for sequence, segment in batch:
-            rows, logits = logits[: len(segment.outputs)], logits[len(segment.outputs) :]
             try:
-                self._advance(sequence, segment, rows)
+                self._advance(sequence, segment, logits[first_row : first_row + len(segment.outputs)], first_row)
             except BaseException as error:  # a user's callback fails its own request alone
                 self._finish(sequence, error)
             else:
                 if not sequence.wanted:
                     self._finish(sequence, None)
+            first_row += len(segment.outputs)
+        # Only now is the step surely over: a backend may leave work until its logits are read.
+        self.speculator.stepped(batch, self._clock() - started)
 
     def _start(self, sequence: Sequence) -> bool:
         sequence.started = True
@@ -149,18 +161,22 @@ class Engine:
             return False
         return True
 
-    def _advance(self, sequence: Sequence, segment: Segment, logits: list[Logits]) -> None:
+    def _advance(self, sequence: Sequence, segment: Segment, logits: list[Logits], first_row: int) -> None:
         """Verifies the guesses. A wrong one stays in its page until the right token is written over it."""
         guesses = segment.tokens[len(sequence.tokens) - segment.start :]
         certain = len(logits) - len(guesses)
         self.scheduler.cache.commit(sequence, segment.start + len(segment.tokens) - len(guesses))
         self._deliver(sequence, logits[:certain])
+        started = self._clock()
+        confirmed = 0
         for row, guess in enumerate(guesses, certain):
             if not sequence.wanted or sequence.tokens[-1] != guess:
                 break
-            self.speculator.confirmed += 1
+            confirmed += 1
             self.scheduler.cache.commit(sequence, len(sequence.tokens))
             self._deliver(sequence, logits[row : row + 1])
+        if logits:
+            self.speculator.verified(sequence, first_row + certain + confirmed - 1, confirmed, self._clock() - started)
 
     @staticmethod
     def _deliver(sequence: Sequence, logits: list[Logits]) -> None:

@@ -22,8 +22,7 @@ from gemmule.core.options.loading import LOAD_OPTIONS, LoadOptions, checked_opti
 from gemmule.core.sampling import Sampling
 from gemmule.core.spec import LAYER_TABLE
 from gemmule.core.step import Backend, Capacity
-from gemmule.engine.cache import PagedCache
-from gemmule.engine.drafts import DraftModel
+from gemmule.engine.draft_model import DraftModel
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
 from gemmule.runtime.cached import through_cache
@@ -88,7 +87,7 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
         shared = min(spec.vocabulary_size, small.spec.vocabulary_size)
         if not _same_vocabulary(text.tokenizer, small_text.tokenizer, shared):
             raise OptionError(f"The draft {draft} has another vocabulary than {name}. Use a model of the same family.")
-        drafting = DraftModel(small_backend, small_capacity, shared, PagedCache(small_capacity))
+        drafting = DraftModel(small_backend, small_capacity, shared)
     return Model(name, checkpoint, text, Engine(backend, capacity, drafting), capacity.context)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import DATA, FIXTURE, mean_kl, random_ids, run_python
 from helpers.adapters import adapt
+from helpers.costs import with_fixed_costs
 from helpers.engines import live_pages, load_with
 from helpers.gemma4 import TinyGemma4
 from helpers.tiny import Tiny
@@ -131,7 +132,7 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_sequences(gemma4, torch_
 
 def test_guesses_drafts_and_schemas(torch_device):
     options = {"max_tokens": 30, "temperature": 0, "repetition_penalty": 1.2}
-    ours = gemmule.load(FIXTURE, precision="float32", device=torch_device, draft=FIXTURE)
+    ours = with_fixed_costs(gemmule.load(FIXTURE, precision="float32", device=torch_device, draft=FIXTURE))
     theirs = gemmule.load(FIXTURE, precision="float32")
     for more in ({}, {"json_schema": {"type": "array", "items": {"type": "boolean"}}}, {"repetition_penalty": 1}):
         assert ours.generate("Hello", **options | more).tokens == theirs.generate("Hello", **options | more).tokens

@@ -77,6 +77,14 @@ def gemma4(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter(gemma4, tmp_path_factory):
+    """drafter(name) is a random drafter for gemma4(name)."""
+    from helpers.drafters import TinyDrafter
+
+    return functools.cache(lambda name: TinyDrafter.build(gemma4(name), tmp_path_factory.mktemp("drafter") / name))
+
+
+@pytest.fixture(scope="session")
 def styles(tiny, tmp_path_factory):
     from helpers.styles import load_styles
 

@@ -106,10 +106,15 @@ def finish(writer):
 
 
 def converted_by_llama_cpp(source, folder, to):
-    """The decoder and the mmproj that its converter makes, in one process: its imports take most of the time."""
-    command = [str(source / "convert_hf_to_gguf.py"), str(folder), "--outtype", "f32", "--outfile"]
-    commands = [[*command, str(to / "m.gguf")], [*command, str(to / "mmproj.gguf"), "--mmproj"]]
+    """The decoder and the mmproj that its converter makes."""
+    run_converter(source, (folder, to / "m.gguf"), (folder, to / "mmproj.gguf", "--mmproj"))
+    return to / "m.gguf", to / "mmproj.gguf"
+
+
+def run_converter(source, *jobs):
+    """Each job is a folder, a file and any flags. One process does all, since its imports take most of the time."""
+    script = source / "convert_hf_to_gguf.py"
+    commands = [list(map(str, [script, folder, "--outtype", "f32", "--outfile", *rest])) for folder, *rest in jobs]
     run_python(
         f"import runpy, sys\nfor sys.argv in {commands}: runpy.run_path(sys.argv[0], run_name='__main__')", cwd=source
     )
-    return to / "m.gguf", to / "mmproj.gguf"

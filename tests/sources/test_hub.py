@@ -7,6 +7,7 @@ from helpers.ggufs import write_gguf
 from helpers.hub import Hub
 from helpers.tiny import load_reference
 
+import gemmule
 from gemmule.core.errors import ModelFileError
 from gemmule.sources.choice import DEFAULT_TAGS, choose_weights
 
@@ -59,6 +60,22 @@ def test_a_gguf_by_its_tag(hub, tiny, tmp_path):
     assert hub.cli("run", "org/tiny-GGUF:q8_0", *RUN).returncode == 0
     assert sorted(hub.downloads) == sorted([*parts, "mmproj-Q8_0.gguf"])
     assert hub.cli("run", "org/tiny-GGUF:q8_0", *RUN, HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_a_drafter_in_the_models_repository_or_in_its_own(hub, drafter, tmp_path):
+    tiny = drafter("experts")
+    gemmule.convert(tiny.model.folder, tmp_path / "m.gguf")
+    needed = {"tiny-it-Q8_0.gguf": (tmp_path / "m.gguf").read_bytes()}
+    needed["mtp-tiny-it-Q4_0.gguf"] = tiny.write_gguf(tmp_path / "d.gguf").read_bytes()
+    hub.repos["org/tiny-GGUF"] = needed | {"MTP/mtp-tiny-it-BF16.gguf": b"x"}
+    hub.repos["org/tiny-assistant"] = files_of(tiny.folder)
+
+    assert "org/tiny-assistant" in hub.cli("inspect", "org/tiny-GGUF", "--draft", "org/tiny-assistant").stdout
+    assert hub.downloads == ["config.json", "generation_config.json"]
+    ran = hub.cli("run", "org/tiny-GGUF", *RUN, "--precision", "float32")
+    assert ran.returncode == 0 and "drafter" not in ran.stderr
+    assert sorted(hub.downloads[2:]) == sorted(needed)
+    assert "mtp-tiny-it-Q4_0.gguf" in hub.cli("inspect", "org/tiny-GGUF", HF_HUB_OFFLINE="1").stdout
 
 
 def test_gated_mistyped_and_unsupported_names(hub):

@@ -4,10 +4,12 @@ import hashlib
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import FIXTURE, TOKENIZER
+from helpers.costs import with_fixed_costs
 from helpers.sbs import SBS
 from helpers.vision import picture
 
@@ -90,3 +92,13 @@ def test_kaggle(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kagglehub", None)
     with pytest.raises(gemmule.UnsupportedError, match=r"\.\[kaggle\]"):
         gemmule.load("kaggle:google/other")
+
+
+def test_a_draft_layer(create, drafter, tmp_path):
+    tiny = drafter("experts")
+    model = gemmule.convert(tiny.model.folder, tmp_path / "m.gguf").files[0]
+    layers = {"model": Path(model).read_bytes(), "draft": tiny.write_gguf(tmp_path / "d.gguf").read_bytes()}
+    create("registry.ollama.ai/library/tiny/latest", **layers)
+    with with_fixed_costs(gemmule.load("ollama:tiny", precision="float32")) as loaded:
+        loaded.generate([2, 9, 8], max_tokens=3, temperature=0)
+        assert loaded.status().guessed_tokens == 1

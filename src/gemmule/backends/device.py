@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from gemmule.codecs.tensor import Tensor
+from gemmule.core.drafter import DrafterBackend
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import Backend, Capacity
+from gemmule.nn.drafter import DrafterNetwork
 from gemmule.nn.network import Network
 
 
@@ -31,3 +33,13 @@ class Device(Protocol):
         capacity: Capacity,
         threads: int,
     ) -> Backend: ...
+
+    def start_drafter(
+        self,
+        network: DrafterNetwork,
+        tensors: Mapping[str, Tensor],
+        formats: Mapping[str, str],
+        model: Backend,
+        threads: int,
+    ) -> DrafterBackend:
+        """`model` was started here, from a network that `has_drafter`."""

@@ -8,6 +8,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.files import WeightFile
 from gemmule.families import registry
 from gemmule.formats.cache import container
+from gemmule.sources.located import Located
 
 
 def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
@@ -31,6 +32,7 @@ def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
         images=model.images,
         vision_fault=model.vision_fault,
         tuned_is_guess=model.tuned_is_guess,
+        drafter=Located(model.drafter) if model.drafter else None,
         places=(file.path,),
     )
 
@@ -47,5 +49,6 @@ def write(path: Path, checkpoint: Checkpoint, recipe: Mapping[str, Any]) -> None
         tuned=checkpoint.tuned,
         tuned_is_guess=checkpoint.tuned_is_guess,
         vision_fault=checkpoint.vision_fault,
+        drafter=checkpoint.drafter.path if checkpoint.drafter else None,
     )
     container.write_cache(path, model, recipe, checkpoint.places)

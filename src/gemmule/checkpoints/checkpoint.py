@@ -13,6 +13,7 @@ from gemmule.core.capabilities import Capabilities
 from gemmule.core.spec import VISION, ImageSetup, ModelSpec
 from gemmule.families.family import Family, Tower
 from gemmule.nn.network import Network
+from gemmule.sources.located import Located
 from gemmule.tokenizer.base import TextSetup
 
 
@@ -29,6 +30,7 @@ class Checkpoint:
     vision_fault: str | None = None  # why a tower that text can do without was left out
     tuned_is_guess: bool = False  # `tuned` comes from a file's name, or is None
     adapter: Path | None = None
+    drafter: Located | None = None  # one that was published with it, not yet opened
     places: tuple[Path, ...] = ()  # the files and folders that it was read from
     find_sentencepiece: Callable[[], Path | None] = lambda: None  # for writers, when its tokenizer is not that
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from gemmule.core import file_names
-from gemmule.core.errors import OptionError
+from gemmule.core.errors import ModelFileError, OptionError
 from gemmule.core.settings import Settings
 from gemmule.core.spec import ModelSpec
 from gemmule.families import registry
@@ -25,6 +25,7 @@ class ModelConfig:
         model_type = config.get("model_type", str)
         if model_type is None:
             raise config.invalid("model_type", "the name of an architecture")
+        refuse_drafter(config.path, model_type)
         tower = registry.tower_where(lambda each: model_type in each.hf_types)
         text = _text_config(config, tower.hf_types[model_type]) if tower else config
         decoder_type = text.values["model_type"]
@@ -49,6 +50,16 @@ class ModelConfig:
     def spec(self, has_head: bool = False) -> ModelSpec:
         spec = self.decoder_spec(has_head)
         return self.tower.read_hf(spec, self.whole, self.text) if self.tower else spec
+
+
+def refuse_drafter(path: Path, kind: str) -> None:
+    """`kind` is a `model_type`, or an architecture in GGUF."""
+    family = registry.drafted_by(kind)
+    if family:
+        raise ModelFileError(
+            f"{path} is a drafter for {family.title}, which cannot run alone. Name the model that it was made for, "
+            "and this with --draft (draft= in Python)."
+        )
 
 
 def _text_config(config: Settings, usual_type: str) -> Settings:

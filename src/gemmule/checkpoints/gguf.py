@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmule.checkpoints.checkpoint import Checkpoint, tuned_by_name
+from gemmule.checkpoints.config import refuse_drafter
 from gemmule.checkpoints.quantizing import chosen_formats
 from gemmule.checkpoints.writing import WriteRequest
 from gemmule.codecs.formats import FORMATS
@@ -37,6 +38,7 @@ def read(
     """`asked`: the user named the mmproj. Otherwise text does not depend on it."""
     metadata = model.metadata
     architecture = model.architecture
+    refuse_drafter(metadata.path, architecture)
     family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
     if family is None or family.gguf is None:
         raise metadata.unsupported(f"the architecture {architecture!r}", registry.supported())

@@ -4,13 +4,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gemmule.checkpoints import cache, gguf, hf, lora, sbs
+from gemmule.checkpoints import cache, drafter, gguf, hf, lora, sbs
 from gemmule.checkpoints.checkpoint import Checkpoint, tuned_by_name
 from gemmule.checkpoints.config import ModelConfig, read_config
+from gemmule.checkpoints.drafter import DrafterCheckpoint
 from gemmule.core import file_names
 from gemmule.core.errors import OptionError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.settings import Settings
+from gemmule.families import registry
 from gemmule.formats.cache.container import read_index
 from gemmule.formats.gguf.model import read_model
 from gemmule.formats.hf.adapter import Adapter
@@ -36,7 +38,31 @@ def open_checkpoint(
     given = {"tokenizer": tokenizer, "config": config, "mmproj": mmproj}
     tokenizer, config, mmproj = (None if value is None else as_path(value, name) for name, value in given.items())
     found, fine_tune = _locate(Locator(weights, ModelConfig.of), source, adapter)
+    return _open(source, found, fine_tune, tokenizer, config, mmproj)
 
+
+def open_draft(source: PathLike, weights: bool = True) -> Checkpoint | DrafterCheckpoint:
+    """A drafter, or a model."""
+    found, fine_tune = _locate(Locator(weights, _check_draft_config), source, None)
+    return drafter.read(found) or _open(source, found, fine_tune, None, None, None)
+
+
+def _check_draft_config(config: Settings) -> None:
+    family = registry.drafted_by(config.get("model_type", str))
+    if family and family.drafter:
+        family.drafter.read_hf(config)
+    else:
+        ModelConfig.of(config)
+
+
+def _open(
+    source: PathLike,
+    found: Located,
+    fine_tune: Adapter | None,
+    tokenizer: Path | None,
+    config: Path | None,
+    mmproj: Path | None,
+) -> Checkpoint:
     places = [tokenizer, config, mmproj, found.mmproj]
     processor = None
     if fine_tune:  # it may have been trained with added tokens, a new template or other image settings
@@ -49,6 +75,8 @@ def open_checkpoint(
         places=(*checkpoint.places, *filter(None, places)),
         find_sentencepiece=partial(find_sentencepiece, found, tokenizer),
     )
+    if found.drafter and checkpoint.family.drafter:
+        checkpoint = replace(checkpoint, drafter=Located(found.drafter, open=found.open))
     if found.manifest:
         checkpoint = _with_manifest(checkpoint, found.manifest)
     if checkpoint.tuned is None:

@@ -9,7 +9,7 @@ from gemmule.cli import options
 from gemmule.cli.flags import load_flags, with_flags
 from gemmule.cli.output import byte_size, note, print_json, print_table
 
-_INSPECT_FLAGS = load_flags("quantize", "precision", "context", "device", "lora", "mmproj", "config")
+_INSPECT_FLAGS = load_flags("quantize", "precision", "context", "device", "lora", "mmproj", "config", "draft")
 _BENCH_OPTIONS = ("quantize", "precision", "context", "threads", "device", "tokenizer", "lora", "mmproj", "config")
 _VERIFY_FLAGS = load_flags("pan_and_scan", "image_tokens", *_BENCH_OPTIONS).with_default("precision", "float32")
 
@@ -40,6 +40,7 @@ def inspect(
             "Tensors": ", ".join(f"{count} {kind}" for kind, count in info.tensor_types.items()),
             "Weights": byte_size(info.weight_bytes),
             "Cache": f"up to {byte_size(info.cache_bytes)}, for a context of {info.context} tokens",
+            **({"Draft": f"{info.draft}, {byte_size(info.draft_bytes)}"} if info.draft else {}),
             "Memory": f"up to {byte_size(info.memory_bytes)}; {byte_size(info.available_bytes)} is available",
         }
     )

@@ -29,10 +29,16 @@ class NumberFormat:
                 return bf16.decode(rows.view("<u2"))
             case "sfp":
                 return sfp.decode(rows)
+            case "i32" | "i64":
+                return rows.view(f"<i{self.block_bytes}").astype(np.float32)
         import gguf  # slow to import, and the kernels unpack matrices themselves
 
         return np.asarray(gguf.quants.dequantize(rows, gguf.GGMLQuantizationType[self.name.upper()]), np.float32)
 
+
+# For token ids, which float32 holds exactly. No weight has these.
+INT32 = NumberFormat("i32", 1, 4)
+INT64 = NumberFormat("i64", 1, 8)
 
 FORMATS = {
     number_format.name: number_format

@@ -297,6 +297,11 @@ class ModelSpec:
         return context if self.two_way else 0
 
     @property
+    def head(self) -> str:
+        """The name of the matrix that gives the logits."""
+        return "embedding" if self.tied_head else "head"
+
+    @property
     def ropes(self) -> dict[bool, RopeSpec]:
         """By whether the layers slide, which is as much as file formats tell apart."""
         return {bool(layer.attention.window): layer.attention.rope for layer in self.layers}

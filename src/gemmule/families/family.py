@@ -13,11 +13,13 @@ from gemmule.chat.image_format import ImageFormat
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.capabilities import Capabilities
+from gemmule.core.drafter import DrafterSpec
 from gemmule.core.settings import Settings
 from gemmule.core.spec import ImageSetup, ModelSpec, VisionSpec
 from gemmule.families.reference import ReferenceOutput, ReferenceRun
 from gemmule.families.weights import WeightTable
 from gemmule.formats.sbs.records import LayerRecord, ModelRecord
+from gemmule.nn.drafter import DrafterForward
 from gemmule.nn.network import Forward
 from gemmule.nn.ops import Rows, VisionOps
 from gemmule.tokenizer.base import TextRules
@@ -71,6 +73,20 @@ class SbsConfig:
     has_raw_files: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class DrafterConfig:
+    """The drafters that are trained for a family's models, in each format."""
+
+    forward: DrafterForward
+    weights: WeightTable
+    hf_types: tuple[str, ...]
+    read_hf: Callable[[Settings], DrafterSpec]
+    architecture: str
+    read_gguf: Callable[[Settings, Tensors], DrafterSpec]
+    unread_in_gguf: tuple[str, ...] = ()  # the starts of tensors' names
+    layer_to_read: Callable[[ModelSpec, bool], int | None]  # of a model, by whether the drafter's layer slides
+
+
 @dataclass(frozen=True)
 class Preset:
     """A published model, for files that describe nothing."""
@@ -90,6 +106,7 @@ class Family:
     hf: HfConfig
     gguf: GgufConfig | None = None
     sbs: SbsConfig | None = None
+    drafter: DrafterConfig | None = None
     exports_to_litert: bool = True
     text: TextRules
     chat: type[ChatFormat]

@@ -35,6 +35,11 @@ def tower_where(fits: Callable[[Tower], object]) -> Tower | None:
     return next(filter(fits, TOWERS), None)
 
 
+def drafted_by(kind: str | None) -> Family | None:
+    """The family whose drafters have this `model_type`, or this architecture in GGUF."""
+    return family_where(lambda each: each.drafter and kind in (*each.drafter.hf_types, each.drafter.architecture))
+
+
 def preset_name(typed: str) -> str:
     """As the presets spell it."""
     return typed.lower().replace("gemma1", "gemma").replace("gemma-2-", "gemma2-").replace("gemma-3-", "gemma3-")

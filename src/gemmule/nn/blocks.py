@@ -22,14 +22,16 @@ class ResidualStream(Generic[Rows]):
     An addition waits for the RMSNorm that follows it, so that a backend can fuse the two.
     """
 
-    def __init__(self, ops: DecoderOps[Rows], spec: ModelSpec) -> None:
+    def __init__(self, ops: DecoderOps[Rows], spec: ModelSpec, rows: Rows | None = None) -> None:
+        """It starts from `rows`, if there are any."""
         self.ops = ops
         self.spec = spec
         self.layers = [Layer(index, layer) for index, layer in enumerate(spec.layers)]
         self.beside: dict[str, Rows] = {}  # other rows for each token, which are narrowed with the stream
-        self._rows = ops.embed("embedding", spec.embedding_scale)
+        self._rows = ops.embed("embedding", spec.embedding_scale) if rows is None else rows
         self._waiting: tuple[Rows, str | None, float] | None = None
-        self._last_to_cache = max(layer.index for layer in self.layers if layer.spec.attention.reads_layer is None)
+        caching = [layer.index for layer in self.layers if layer.spec.attention.reads_layer is None]
+        self._last_to_cache = max(caching, default=None)
 
     def add(self, update: Rows, norm: str | None = None, gain: float = 1.0) -> None:
         """stream = (stream + RMSNorm(update)) · gain. Without `norm`, the update is added as it is."""
@@ -82,7 +84,9 @@ def gated_mlp(stream: ResidualStream[Rows], layer: Layer, x: Rows) -> Rows:
 
 def logits_head(stream: ResidualStream[Rows]) -> Rows:
     spec = stream.spec
-    return stream.ops.logits(stream.rms_norm("final_norm"), "embedding" if spec.tied_head else "head", spec.logit_cap)
+    x = stream.rms_norm("final_norm")
+    stream.ops.keep_states(x)
+    return stream.ops.logits(x, spec.head, spec.logit_cap)
 
 
 def pre_norm_decoder(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:

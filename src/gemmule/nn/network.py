@@ -16,6 +16,7 @@ class Network:
     spec: ModelSpec
     decoder: Forward
     tower: TowerForward | None = None
+    has_drafter: bool = False  # which needs the final hidden states of each step
 
     def forward(self, ops: DecoderOps[Rows]) -> Rows:
         """From the step's tokens to the logits that are wanted."""

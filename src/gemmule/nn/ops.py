@@ -86,6 +86,9 @@ class DecoderOps(Ops[Rows]):
         """`attention` of the wanted rows to the cache of the layer that this one reads."""
         raise NotImplementedError
 
+    def keep_states(self, x: Rows) -> None:
+        """These are the final hidden states, which a backend keeps if a drafter goes on from them."""
+
     def stored_rows(self, table: str) -> Rows:
         """Each token's row of a table that stays on disk."""
         raise NotImplementedError

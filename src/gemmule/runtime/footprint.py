@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.drafter import DrafterCheckpoint
 from gemmule.checkpoints.quantizing import chosen_formats
+from gemmule.core.drafter import TOKEN_ORDER
 from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import byte_count, checked_option
@@ -72,6 +74,10 @@ class Footprint:
     def total_bytes(self, context: int) -> int:
         return self.weight_bytes + self.cache_bytes(context) + self.working_bytes
 
+    def least_bytes(self, context: int | None) -> int:
+        """With less than this, `capacity` fails."""
+        return self.total_bytes(context or min(SHORTEST_CONTEXT, self.own_context))
+
     def capacity(self, context: int | None, available: int) -> Capacity:
         """Without a context, the model's own or the longest that fits."""
         budget = available - self.weight_bytes - self.working_bytes
@@ -109,6 +115,14 @@ def draft_capacity(draft: Footprint, context: int) -> tuple[Capacity, int]:
     budget = 2 * draft.cache_bytes(context)
     capacity = replace(draft.cache.capacity(context, 2 * budget), spare_bytes=0)
     return capacity, draft.weight_bytes - draft.image_encoder_bytes + budget
+
+
+def drafter_bytes(drafter: DrafterCheckpoint, quantize: str | None, device: Device) -> int:
+    """Its weights and the ids of its clusters. It has no cache, and works on one row."""
+    tensors = dict(drafter.tensors)
+    order = tensors.pop(TOKEN_ORDER, None)
+    weights = sum(device.weight_bytes(tensors, chosen_formats(tensors, quantize)).values())
+    return weights + (8 * order.shape[0] if order else 0)
 
 
 def _gb(byte_count: int) -> str:

@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.backends.device import Device
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.drafter import DrafterCheckpoint
 from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.checkpoints.quantizing import chosen_formats, quantized, with_sfp
 from gemmule.codecs.recoding import Recoder
+from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.machine import default_threads
@@ -23,11 +24,14 @@ from gemmule.core.sampling import Sampling
 from gemmule.core.spec import LAYER_TABLE
 from gemmule.core.step import Backend, Capacity
 from gemmule.engine.draft_model import DraftModel
+from gemmule.engine.drafter import Drafter
+from gemmule.engine.drafts import Draft
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
 from gemmule.runtime.cached import through_cache
 from gemmule.runtime.devices import open_device
-from gemmule.runtime.footprint import Footprint, draft_capacity, usable_memory
+from gemmule.runtime.drafts import SmallModel, choose_draft, go_without
+from gemmule.runtime.footprint import Footprint, usable_memory
 from gemmule.runtime.images import with_budget
 from gemmule.runtime.model import Model
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
@@ -40,7 +44,6 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     name = str(source)
     quantize = options["quantize"]
     context = options["context"]
-    draft = options["draft"]
     threads = thread_count(options["threads"])
     files: dict[str, Any] = {key: options.get(key) for key in ("tokenizer", "mmproj", "config")}
     place = open_device(options["device"], options["precision"] == "float32")
@@ -63,17 +66,14 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     spec = checkpoint.spec
     room = usable_memory(options["memory"], options["device"])
     footprint = Footprint.of(name, checkpoint, quantize, place)
-    start = partial(_start, place, coder, quantize, threads)
-    if draft is not None:
-        try:
-            small = open_checkpoint(draft).without_duplicate_head()
-        except GemmuleError as error:
-            raise type(error)(f"The draft cannot be opened. {error}") from error
-        small_footprint = Footprint.of(str(draft), small, quantize, place)
-        small_capacity, taken = draft_capacity(small_footprint, context or spec.context)
-        room -= taken
-    capacity = footprint.capacity(context, room)
-    backend, text = start(checkpoint, capacity)
+    chosen = choose_draft(checkpoint, options["draft"], quantize, place, context or spec.context)
+    if chosen and not chosen.was_asked_for and room - chosen.byte_count < footprint.least_bytes(context):
+        go_without(f"{chosen.name} does not fit in memory.")
+        chosen = None
+    capacity = footprint.capacity(context, room - (chosen.byte_count if chosen else 0))
+    starter = _Starter(place, coder, quantize, threads)
+    has_drafter = chosen is not None and isinstance(chosen.files, DrafterCheckpoint)
+    backend, text = starter.model(checkpoint, capacity, has_drafter)
 
     if isinstance(text.tokenizer, MissingTokenizer):
         notices.warning("%s", text.tokenizer.message)
@@ -81,25 +81,49 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
         check_sampling(text.sampling, spec.vocabulary_size)
     except OptionError as error:
         raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
-    drafting = None
-    if draft is not None:
-        small_backend, small_text = start(small, small_capacity)
-        shared = min(spec.vocabulary_size, small.spec.vocabulary_size)
+    draft: Draft | None = None
+    if chosen and isinstance(chosen.files, SmallModel):
+        small = chosen.files
+        small_backend, small_text = starter.model(small.checkpoint, small.capacity)
+        shared = min(spec.vocabulary_size, small.checkpoint.spec.vocabulary_size)
         if not _same_vocabulary(text.tokenizer, small_text.tokenizer, shared):
-            raise OptionError(f"The draft {draft} has another vocabulary than {name}. Use a model of the same family.")
-        drafting = DraftModel(small_backend, small_capacity, shared)
-    return Model(name, checkpoint, text, Engine(backend, capacity, drafting), capacity.context)
+            cure = "Use a model of the same family."
+            raise OptionError(f"The draft {chosen.name} has another vocabulary than {name}. {cure}")
+        draft = DraftModel(small_backend, small.capacity, shared)
+    elif chosen and isinstance(chosen.files, DrafterCheckpoint):
+        try:
+            draft = starter.drafter(chosen.files, backend)
+        except GemmuleError as error:
+            if chosen.was_asked_for:
+                raise
+            go_without(error)
+    return Model(name, checkpoint, text, Engine(backend, capacity, draft), capacity.context)
 
 
-def _start(
-    device: Device, coder: Recoder, quantize: str | None, threads: int, checkpoint: Checkpoint, capacity: Capacity
-) -> tuple[Backend, TextSetup]:
-    with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
-        text = background.submit(checkpoint.load_text)
-        formats = chosen_formats(checkpoint.tensors, quantize)
+@dataclass(frozen=True)
+class _Starter:
+    device: Device
+    coder: Recoder
+    quantize: str | None
+    threads: int
+
+    def model(self, checkpoint: Checkpoint, capacity: Capacity, has_drafter: bool = False) -> tuple[Backend, TextSetup]:
+        network = replace(checkpoint.network, has_drafter=has_drafter)
+        with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
+            text = background.submit(checkpoint.load_text)
+            tensors, formats = self._in_formats(checkpoint.tensors)
+            return self.device.start(network, tensors, formats, capacity, self.threads), text.result()
+
+    def drafter(self, checkpoint: DrafterCheckpoint, model: Backend) -> Drafter:
+        network, stored = checkpoint.network_and_tensors()
+        tensors, formats = self._in_formats(stored)
+        backend = self.device.start_drafter(network, tensors, formats, model, self.threads)
+        return Drafter(backend, network.spec.decoder.vocabulary_size)
+
+    def _in_formats(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+        formats = chosen_formats(tensors, self.quantize)
         formats.pop(LAYER_TABLE, None)  # it stays on disk as it is
-        tensors = with_sfp(checkpoint.tensors, formats, coder)
-        return device.start(checkpoint.network, tensors, formats, capacity, threads), text.result()
+        return with_sfp(tensors, formats, self.coder), formats
 
 
 def _same_vocabulary(one: Tokenizer, other: Tokenizer, size: int) -> bool:

@@ -25,7 +25,7 @@ from gemmule.tools.inspection import ModelInfo, inspect
 Result = TypeVar("Result")
 
 _INSPECT_OPTIONS = signature(inspect).parameters.keys()
-_CACHE_OPTIONS = ("precision", "context", "device")  # the others went into a weights cache when it was made
+_CACHE_OPTIONS = ("precision", "context", "device", "draft")  # the others went into a weights cache when it was made
 
 
 class ServedModel:
@@ -40,12 +40,8 @@ class ServedModel:
             check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
         except OptionError as error:
             raise OptionError(f"The settings of {self.name}: {error}") from None
-        draft = settings.options.get("draft")
-        quantize = settings.options.get("quantize")
-        device = settings.options.get("device") or "cpu"
-        extra = inspect(draft, quantize=quantize, device=device).memory_bytes if draft else 0
-        self.memory = memory_of(device)
-        self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2 + extra
+        self.memory = memory_of(settings.options.get("device") or "cpu")
+        self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2
         self.capabilities = frozenset(self.info.capabilities)
         self.runs_raw = runs_raw(settings.options.get("tuned", self.info.tuned), self.capabilities)
         path = Path(self.info.path)

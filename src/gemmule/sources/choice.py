@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from gemmule.core import file_names
 from gemmule.core.errors import ModelFileError, UnsupportedError
+from gemmule.sources.drafters import is_drafter
 
 DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0")
 
@@ -54,6 +55,8 @@ def _choose_gguf(place: str, files: Collection[str], tag: str | None, default_ta
             models.setdefault(file_names.GGUF_PART.sub("", name), []).append(name)
     if not models:
         raise _no_weights(place, files, tag)
+    if not (tag and (is_drafter(tag) or is_drafter(f"{tag}.gguf"))):  # drafters count only if named, or alone
+        models = {name: parts for name, parts in models.items() if not is_drafter(name)} or models
     if tag is None and len(models) == 1:
         return next(iter(models.values()))
     for candidate in [tag] if tag else default_tags:

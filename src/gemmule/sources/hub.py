@@ -16,6 +16,7 @@ from gemmule.core.errors import GemmuleError, HubError
 from gemmule.core.files import WeightFile
 from gemmule.core.settings import Settings
 from gemmule.sources.choice import DEFAULT_TAGS, choose_mmproj, choose_weights
+from gemmule.sources.drafters import choose_drafter
 from gemmule.sources.located import Located
 
 TIMEOUT_SECONDS = 10
@@ -60,11 +61,12 @@ def fetch(repo: str, tag: str | None, weights: bool, check_config: Callable[[Set
             raise
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         cached = choose_weights(f"The offline copy of {repo}", present, tag, DEFAULT_TAGS)[0]
-        return Located.within(folder, cached, choose_mmproj(present, cached))
+        return Located.within(folder, cached, choose_mmproj(present, cached), choose_drafter(present, cached))
 
     files = [sibling.rfilename for sibling in listing.siblings or ()]
     chosen = large = choose_weights(repo, files, tag, DEFAULT_TAGS)
     mmproj = choose_mmproj(files, chosen[0])
+    drafter = choose_drafter(files, chosen[0])
     if not chosen[0].lower().endswith(".gguf"):
         # Small files come first: an unsupported model stops here, and a cached copy with weights is a whole one.
         small = [name for name in _SMALL_FILES if name in files]
@@ -76,7 +78,7 @@ def fetch(repo: str, tag: str | None, weights: bool, check_config: Callable[[Set
         if chosen == [file_names.SHARD_INDEX]:
             large = file_names.shard_names(folder / file_names.SHARD_INDEX)
     if weights:
-        found = Located.within(_download(repo, [mmproj, *large] if mmproj else large), chosen[0], mmproj)
+        found = Located.within(_download(repo, [*filter(None, (mmproj, drafter)), *large]), chosen[0], mmproj, drafter)
         return replace(found, fetch=lambda name: _download(repo, [name] if name in files else []))
 
     folder = _repo_folder(repo) / "snapshots" / str(listing.sha)
@@ -88,7 +90,7 @@ def fetch(repo: str, tag: str | None, weights: bool, check_config: Callable[[Set
         with _explained(repo):
             return _RemoteFile(path, hf.get_hf_file_metadata(url).size or 0, repo, url)
 
-    return replace(Located.within(folder, chosen[0], mmproj), open=open_anywhere)
+    return replace(Located.within(folder, chosen[0], mmproj, drafter), open=open_anywhere)
 
 
 def fetch_file(repo: str, name: str, repo_type: str = "model") -> Path:

@@ -32,7 +32,10 @@ class Located:
     open: Callable[[Path], WeightFile] = WeightFile.open
     fetch: Callable[[str], object] = _fetch_nothing  # brings a file of that name beside the main one, if there is one
     manifest: Manifest | None = None
+    drafter: Path | None = None  # by its name alone
 
     @staticmethod
-    def within(folder: Path, weights: str, mmproj: str | None) -> "Located":
-        return Located(folder / weights, folder / mmproj if mmproj else None)
+    def within(folder: Path, weights: str, mmproj: str | None, drafter: str | None) -> "Located":
+        return Located(
+            folder / weights, folder / mmproj if mmproj else None, drafter=folder / drafter if drafter else None
+        )

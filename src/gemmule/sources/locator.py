@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmule.core import file_names
 from gemmule.core.errors import GemmuleError, ModelFileError
 from gemmule.core.files import PathLike, as_path, reading
 from gemmule.core.settings import Settings
-from gemmule.sources import kaggle, ollama
+from gemmule.sources import drafters, kaggle, ollama
 from gemmule.sources.choice import choose_mmproj, choose_weights
 from gemmule.sources.located import Located
 
@@ -67,10 +67,33 @@ def _on_disk(path: Path) -> Located | None:
         if path.is_file() and (is_config or file_names.SHARD.search(path.name)):
             path = path.parent
         if not path.is_dir():
-            return Located(path) if path.exists() else None
+            return Located(path, drafter=_gguf_drafter(path, by_name_only=True)) if path.exists() else None
         files = [entry.name for entry in path.iterdir()]
         chosen = choose_weights(str(path), files, None)[0]
-        return Located.within(path, chosen, choose_mmproj(files, chosen))
+        found = Located.within(path, chosen, choose_mmproj(files, chosen), None)
+        return replace(found, drafter=_gguf_drafter(found.path, by_name_only=False) or _drafter_folder(path))
+
+
+def _gguf_drafter(weights: Path, by_name_only: bool) -> Path | None:
+    folder = weights.parent
+    if weights.suffix.lower() != ".gguf" or not os.access(folder, os.R_OK):
+        return None
+    places = [folder, *_inner_folders(folder)]
+    files = [entry.relative_to(folder).as_posix() for place in places for entry in place.iterdir()]
+    chosen = drafters.choose_drafter(files, weights.name, by_name_only)
+    return folder / chosen if chosen else None
+
+
+def _drafter_folder(folder: Path) -> Path | None:
+    """The weights of one that lies in the model's folder, or next to it under the model's name."""
+    beside = Path(f"{os.path.abspath(folder)}{drafters.SUFFIX}")  # noqa: PTH100 (it resolves "." and no link)
+    candidates = (place / file_names.WEIGHTS for place in (*_inner_folders(folder), beside))
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    named = sorted(entry for entry in folder.iterdir() if entry.name.lower() in drafters.FOLDERS)
+    return [entry for entry in named if entry.is_dir() and os.access(entry, os.R_OK)]
 
 
 def find_sentencepiece(found: Located, tokenizer: Path | None) -> Path | None:

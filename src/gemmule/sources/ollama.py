@@ -37,7 +37,8 @@ def find(name: str) -> Located:
     if "model" not in layers or "adapter" in layers:
         cause = "has an ADAPTER" if "adapter" in layers else "has no GGUF weights"
         raise UnsupportedError(f"ollama:{name} {cause}. Use a plain GGUF model, and --lora for a PEFT adapter.")
-    return Located(layers["model"], layers.get("projector"), manifest=_read_modelfile(path, layers))
+    manifest = _read_modelfile(path, layers)
+    return Located(layers["model"], layers.get("projector"), manifest=manifest, drafter=layers.get("draft"))
 
 
 def _read_modelfile(path: Path, layers: dict[str, Path]) -> Manifest:

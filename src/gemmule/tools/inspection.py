@@ -8,6 +8,7 @@ from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.core.files import PathLike
 from gemmule.core.options.loading import checked_option
 from gemmule.runtime.devices import open_device
+from gemmule.runtime.drafts import choose_draft
 from gemmule.runtime.footprint import Footprint, check_formats
 
 
@@ -42,10 +43,12 @@ class ModelInfo:
     image_encoder_bytes: int  # the part of those that is loaded with the first image
     token_bytes: int  # the part that a token of text reads: without the experts that it does not choose
     cache_bytes: int  # for one sequence that fills the context
-    memory_bytes: int  # weights, cache and working memory
+    memory_bytes: int  # weights, cache, working memory and draft
     available_bytes: int
     tensors: list[TensorInfo]
     capabilities: list[str] = field(default_factory=list)  # as `Model.capabilities`, in alphabetical order
+    draft: str | None = None  # the one that was named, or a drafter that was found beside the model
+    draft_bytes: int = 0
 
 
 def inspect(
@@ -58,6 +61,7 @@ def inspect(
     mmproj: PathLike | None = None,
     lora: PathLike | None = None,
     device: str = "cpu",
+    draft: PathLike | None = None,
 ) -> ModelInfo:
     """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
     quantize = check_formats(quantize, precision)
@@ -67,6 +71,8 @@ def inspect(
     tensors = checkpoint.tensors
     context = spec.context if context is None else int(checked_option("context", context))
     footprint = Footprint.of(str(source), checkpoint, quantize, place)
+    chosen = choose_draft(checkpoint, draft, quantize, place, context, weights=False)
+    draft_bytes = chosen.byte_count if chosen else 0
     first = spec.layers[0]
     image_tokens = None
     if spec.vision and checkpoint.images:
@@ -100,8 +106,10 @@ def inspect(
         image_encoder_bytes=footprint.image_encoder_bytes,
         token_bytes=footprint.token_bytes,
         cache_bytes=footprint.cache_bytes(context),
-        memory_bytes=footprint.total_bytes(context),
+        memory_bytes=footprint.total_bytes(context) + draft_bytes,
         available_bytes=place.available_memory(),
         tensors=described,
         capabilities=sorted(checkpoint.capabilities),
+        draft=chosen.name if chosen else None,
+        draft_bytes=draft_bytes,
     )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.backends.cpu.decoder_ops import RecordingDecoderOps
+from gemmule.backends.cpu.drafter import DraftedModel, room_for_states
 from gemmule.backends.cpu.expert_ops import with_whole_bands
 from gemmule.backends.cpu.exponentials import Exponentials
 from gemmule.backends.cpu.head import HeadReader, may_pay
@@ -82,6 +83,7 @@ class CpuBackend:
         self._machine = machine
         self._formats = formats
         self._weights = self._load(vision=False)
+        self._states = room_for_states(spec, capacity) if network.has_drafter else None
         self._caches = allocate_cache(spec, capacity, machine.exact)
         self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
         self._usual = self._running = self._program(capacity.step_tokens, capacity.step_outputs)
@@ -134,6 +136,11 @@ class CpuBackend:
                 results.append(tokens.copy())
         return np.concatenate(results)
 
+    def for_drafter(self) -> DraftedModel:
+        assert self._states is not None
+        context = self._capacity.context
+        return DraftedModel(self._spec, context, self._machine, self._caches, self._states, self._ops(1, 1))
+
     @cached_property
     def _vision_weights(self) -> Weights:
         return self._load(vision=True)
@@ -147,4 +154,5 @@ class CpuBackend:
 
     def _ops(self, tokens: int, outputs: int) -> tuple[RecordingDecoderOps, StepInputs]:
         inputs = StepInputs(self._spec, self._capacity, tokens, outputs, self._table)
+        inputs.states = self._states
         return RecordingDecoderOps(self._spec, self._weights, self._machine, self._caches, inputs), inputs

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gemmule.backends.cpu.expert_ops import RecordingExpertOps
 from gemmule.backends.cpu.inputs import PoolInputs, StepInputs
 from gemmule.backends.cpu.kernels import rope, rows
@@ -63,6 +65,11 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
 
     def shared_attention(self, query: Rows, layer: int, norm: str) -> Rows:
         return self.attention(query, None, None, layer, (norm, norm))
+
+    def keep_states(self, x: Rows) -> None:
+        states = self._inputs.states
+        if states is not None and x.capacity <= len(states):
+            self._call(rows.gather, x.memory, np.arange(x.capacity, dtype=np.int32), states, x.count, x.stride)
 
     def stored_rows(self, table: str) -> Rows:
         inputs = self._inputs

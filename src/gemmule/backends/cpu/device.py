@@ -4,13 +4,16 @@ from collections.abc import Mapping
 
 from gemmule.backends.cpu.backend import CpuBackend
 from gemmule.backends.cpu.compiler import Compiler
+from gemmule.backends.cpu.drafter import CpuDrafter
 from gemmule.backends.cpu.kv_cache import page_bytes
 from gemmule.backends.cpu.ops import Machine
 from gemmule.backends.cpu.weights import loaded_bytes
 from gemmule.codecs.tensor import Tensor
+from gemmule.core.drafter import DrafterBackend
 from gemmule.core.machine import available_memory
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import STEP_TOKENS, Backend, Capacity
+from gemmule.nn.drafter import DrafterNetwork
 from gemmule.nn.network import Network
 
 WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
@@ -45,3 +48,14 @@ class CpuDevice:
     ) -> Backend:
         machine = Machine(Compiler.from_environment(), threads, self._exact)
         return CpuBackend(network, tensors, capacity, machine, formats)
+
+    def start_drafter(
+        self,
+        network: DrafterNetwork,
+        tensors: Mapping[str, Tensor],
+        formats: Mapping[str, str],
+        model: Backend,
+        threads: int,
+    ) -> DrafterBackend:
+        assert isinstance(model, CpuBackend)
+        return CpuDrafter(network, tensors, formats, model.for_drafter())

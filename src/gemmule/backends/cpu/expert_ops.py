@@ -24,13 +24,18 @@ def with_whole_bands(tensors: Mapping[str, Tensor], spec: ModelSpec) -> dict[str
     for index, layer in enumerate(spec.layers):
         for name in (f"layers.{index}.{matrix}" for matrix in EXPERT_MATRICES if layer.experts):
             assert layer.experts
-            tensor = tensors[name]
-            size = tensors[name].rows // layer.experts.count
-            if padded(size) > size:
-                zeros = replace(tensor.part(size, padded(size)), read=lambda _, count: np.zeros(count, np.uint8))
-                parts = (tensor.part(start, start + size) for start in range(0, tensor.rows, size))
-                result[name] = stacked([piece for part in parts for piece in (part, zeros)])
+            result[name] = in_whole_bands(tensors[name], layer.experts.count)
     return result
+
+
+def in_whole_bands(tensor: Tensor, count: int) -> Tensor:
+    """A matrix of `count` equal parts, with zero rows after each."""
+    size = tensor.rows // count
+    if padded(size) == size:
+        return tensor
+    zeros = replace(tensor.part(size, padded(size)), read=lambda _, length: np.zeros(length, np.uint8))
+    parts = (tensor.part(start, start + size) for start in range(0, tensor.rows, size))
+    return stacked([piece for part in parts for piece in (part, zeros)])
 
 
 class RecordingExpertOps(RecordingOps):

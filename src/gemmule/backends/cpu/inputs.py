@@ -93,6 +93,7 @@ class StepInputs:
         self._wanted_positions = np.zeros(outputs, np.int32)
         # Layers that share another's keys and values work on the wanted rows alone.
         self.wanted_pools = pools(self._wanted_positions) if spec.layers[-1].attention.reads_layer is not None else []
+        self.states: NDArray[np.float32] | None = None  # where a drafter wants the outputs' final hidden states
         self._table = table
         width = padded(table.width if table else 0)
         self.table_rows = allocate(tokens * width * 4).view(np.float32).reshape(tokens, width)

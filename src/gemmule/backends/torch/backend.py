@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.attention import LayerCache, PlainAttention
-from gemmule.backends.torch.decoder_ops import AbortedError, Attend, Decoder, TorchDecoderOps
+from gemmule.backends.torch.decoder_ops import GRAPH_ROWS, AbortedError, Attend, Decoder, TorchDecoderOps
+from gemmule.backends.torch.drafter import Attends, DraftedModel
 from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.logits import StepLogits, TorchLogits
 from gemmule.backends.torch.ops import TorchOps
@@ -20,7 +21,7 @@ from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.vision_ops import TorchVisionOps
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.errors import OutOfMemoryError
-from gemmule.core.logits import Logits
+from gemmule.core.logits import Floats, Logits
 from gemmule.core.spec import LAYER_TABLE, ModelSpec
 from gemmule.core.step import PAGE_TOKENS, Capacity, Segment
 from gemmule.nn.network import Network
@@ -37,13 +38,17 @@ class TorchBackend:
         self._spec = spec
         self._weights = weights
         self._place = place
+        self._output_rows: list[int] = []  # of the latest step
         self._table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         with place.working():
             weights.load(vision=False)
             ropes = {(layer.attention.rope, layer.attention.head_size) for layer in spec.layers}
             frequencies = {key: place.put(rope_frequencies(*key)) for key in ropes}
             caches = _caches(spec, capacity, place)
-            self._decoder = Decoder(network, weights, place, caches, frequencies, threading.Event())
+            states = None
+            if network.has_drafter:
+                states = torch.zeros((max(capacity.step_outputs, GRAPH_ROWS), spec.hidden_size), device=place.device)
+            self._decoder = Decoder(spec, weights, place, caches, frequencies, threading.Event(), states)
             self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" else None
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
@@ -54,10 +59,13 @@ class TorchBackend:
             else:
                 inputs = StepInputs(self._spec, segments, self._table, self._place.put)
                 try:
-                    rows = self._network.forward(self._ops(inputs))
+                    rows = self._network.forward(
+                        TorchDecoderOps(self._decoder, inputs, self._attends(self._spec, inputs))
+                    )
                 except AbortedError:
                     return None
                 wanted = list(range(len(rows)))
+        self._output_rows = wanted
         logits = StepLogits(rows)
         return [TorchLogits(logits, row) for row in wanted]
 
@@ -79,27 +87,36 @@ class TorchBackend:
             tokens = [self._network.image_tokens(each) for each in ops]
             return np.asarray(torch.cat(tokens).cpu().numpy())
 
-    def _ops(self, inputs: StepInputs) -> TorchDecoderOps:
+    def for_drafter(self) -> DraftedModel:
+        return DraftedModel(self._decoder, self._state, self._attends)
+
+    def _state(self, output: int) -> Floats | None:
+        states = self._decoder.states
+        if states is None or len(self._output_rows) > len(states):
+            return None
+        return np.array(states[self._output_rows[output]].cpu().numpy())
+
+    def _attends(self, spec: ModelSpec, inputs: StepInputs) -> Attends:
         place, attends = self._place, dict[tuple[int | None, bool], Attend]()
         if self._graphs is None:
-            heads = max(layer.attention.heads for layer in self._spec.layers)
+            heads = max(layer.attention.heads for layer in spec.layers)
             attends |= {
                 key: PlainAttention(each, inputs.host_tables, place, heads) for key, each in inputs.metadata.items()
             }
-            return TorchDecoderOps(self._decoder, inputs, attends)
+            return attends
         from gemmule.backends.torch.cuda import attention
 
         for key, metadata in inputs.metadata.items():
             attends[key] = partial(
                 attention.attend, inputs.columns[key], inputs.tables, attention.tiles_of(metadata, place)
             )
-        return TorchDecoderOps(self._decoder, inputs, attends)
+        return attends
 
     def _tried_graphs(self, capacity: Capacity) -> "Graphs | None":
         try:
             from gemmule.backends.torch.cuda.graphs import Graphs
 
-            graphs = Graphs(self._decoder, capacity, self._table)
+            graphs = Graphs(self._network, self._decoder, capacity, self._table)
             with self._place.working():
                 graphs.run([graphs.spare])
         except OutOfMemoryError:

@@ -12,11 +12,11 @@ from gemmule.backends.torch.ops import TorchOps, multiply, turned, turns
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
-from gemmule.nn.network import Network
 from gemmule.nn.ops import DecoderOps
 
 Attend = Callable[[torch.Tensor, LayerCache, AttentionSpec], torch.Tensor]
 EXPERT_TILE_ROWS = 128
+GRAPH_ROWS = 64  # the most of a step that a CUDA graph replays
 
 
 class AbortedError(Exception):
@@ -27,16 +27,13 @@ class AbortedError(Exception):
 class Decoder:
     """What lasts from step to step."""
 
-    network: Network
+    spec: ModelSpec
     weights: Weights
     place: Place
     caches: Sequence[LayerCache]
     frequencies: Mapping[tuple[RopeSpec, int], torch.Tensor]  # by head size too
     aborted: threading.Event
-
-    @property
-    def spec(self) -> ModelSpec:
-        return self.network.spec
+    states: torch.Tensor | None = None  # where a drafter wants the final hidden states, a row for each row of logits
 
 
 class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
@@ -96,6 +93,12 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
 
     def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
         return x.div_(cap).tanh_().mul_(cap)
+
+    def keep_states(self, x: torch.Tensor) -> None:
+        """At a fixed place, so that a replayed graph leaves them there too."""
+        states = self._decoder.states
+        if states is not None and len(x) <= len(states):
+            states[: len(x)] = x
 
     def stored_rows(self, table: str) -> torch.Tensor:
         return self._inputs.table_rows

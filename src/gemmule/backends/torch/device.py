@@ -10,13 +10,16 @@ from gemmule.backends.cpu.converter import recoder
 from gemmule.backends.cpu.targets import choose_target
 from gemmule.backends.torch.attention import WORKING_BYTES
 from gemmule.backends.torch.backend import TorchBackend
+from gemmule.backends.torch.drafter import TorchDrafter
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights, loaded_bytes
 from gemmule.codecs.tensor import Tensor
+from gemmule.core.drafter import DrafterBackend
 from gemmule.core.errors import UnsupportedError
 from gemmule.core.machine import available_memory
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import PAGE_TOKENS, STEP_TOKENS, Backend, Capacity
+from gemmule.nn.drafter import DrafterNetwork
 from gemmule.nn.network import Network
 
 CUDA_STEP_TOKENS = 2048  # launching a step's kernels takes as long as a thousand tokens do
@@ -69,6 +72,18 @@ class TorchDevice:
             torch.set_num_threads(threads)
         weights = Weights(tensors, formats, self._place, recoder(Compiler.from_environment(), threads))
         return TorchBackend(network, weights, capacity, self._place)
+
+    def start_drafter(
+        self,
+        network: DrafterNetwork,
+        tensors: Mapping[str, Tensor],
+        formats: Mapping[str, str],
+        model: Backend,
+        threads: int,
+    ) -> DrafterBackend:
+        assert isinstance(model, TorchBackend)
+        weights = Weights(tensors, formats, self._place, recoder(Compiler.from_environment(), threads))
+        return TorchDrafter(network, weights, model.for_drafter())
 
 
 def has_bfloat16(device: torch.device) -> bool:

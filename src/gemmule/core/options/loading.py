@@ -98,7 +98,12 @@ class LoadOptions(TypedDict, total=False):
     mmproj: Annotated[_Path | None, Option("The image encoder of a GGUF.", metavar="PATH", path="read", per_model=True)]
     draft: Annotated[
         _Path | None,
-        Option("A small model of the same vocabulary, to guess ahead.", metavar="MODEL", path="read", per_model=True),
+        Option(
+            "A drafter, or a small model of the same vocabulary, to guess ahead. Default: the model's own drafter.",
+            metavar="MODEL",
+            path="read",
+            per_model=True,
+        ),
     ]
     config: Annotated[
         _Path | None,

@@ -94,7 +94,7 @@ class SamplingOptions(TypedDict, total=False):
         Callable[[int, int], object] | None,
         Option("Called with (done, total) after each chunk of the prompt.", check=_function, front_ends=()),
     ]
-    speculate: Annotated[bool | None, Option("Guess ahead where the text repeats. It changes no token.", default=True)]
+    speculate: Annotated[bool | None, Option("Guess ahead where that is quicker. It changes no token.", default=True)]
 
 
 SAMPLING_OPTIONS = declared_in(SamplingOptions)

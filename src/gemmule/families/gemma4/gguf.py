@@ -29,7 +29,10 @@ def complete(stored: Tensors, metadata: Settings) -> Tensors:
 
 
 def read(metadata: Settings, stored: Tensors) -> ModelSpec:
-    keys = metadata.under("gemma4.")
+    return read_decoder(metadata.under("gemma4."), stored, metadata.token_id("tokenizer.ggml.padding_token_id"))
+
+
+def read_decoder(keys: Settings, stored: Tensors, pad_token: int | None) -> ModelSpec:
     experts = None
     if keys.count("expert_count"):
         size = keys.size("expert_feed_forward_length")
@@ -45,7 +48,7 @@ def read(metadata: Settings, stored: Tensors) -> ModelSpec:
     spec = gguf_config.model_of(keys, stored, built)
     table = stored.get("per_layer_token_embd.weight")
     table_rows = table.shape[0] if table else spec.vocabulary_size
-    return layers.with_embeddings(keys, spec, table_rows, metadata.token_id("tokenizer.ggml.padding_token_id"))
+    return layers.with_embeddings(keys, spec, table_rows, pad_token)
 
 
 def _layer_sizes(keys: Settings, stored: Tensors) -> list[LayerSizes]:

@@ -10,7 +10,12 @@ def forward(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
     if spec.layer_table_rows:
         stream.beside["projected"] = ops.linear(stream.rows(), "layer_projection")
         stream.beside["stored"] = ops.stored_rows(LAYER_TABLE)
+    run_layers(stream)
+    return logits_head(stream)
 
+
+def run_layers(stream: ResidualStream[Rows]) -> None:
+    ops = stream.ops
     for layer in stream.layers:
         x = stream.rms_norm(layer.weight("attention_norm"))
         stream.add(attention(stream, layer, x), norm=layer.weight("attention_out_norm"))
@@ -25,7 +30,6 @@ def forward(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
             stream.add(_per_layer_input(stream, layer), norm=layer.weight("input_out_norm"), gain=gain)
         else:
             stream.add(x, norm=layer.weight("mlp_out_norm"), gain=gain)
-    return logits_head(stream)
 
 
 def _mixture_of_experts(stream: ResidualStream[Rows], layer: Layer) -> Rows:

@@ -7,6 +7,7 @@ from gemmule.families.family import Family
 from gemmule.families.gemma3.text import SAMPLING
 from gemmule.families.gemma4 import syntax
 from gemmule.families.gemma4.chat import TURNS, MarkedChat
+from gemmule.families.gemma4.drafter import DRAFTER
 from gemmule.families.gemma4.gguf import GGUF
 from gemmule.families.gemma4.hf import HF
 from gemmule.families.gemma4.model import forward
@@ -21,6 +22,7 @@ GEMMA4 = Family(
     weights=WEIGHTS,
     hf=HF,
     gguf=GGUF,
+    drafter=DRAFTER,
     exports_to_litert=False,
     text=replace(
         gemma.TEXT,

@@ -50,6 +50,7 @@ class CachedModel:
     tuned: bool | None
     tuned_is_guess: bool
     vision_fault: str | None
+    drafter: Path | None  # its weights stay in its own file
 
 
 def write_cache(path: Path, model: CachedModel, recipe: Mapping[str, Any], sources: Sequence[Path]) -> None:
@@ -66,6 +67,7 @@ def write_cache(path: Path, model: CachedModel, recipe: Mapping[str, Any], sourc
         "tuned": model.tuned,
         "tuned_is_guess": model.tuned_is_guess,
         "vision_fault": model.vision_fault,
+        "drafter": model.drafter and str(model.drafter.absolute()),
         "spec": schema.encode(model.spec),
         "images": model.images and {"style": model.tower, **schema.encode(model.images)},
         "text": schema.encode(text) | {"tokenizer": state},
@@ -150,6 +152,7 @@ def read_cache(file: WeightFile, index: Mapping[str, Any], check: bool) -> Cache
             tuned=index["tuned"],
             tuned_is_guess=index.get("tuned_is_guess", False),
             vision_fault=index["vision_fault"],
+            drafter=Path(index["drafter"]) if index.get("drafter") else None,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(file.path, f"its index is malformed ({error})") from error

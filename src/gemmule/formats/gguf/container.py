@@ -30,11 +30,14 @@ class GgufFile:
     entries: list[tuple[str, tuple[int, ...], int, int]]  # name, shape, type, start in the file
     file: WeightFile
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, without: tuple[str, ...] = ()) -> dict[str, Tensor]:
+        """All but those whose names start with one of `without`."""
         path = self.file.path
         tensors = {}
         extents = []
         for name, shape, type_id, start in self.entries:
+            if name.startswith(without):
+                continue
             if type_id not in _TENSOR_TYPES:
                 raise UnsupportedError(
                     f"{path}: the tensor {name} has type {_type_name(type_id)}, which gemmule cannot run. "

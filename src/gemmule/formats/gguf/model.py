@@ -39,10 +39,10 @@ class GgufModel:
             raise metadata.invalid("general.architecture", "the name of an architecture")
         return architecture
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, without: tuple[str, ...] = ()) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for part in self.parts:
-            own = part.tensors()
+            own = part.tensors(without)
             twice = tensors.keys() & own.keys()
             if twice:
                 raise damaged(part.file.path, f"the tensor {min(twice)} is in an earlier part too")

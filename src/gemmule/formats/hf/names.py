@@ -7,6 +7,7 @@ HARMLESS = re.compile(
     r"\.rotary_emb(_local)?\.(original_)?inv_freq$|\.embed_scale$|\.position_ids$|vision_(model|tower)\.head\."
     r"|\b(audio_tower|embed_audio)\."
 )
+TOKEN_IDS = re.compile(r"\.token_ordering$")  # the only tensors that may hold whole numbers
 TOWER_PREFIXES = ("vision_tower.", "multi_modal_projector.", "connector.", "embed_vision.", "vision_embedder.")
 HEAD = "lm_head.weight"
 

@@ -6,15 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gemmule.codecs.formats import FORMATS
+from gemmule.codecs.formats import FORMATS, INT32, INT64
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import UnsupportedError
 from gemmule.core.files import WeightFile, damaged, parse_json_object
+from gemmule.formats.hf.names import TOKEN_IDS
 from gemmule.formats.identify import identify
 from gemmule.formats.output import Part, Written
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FLOATS = {"F32": FORMATS["f32"], "F16": FORMATS["f16"], "BF16": FORMATS["bf16"]}
+_NUMBERS = _FLOATS | {"I32": INT32, "I64": INT64}
 
 
 def read_safetensors(file: WeightFile, skip: re.Pattern[str]) -> dict[str, Tensor]:
@@ -41,14 +43,14 @@ def read_safetensors(file: WeightFile, skip: re.Pattern[str]) -> dict[str, Tenso
                 raise damaged(file.path, f"the header's entry for {name} is malformed")
         if skip.search(name):
             continue
-        if dtype not in _FLOATS:
+        if dtype not in (_NUMBERS if TOKEN_IDS.search(name) else _FLOATS):
             raise UnsupportedError(
                 f"{file.path}: the tensor {name} has type {dtype}, as in packed or quantized safetensors "
                 "(bitsandbytes, GPTQ, AWQ, MLX, FP8). Use an F32, F16 or BF16 copy of the model, or a GGUF."
             )
-        if _FLOATS[dtype].byte_count(math.prod(shape)) != stop - start:
+        if _NUMBERS[dtype].byte_count(math.prod(shape)) != stop - start:
             raise damaged(file.path, f"the tensor {name} has {stop - start:,} bytes, which does not fit shape {shape}")
-        tensors[name] = Tensor.in_file(file, name, tuple(shape), _FLOATS[dtype], 8 + header_size + start)
+        tensors[name] = Tensor.in_file(file, name, tuple(shape), _NUMBERS[dtype], 8 + header_size + start)
         extents.append((start, stop, name))
     file.refuse_overlaps(extents)
     return tensors

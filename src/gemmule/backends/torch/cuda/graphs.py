@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.cuda import attention
-from gemmule.backends.torch.decoder_ops import Decoder, TorchDecoderOps
+from gemmule.backends.torch.decoder_ops import GRAPH_ROWS, Decoder, TorchDecoderOps
 from gemmule.backends.torch.inputs import StepInputs
 from gemmule.core.step import EMBEDDED, Capacity, Segment, pages_for
+from gemmule.nn.network import Network
 
-MOST_ROWS = 64
 ALIGNMENT = 64
 
 _capturing = threading.Lock()  # a capture begins by waiting for the whole device, which would break another
@@ -43,19 +43,20 @@ class _Stage:
 class Graphs:
     """One for each power of two of rows. Spare rows work on a spare page, and every row gets logits."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, table: StoredTable | None) -> None:
+    def __init__(self, network: Network, decoder: Decoder, capacity: Capacity, table: StoredTable | None) -> None:
+        self._network = network
         # An abort inside a capture would spoil it.
         self._decoder, self._table, device = replace(decoder, aborted=threading.Event()), table, decoder.place.device
         row_bytes = 8 * len(capacity.pools) * (pages_for(capacity.context) + 16) + 4 * (table.width if table else 0)
-        self._stage = _Stage(MOST_ROWS * (row_bytes + ALIGNMENT), device)
+        self._stage = _Stage(GRAPH_ROWS * (row_bytes + ALIGNMENT), device)
         self.spare = Segment(0, [0], [[pool.pages] for pool in capacity.pools], [0])
-        self._lone_tiles = decoder.place.put(np.stack([np.arange(MOST_ROWS), np.ones(MOST_ROWS, np.int64)], 1))
+        self._lone_tiles = decoder.place.put(np.stack([np.arange(GRAPH_ROWS), np.ones(GRAPH_ROWS, np.int64)], 1))
         self._stream, self._memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
 
     @staticmethod
     def takes(segments: Sequence[Segment]) -> bool:
-        few = sum(len(segment.tokens) for segment in segments) <= MOST_ROWS
+        few = sum(len(segment.tokens) for segment in segments) <= GRAPH_ROWS
         return few and not any(EMBEDDED in segment.tokens for segment in segments)
 
     def run(self, segments: Sequence[Segment]) -> tuple[torch.Tensor, list[int]]:
@@ -79,7 +80,7 @@ class Graphs:
         attends = {key: partial(attention.attend, each, inputs.tables, tiles) for key, each in inputs.columns.items()}
 
         def step() -> torch.Tensor:
-            return self._decoder.network.forward(TorchDecoderOps(self._decoder, inputs, attends))
+            return self._network.forward(TorchDecoderOps(self._decoder, inputs, attends))
 
         with _capturing:
             self._stream.wait_stream(torch.cuda.current_stream())

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gemmule.core.logits import HostLogits
 from gemmule.core.step import PAGE_TOKENS, Capacity, PoolSize, first_visible, peak_pages
 from gemmule.engine.capacity import CacheShape
+from gemmule.engine.draft_model import DraftModel
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input, Request
 
@@ -116,11 +117,17 @@ def run(engine, probes):
             raise probe.endings[0]
 
 
-def engine_of(windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=100, aborts=(), block=0):
+def engine_of(
+    windows=(None,), step_tokens=64, step_outputs=8, spare=100, idle=100, aborts=(), block=0, draft_spare=None
+):
     pools = tuple(PoolSize(window, peak_pages(CONTEXT, window, step_tokens, block) + spare, idle) for window in windows)
     capacity = Capacity(CONTEXT, pools, step_tokens, min(step_tokens, step_outputs), block)
     backend = HistoryBackend(capacity, aborts)
-    return fix_costs(Engine(backend, capacity)), backend
+    draft = None
+    if draft_spare is not None:  # it always guesses zero
+        small = Capacity(CONTEXT, (PoolSize(40, peak_pages(CONTEXT, 40, 64) + draft_spare, idle),), 64, 1)
+        draft = DraftModel(HistoryBackend(small, aborts), small, 9)
+    return fix_costs(Engine(backend, capacity, draft)), backend
 
 
 @st.composite
@@ -150,6 +157,7 @@ def probes(draw, block):
     spare=st.sampled_from([0, 1, 5, 100]),
     idle=st.sampled_from([0, 3, 100]),
     aborts=st.sets(st.integers(1, 30), max_size=3),
+    draft_spare=st.sampled_from([None, 0, 100]),
 )
 def test_any_load_gets_the_right_answers_and_leaks_no_page(data, **sizes):
     rounds = data.draw(st.lists(st.lists(probes(sizes["block"]), min_size=1, max_size=8), min_size=1, max_size=3))
@@ -162,7 +170,8 @@ def test_any_load_gets_the_right_answers_and_leaks_no_page(data, **sizes):
             assert probe.seen == (expected[: probe.cancel_at] if probe.cancelled else expected)
             assert probe.cancelled or len(probe.generated) == probe.new_tokens
             assert probe.endings == [None]
-        for pool in engine.scheduler.cache.pools:
+        drafting = engine.speculator.drafting
+        for pool in engine.scheduler.cache.pools + (drafting.draft.cache.pools if drafting else []):
             assert pool.live == 0
             assert len(pool._idle) <= sizes["idle"]
             assert sorted([*pool._idle, *pool._free]) == list(range(pool._touched))

@@ -15,7 +15,6 @@ from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.escaping import Escaper, checked_text
 from gemmule.chat.image_format import Fragment, ImageFormat
 from gemmule.chat.messages import Turn
-from gemmule.chat.rendering import ChatRenderer
 from gemmule.chat.reply import Reply
 from gemmule.chat.schemas import Schema
 from gemmule.chat.tools import Toolbox
@@ -25,6 +24,7 @@ from gemmule.tokenizer.base import PieceFinder, TextSetup, Tokenizer
 
 if TYPE_CHECKING:
     from gemmule.chat.grammar import Grammar, Grammars
+    from gemmule.chat.rendering import ChatRenderer
 
 _TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{4,30}\]")
 
@@ -147,6 +147,8 @@ class ChatFormat(ABC):
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
+        from gemmule.chat.rendering import ChatRenderer  # Jinja is slow to import, and raw prompts need none
+
         only_text = not self.template_takes_parts
         return ChatRenderer(self._source, self._setup, self._image_marker, self.model, only_text)
 

@@ -61,7 +61,9 @@ def every_target_with(names):
     kinds = {
         target: ("f16", "sfp", "q4_0", "q5_1", "q8_0", "q6_k", "iq4_nl") for target in COMPILERS if "emulated" in target
     }
-    kinds |= {target: ("bf16",) for target in COMPILERS if "bf16" in target}  # all else is VNNI's
+    kinds |= {
+        target: ("bf16", "sfp") if "amd" in target else ("bf16",) for target in COMPILERS if "bf16" in target
+    }  # all else is VNNI's
     cases = [(target, name) for target in COMPILERS for name in names if name in kinds.get(target, names)]
     return pytest.mark.parametrize(
         ("compiler", "name"), [pytest.param(COMPILERS[t], n, id=f"{t}-{n}") for t, n in cases]
@@ -80,7 +82,7 @@ def test_matches_dequantize_and_numpy(compiler, name):
     for rounded in (False, True) if activations.rounding_for(compiler.target, matrix.layout) else (False,):
         out = multiply(compiler, matrix, x, rounded, bias)
         assert_product(
-            out, (rounded_to_bf16 if name == "bf16" else rounded_to_int8)(x) if rounded else x, weights, bias
+            out, (rounded_to_bf16 if name in ("bf16", "sfp") else rounded_to_int8)(x) if rounded else x, weights, bias
         )
         for count in (1, 2, 7, 8, 15, 17, activations.BATCH_TOKENS + 1):
             assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded, bias), out[-count:])

@@ -9,7 +9,17 @@ from elftools.elf.elffile import ELFFile
 
 from gemmule.backends.cpu import compiler as compiling
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.kernels import activations, attention, matmul, packing, patches, rope, routing, rows
+from gemmule.backends.cpu.kernels import (
+    activations,
+    attention,
+    matmul,
+    packing,
+    patches,
+    rope,
+    routing,
+    rows,
+    screening,
+)
 from gemmule.backends.cpu.kernels.activations import Bfloats, Record, rounding_for
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.kv_page import Heads
@@ -34,6 +44,11 @@ KERNELS = [
     *map(Kernel.of, (routing.choose, routing.group, routing.mix, patches.standardise)),
     Kernel.of(routing.round_groups, rounding=Record(1, 8)),
     Kernel.of(matmul.routed_matmul, layout=LAYOUTS["f32"], rounding=None, gate=None),
+    Kernel.of(matmul.picked_matmul, layout=LAYOUTS["f32"], rounding=None),
+    Kernel.of(screening.copy_coarsely, old=LAYOUTS["bf16"], new=LAYOUTS["q5_0"]),
+    Kernel.of(screening.shrink_input, seen_as=Bfloats(), rounding=Record(1, 8)),
+    *map(Kernel.of, (screening.ceilings, screening.soft_cap_picked)),
+    Kernel.of(packing.pack, layout=LAYOUTS["q6_k"]),
     Kernel.of(rows.copy_columns, lanes=4),
     Kernel.of(
         rope.rotate_and_cache,
@@ -53,7 +68,7 @@ KERNELS = [
 def test_the_list_has_every_kernel():
     defined = {
         function
-        for module in (activations, attention, matmul, packing, patches, rope, routing, rows)
+        for module in (activations, attention, matmul, packing, patches, rope, routing, rows, screening)
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if not name.startswith("_") and "worker" in inspect.signature(function).parameters
     }
@@ -70,6 +85,10 @@ def kernels_for(target):
     """A target that only adds a dot product to another gets the kernels that use it."""
     layouts = (LAYOUTS[name] for name in ("q8_0", "q4_k", "q6_k", "iq4_xs"))  # one for each way of unpacking
     rounded = [rounded_matmul(target, layout) for layout in layouts if rounding_for(target, layout)]
+    if target.prefers_bf16:
+        heads = Heads(8, 4, 256, half_cache=True, paired=True)
+        caching = Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True)
+        return [rounded_matmul(target, LAYOUTS["sfp"]), caching, Kernel.of(attention.attend, heads=heads, capped=True)]
     if target.has_bf16_dot:
         return [rounded_matmul(target, LAYOUTS["bf16"], Gate("gelu_tanh", Bfloats()))]
     gated = rounded_matmul(target, LAYOUTS["q4_0"], Gate("gelu_tanh", Record(2, 32)))
@@ -104,6 +123,7 @@ def test_kernels_import_no_symbol_and_keep_small_frames(name, triple):
         ("avx512", "q4_0", r"vpmaddubsw\s.*zmm"),
         ("avx512vnni", "q8_0", r"vpdpbusd\s.*zmm"),
         ("avx512bf16", "bf16", r"vdpbf16ps\s.*zmm"),
+        ("avx512bf16amd", "sfp", r"vdpbf16ps\s.*zmm"),
         ("neon", "q4_0", r"sdot\s"),
     ],
 )

@@ -19,7 +19,7 @@ from gemmule.backends.cpu.plan import Plan, Temporary
 from gemmule.backends.cpu.pool import shared_pool
 from gemmule.backends.cpu.screen import Head
 from gemmule.backends.cpu.vision_ops import RecordingVisionOps
-from gemmule.backends.cpu.weights import Weights, load_weights
+from gemmule.backends.cpu.weights import Weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.logits import Exp, HostLogits, Logits
@@ -84,7 +84,7 @@ class CpuBackend:
         self._formats = formats
         self._weights = self._load(vision=False)
         self._states = room_for_states(spec, capacity) if network.has_drafter else None
-        self._caches = allocate_cache(spec, capacity, machine.exact)
+        self._caches = allocate_cache(spec, capacity, machine)
         self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
         self._usual = self._running = self._program(capacity.step_tokens, capacity.step_outputs)
         step_bytes = sum({id(matrix): len(matrix.packed) for matrix in self._weights.matrices.values()}.values())
@@ -147,7 +147,7 @@ class CpuBackend:
 
     def _load(self, vision: bool) -> Weights:
         tensors = {name: tensor for name, tensor in self._tensors.items() if name.startswith(VISION) == vision}
-        return load_weights(tensors, self._formats, self._machine.compiler, self._machine.threads)
+        return self._machine.load(tensors, self._formats)
 
     def _program(self, tokens: int, outputs: int) -> _Program:
         return _Program(*self._ops(tokens, outputs), self._network, self._exp)

@@ -15,7 +15,7 @@ from gemmule.backends.cpu.kv_cache import LayerCache
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.ops import Machine, Rows
 from gemmule.backends.cpu.plan import Plan, Temporary
-from gemmule.backends.cpu.weights import Weights, load_weights
+from gemmule.backends.cpu.weights import Weights
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.drafter import ClustersSpec, DrafterOutput, drafter_segment
 from gemmule.core.logits import Floats, HostLogits
@@ -97,7 +97,7 @@ class CpuDrafter:
 
         if spec.clusters:
             tensors = {**tensors, decoder.head: in_whole_bands(tensors[decoder.head], spec.clusters.count)}
-        weights = load_weights(tensors, formats, machine.compiler, machine.threads)
+        weights = machine.load(tensors, formats)
         capacity = Capacity(model.context, tuple(PoolSize(window, 0, 0) for window in decoder.windows), 1, 1)
         self._inputs = StepInputs(decoder, capacity, 1, 1, None)
         self._inputs.pools = []  # those are for layers that write to the cache

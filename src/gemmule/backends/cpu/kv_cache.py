@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.memory import allocate
-from gemmule.core.spec import AttentionSpec, ModelSpec
+from gemmule.backends.cpu.ops import Machine
+from gemmule.core.spec import ModelSpec
 from gemmule.core.step import Capacity
 
 
@@ -19,28 +20,25 @@ class LayerCache:
     page_stride: int
 
 
-def _heads(attention: AttentionSpec, exact: bool) -> Heads:
-    return Heads(attention.heads, attention.kv_heads, attention.head_size, half_cache=not exact)
-
-
 def page_bytes(spec: ModelSpec, exact: bool) -> dict[int | None, int]:
     """The size of a page in each window's pool."""
     sizes = dict.fromkeys(spec.windows, 0)
     for layer in spec.layers:
         if layer.attention.reads_layer is None:
-            sizes[layer.attention.window] += _heads(layer.attention, exact).page_bytes
+            heads = Heads(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_size, not exact)
+            sizes[layer.attention.window] += heads.page_bytes
     return sizes
 
 
-def allocate_cache(spec: ModelSpec, capacity: Capacity, exact: bool) -> list[LayerCache]:
-    strides = page_bytes(spec, exact)
+def allocate_cache(spec: ModelSpec, capacity: Capacity, machine: Machine) -> list[LayerCache]:
+    strides = page_bytes(spec, machine.exact)
     rest = {pool.window: allocate(pool.pages * strides[pool.window]) for pool in capacity.pools}
     layers: list[LayerCache] = []
     for layer in spec.layers:
         if layer.attention.reads_layer is not None:
             layers.append(layers[layer.attention.reads_layer])
             continue
-        heads = _heads(layer.attention, exact)
+        heads = machine.heads(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_size)
         window = layer.attention.window
         layers.append(LayerCache(heads, list(rest).index(window), rest[window], strides[window]))
         rest[window] = rest[window][heads.page_bytes :]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,8 @@ from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import STRIP, padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Argument, Call, Plan, Temporary, Work
-from gemmule.backends.cpu.weights import Matrix, Weights
+from gemmule.backends.cpu.weights import Matrix, Weights, load_weights
+from gemmule.codecs.tensor import Tensor
 from gemmule.core.spec import LORA_DOWN, LORA_UP, Activation
 from gemmule.core.step import PAGE_TOKENS
 from gemmule.nn.ops import Ops
@@ -34,6 +35,22 @@ class Machine:
     compiler: Compiler
     threads: int
     exact: bool = False  # float32 activations and cache
+
+    @property
+    def prefers_bf16(self) -> bool:
+        return self.compiler.target.prefers_bf16 and not self.exact
+
+    def heads(self, queries: int, keys: int, size: int) -> Heads:
+        return Heads(queries, keys, size, half_cache=not self.exact, paired=self.prefers_bf16)
+
+    def load(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> Weights:
+        """`formats` names the matrices to convert, and to what."""
+        if self.prefers_bf16:
+            halves = (
+                name for name, tensor in tensors.items() if tensor.format.name == "f16" and len(tensor.shape) == 2
+            )
+            formats = {**dict.fromkeys(halves, "bf16"), **formats}
+        return load_weights(tensors, formats, self.compiler, self.threads)
 
 
 @dataclass(frozen=True, eq=False)

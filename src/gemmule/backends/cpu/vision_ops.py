@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from gemmule.backends.cpu.inputs import PoolInputs
 from gemmule.backends.cpu.kernels import patches
 from gemmule.backends.cpu.kernels.attention import rows_per_task
-from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, RecordingOps, Rows
 from gemmule.backends.cpu.plan import Temporary
@@ -74,7 +73,7 @@ class RecordingVisionOps(RecordingOps, VisionOps[Rows]):
 
     def _attend_all(self, query: Rows, key: Rows, value: Rows, scale: float, **options: Any) -> Rows:
         size = query.width // self._spec.heads
-        heads = Heads(self._spec.heads, key.width // size, size, half_cache=not self._machine.exact)
+        heads = self._machine.heads(self._spec.heads, key.width // size, size)
         memory = Temporary(pages_for(len(self._order)) * heads.page_bytes)
         return self._attend(query, key, value, Pages(heads, self._pool, memory, heads.page_bytes), scale, **options)
 

@@ -94,7 +94,8 @@ def rounding_for(target: Target, layout: Layout) -> Rounding | None:
     """What the fastest matmul with this layout takes; None is float32."""
     if isinstance(layout, IntegerLayout):
         return Record.of(target, layout)
-    return Bfloats() if layout.name == "bf16" and target.has_bf16_dot else None
+    takes_bf16 = {"bf16": target.has_bf16_dot, "sfp": target.prefers_bf16}
+    return Bfloats() if takes_bf16.get(layout.name) else None
 
 
 def quantize(worker: Worker, x: Floats, out: Bytes, tokens: Count, strips: Int, *, rounding: Rounding) -> None:

@@ -5,14 +5,15 @@ and weighted values), and partials are merged from left to right. One thread may
 may go to a different thread and be merged afterwards: the arithmetic is the same.
 """
 
+import functools
 from enum import IntEnum
 
 from gemmule.backends.cpu.kernels import maths
 from gemmule.backends.cpu.kernels.float_tile import accumulate
-from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
+from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import STRIP
-from gemmule.backends.cpu.lang import F32, I32, Buffer, Index, Var, Vec, const, loop, maximum, minimum, select
+from gemmule.backends.cpu.lang import F32, I32, U8, U16, Buffer, Index, Var, Vec, const, loop, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.core.step import PAGE_TOKENS
 
@@ -61,7 +62,6 @@ def attend(
 ) -> None:
     """`visible` holds, for each row, the start and stop of the positions that it sees. Neither ever decreases."""
     target, size, group = worker.target, heads.size, heads.group
-    lanes = target.lanes
     most = rows_per_task(group) * group
     record = partial_floats(heads)
     # The odd line keeps neighbouring rows out of each other's cache sets.
@@ -87,7 +87,7 @@ def attend(
                 (first_row + query // group) * heads.query_stride + (head * group + query % group) * size
             )
             with loop(0, size, heads.lanes(target)) as index:
-                gathered.store(query * query_stride + index, source.load(index, heads.lanes(target)))
+                _store_factors(heads, gathered.at(query * query_stride), index, source.load(index, heads.lanes(target)))
             _clear(target, heads, partial(query))
 
         with loop(task.index(Task.FIRST_SPAN.value), task.index(Task.STOP_SPAN.value)) as span:
@@ -102,13 +102,17 @@ def attend(
             def multiply(sums: _Rows, x: _Rows, depth: Index, stored: Buffer, upcoming: Buffer) -> None:
                 """Pages lie anywhere, so each line that is read fetches its counterpart in what will be read next."""
 
-                def weights(k: Vec, lane: int) -> Vec:
-                    return heads.from_cache(target, stored.load(k * STRIP + lane, lanes))
+                step_bytes = STRIP * (4 if heads.paired else stored.dtype.size)
 
                 def prefetch(k: Vec) -> None:
-                    upcoming.prefetch(k * STRIP)
+                    for line in range(0, step_bytes, CACHE_LINE):
+                        upcoming.view(U8).prefetch(k * step_bytes + line)
 
-                accumulate(target, *sums, *x, count, depth, weights, prefetch=prefetch, repeat=2)
+                steps = (depth + 1) // 2 if heads.paired else depth
+                weights = functools.partial(heads.factors, target, stored)
+                accumulate(
+                    target, *sums, *x, count, steps, weights, prefetch=prefetch, repeat=2, bf16_pairs=heads.paired
+                )
 
             with loop(0, count) as query:
                 _zero(target, scores.at(query * score_stride), SPAN)
@@ -123,7 +127,7 @@ def attend(
                 row = scores.at(query * score_stride)
                 statistics = fresh.at(query * record + heads.padded_size)
                 own = (seen.index(query // group * 2) - base, seen.index(query // group * 2 + 1) - base)
-                _softmax(target, row, start - base, stop - base, own, cap if capped else None, statistics)
+                _softmax(target, heads, row, start - base, stop - base, own, cap if capped else None, statistics)
 
             with loop(start, stop, PAGE_TOKENS) as position:
                 page = page_at(position)
@@ -131,7 +135,7 @@ def attend(
                 next_page = page_at(minimum(position + PAGE_TOKENS, seen.index(2 * rows - 1) - 1))
                 next_values = heads.values_in(next_page, head, 0)
                 upcoming = next_values.unless(position + PAGE_TOKENS >= stop, heads.keys_in(next_page, head))
-                shares = (scores.at(position - base), score_stride)
+                shares = (scores.at((position - base) // (2 if heads.paired else 1)), score_stride)
                 with loop(0, heads.padded_size // STRIP) as strip:
                     values = heads.values_in(page, head, strip)
                     ahead = upcoming.at(strip * (STRIP * PAGE_TOKENS))
@@ -142,7 +146,14 @@ def attend(
 
 
 def _softmax(
-    target: Target, scores: Buffer, start: Vec, stop: Vec, visible: tuple[Vec, Vec], cap: Vec | None, statistics: Buffer
+    target: Target,
+    heads: Heads,
+    scores: Buffer,
+    start: Vec,
+    stop: Vec,
+    visible: tuple[Vec, Vec],
+    cap: Vec | None,
+    statistics: Buffer,
 ) -> None:
     """Turn scores into unnormalised weights, zero where masked, and store their maximum and the weights' sum."""
     lanes = target.lanes
@@ -161,10 +172,19 @@ def _softmax(
     total = Var(const(0, F32, lanes))
     with loop(start, stop, lanes) as index:
         weight = select(seen(index), maths.exp(target, scores.load(index, lanes) - top), 0.0)
-        scores.store(index, weight)
-        total.value += weight
+        total.value += _store_factors(heads, scores, index, weight)  # halves land on scores that were already read
     statistics.store(0, top)
     statistics.store(1, total.value.sum())
+
+
+def _store_factors(heads: Heads, row: Buffer, index: Vec, x: Vec) -> Vec:
+    """As the cache's numbers want them. Returns what was stored."""
+    if not heads.paired:
+        row.store(index, x)
+        return x
+    halves = maths.nearest_bf16(x)
+    row.view(U16).store(index, halves)
+    return (halves.to(I32) << 16).view(F32)
 
 
 def _zero(target: Target, buffer: Buffer, count: int) -> None:

@@ -1,13 +1,15 @@
 """How one head's keys and values lie in a page of the KV cache.
 
 Keys are [dimension][token] and values [strip][token][32 dimensions], so that both halves of attention are the same
-float tile, 32 sums wide.
+float tile, 32 sums wide. A paired cache holds bfloat16, two to a word, as their dot product wants them: neighbouring
+dimensions of a key, and one dimension of neighbouring tokens' values.
 """
 
 import math
 from dataclasses import dataclass
 
 from gemmule.backends.cpu.kernels.layouts import STRIP, padded
+from gemmule.backends.cpu.kernels.maths import nearest_bf16
 from gemmule.backends.cpu.lang import F32, U16, Buffer, DType, Index, Vec, maximum, minimum
 from gemmule.backends.cpu.targets import Target
 from gemmule.core.step import PAGE_TOKENS
@@ -23,6 +25,7 @@ class Heads:
     keys: int
     size: int
     half_cache: bool
+    paired: bool = False
 
     @property
     def group(self) -> int:
@@ -57,7 +60,18 @@ class Heads:
 
     def to_cache(self, target: Target, x: Vec) -> Vec:
         """Saturates: an infinity would turn even a masked position's zero weight into NaN."""
-        return target.to_half(minimum(maximum(x, -HALF_MAX), HALF_MAX)) if self.half_cache else x
+        if not self.half_cache:
+            return x
+        bounded = minimum(maximum(x, -HALF_MAX), HALF_MAX)
+        return nearest_bf16(bounded) if self.paired else target.to_half(bounded)
 
-    def from_cache(self, target: Target, stored: Vec) -> Vec:
-        return target.from_half(stored) if self.half_cache else stored
+    def place(self, line: Vec, lane: Vec) -> Vec:
+        """Among the keys, of a dimension and a token. In a strip of values, of a token and a dimension."""
+        return line // 2 * (2 * STRIP) + lane * 2 + line % 2 if self.paired else line * STRIP + lane
+
+    def factors(self, target: Target, stored: Buffer, k: Vec, lane: int) -> Vec:
+        """A register of the float tile's weights."""
+        if self.paired:
+            return stored.view(F32).load(k * STRIP + lane, target.lanes)
+        loaded = stored.load(k * STRIP + lane, target.lanes)
+        return target.from_half(loaded) if self.half_cache else loaded

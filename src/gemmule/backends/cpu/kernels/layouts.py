@@ -108,6 +108,7 @@ class Layout:
 @dataclass(frozen=True, repr=False, kw_only=True)
 class FloatLayout(Layout):
     column: Callable[[Panel, Index], Vec] = field(compare=False)  # a whole band counts as one panel's block
+    pair: Callable[[Panel, Index], Vec] | None = field(default=None, compare=False)  # two columns, as bfloat16
 
     def columns(self, target: Target, band: Buffer, strip: Vec, first_row: Index) -> list[Vec]:
         panel = self.panel(target, band, strip, first_row)
@@ -312,14 +313,19 @@ def _sfp_column(panel: Panel, column: Index) -> Vec:
     return sfp.decode(panel.target, panel.block.load(column * BAND, BAND), panel.first_row)
 
 
+def _sfp_pair(panel: Panel, pair: Index) -> Vec:
+    assert isinstance(panel.first_row, int)
+    return sfp.decode_pair(panel.target, panel.block.load(pair * (2 * BAND), 2 * BAND), panel.first_row)
+
+
 _ALL_SHORTS = tuple(range(0, 2 * STRIP, 2))
 LAYOUTS = {
     layout.name: layout
     for layout in (
         FloatLayout("f32", column=lambda panel, column: panel.word(column * 4).view(F32)),
         FloatLayout("f16", _ALL_SHORTS, column=lambda panel, column: panel.half(column * 2)),
-        FloatLayout("bf16", column=_bf16_column),
-        FloatLayout("sfp", unit=sfp.UNIT, column=_sfp_column),
+        FloatLayout("bf16", column=_bf16_column, pair=lambda panel, pair: panel.word(pair * 4).view(F32)),
+        FloatLayout("sfp", unit=sfp.UNIT, column=_sfp_column, pair=_sfp_pair),
         IntegerLayout("q4_0", (0,), unpack=_q4_0, largest_code=15, zero=8),
         IntegerLayout("q4_1", (0, 2), unpack=_q4_1, largest_code=15),
         IntegerLayout("q5_0", (0,), unpack=_q5_0, largest_code=31, zero=16, redeal=partial(_redeal_fifth_bits, 2)),

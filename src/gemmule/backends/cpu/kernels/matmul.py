@@ -255,8 +255,9 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
 
     def stored(band: Buffer, column: Vec, row: int) -> Vec:
         assert isinstance(layout, FloatLayout)
-        panel = Panel(target, band, row)
-        return panel.word(column * 4).view(F32) if bf16_pairs else layout.column(panel, column)
+        unpack = layout.pair if bf16_pairs else layout.column
+        assert unpack
+        return unpack(Panel(target, band, row), column)
 
     def prefetch(bands: list[Buffer], column: Vec) -> None:
         for band in bands:
@@ -278,6 +279,12 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
         )
 
     def expand(piece: Buffer, count: Vec) -> None:
+        if bf16_pairs:
+            with loop(0, count * per_strip) as pair:
+                prefetch([piece], pair)
+                for lane in range(0, BAND, target.lanes):
+                    expanded.store(pair * BAND + lane, stored(piece, pair, lane))
+            return
         with loop(0, count) as strip, loop(0, BAND, target.lanes) as row:
             prefetch_ahead(layout, piece, strip, row, target.lanes)
             for index, values in enumerate(layout.columns(target, piece, strip, row)):
@@ -297,7 +304,7 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
         with one_token, loop(0, strips, FLOAT_STRIPS) as first:
             multiply(first, tile.sums, 1, [band.at(first * layout.strip_bytes) for band in tile.bands])
         with many_tokens:
-            if bf16_pairs or layout.name == "f32":
+            if layout.name == ("bf16" if bf16_pairs else "f32"):
                 band_by_band(in_place=True)
             else:
                 with either(tile.tokens <= FEW_TOKENS) as (few, more):

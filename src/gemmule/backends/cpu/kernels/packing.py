@@ -30,7 +30,6 @@ from gemmule.backends.cpu.targets import Target
 def pack(worker: Worker, source: Bytes, packed: Bytes, rows: Int, blocks: Int, *, layout: Layout) -> None:
     """Transpose stored rows into bands. The rows that pad the last band become zero."""
     size, is_sfp = layout.block_bytes, layout.name == "sfp"
-    place_of = sfp.place_of if is_sfp else lambda row: row
     redeal = layout.redeal if isinstance(layout, IntegerLayout) else None
     woven = worker.scratch(U8, size * BAND)
     with worker.tiles((rows + BAND - 1) // BAND) as band:
@@ -43,10 +42,10 @@ def pack(worker: Worker, source: Bytes, packed: Bytes, rows: Int, blocks: Int, *
                     stored = source.at(((band * BAND + row) * blocks + block) * size)
                     stored.prefetch(256 + size)
                     fields = {offset: stored.at(offset).view(dtype).load() for offset, dtype in _field_types(layout)}
-                    store_fields(transposed, place_of(row), fields)
+                    store_fields(transposed, _place(layout, row), fields)
                 with is_padding:
                     zeros = {offset: const(0, dtype) for offset, dtype in _field_types(layout)}
-                    store_fields(transposed, place_of(row), zeros)
+                    store_fields(transposed, _place(layout, row), zeros)
             if redeal:
                 with loop(0, BAND, worker.target.lanes) as row:
                     store_fields(out, row, redeal(Panel(worker.target, woven, row)))
@@ -64,6 +63,10 @@ def unpack(worker: Worker, packed: Bytes, out: Bytes, rows: Int, blocks: Int, *,
             stored = out.at(((band * BAND + row) * blocks + block) * size)
             for offset, dtype in _field_types(layout):
                 stored.at(offset).view(dtype).store(0, source.at(offset * BAND).view(dtype).load(row))
+
+
+def _place(layout: Layout, row: Vec) -> Vec:
+    return sfp.place_of(row) if layout.name == "sfp" else row
 
 
 def _field_types(layout: Layout) -> Iterator[tuple[int, DType]]:

@@ -8,7 +8,7 @@ from gemmule.backends.cpu.kernels.kv_page import Heads
 from gemmule.backends.cpu.kernels.layouts import STRIP, padded
 from gemmule.backends.cpu.kernels.maths import cos_sin
 from gemmule.backends.cpu.kernels.rows import inverse_rms
-from gemmule.backends.cpu.lang import F32, Buffer, Vec, const, loop
+from gemmule.backends.cpu.lang import F32, Buffer, Vec, const, loop, minimum, when
 from gemmule.core.step import PAGE_TOKENS
 
 
@@ -56,6 +56,7 @@ def rotate_and_cache(
     half = heads.size // (2 * axes)
     lanes = math.gcd(target.lanes, half)
     key_row = worker.scratch(heads.cache_dtype, size)
+    value_row = worker.scratch(heads.cache_dtype, heads.padded_size)
 
     def rotate(x: Buffer, weight: Buffer, angles: Buffer, store: Callable[[Vec, Vec], None]) -> None:
         factor = inverse_rms(target, x, size, size, epsilon, lanes, 2 * lanes) if normalise else None
@@ -84,10 +85,14 @@ def rotate_and_cache(
         source = token * padded(heads.keys * size) + head * size
         rotate(keys.at(source), key_norm, angles, lambda at, x: key_row.store(at, heads.to_cache(target, x)))
         with loop(0, size) as index:
-            heads.keys_in(page, head).store(index * PAGE_TOKENS + slot, key_row.load(index))
+            heads.keys_in(page, head).store(heads.place(index, slot), key_row.load(index))
 
         def store_value(index: Vec, x: Vec) -> None:
-            heads.values_in(page, head, index // STRIP).store(slot * STRIP + index % STRIP, heads.to_cache(target, x))
+            if heads.paired:
+                value_row.store(index, heads.to_cache(target, x))
+            else:
+                strip = heads.values_in(page, head, index // STRIP)
+                strip.store(heads.place(slot, index % STRIP), heads.to_cache(target, x))
 
         own = values.at(source)
         factor = inverse_rms(target, own, size, size, epsilon, lanes, 2 * lanes) if normalise_values else 1.0
@@ -95,3 +100,13 @@ def rotate_and_cache(
             store_value(index, own.load(index, lanes) * factor)
         with loop(size, heads.padded_size, lanes) as index:
             store_value(index, const(0, F32, lanes))
+        if heads.paired:
+            following = minimum(token + 1, tokens - 1)
+            is_same_table = table_starts.index(following).equals(table_starts.index(token))
+            has_partner = (slot % 2).equals(1) | is_same_table & positions.index(following).equals(position + 1)
+            with loop(0, heads.padded_size) as index:
+                strip = heads.values_in(page, head, index // STRIP)
+                strip.store(heads.place(slot, index % STRIP), value_row.load(index))
+                # The other half of the word gets multiplied by zero, so no NaN of an earlier request may stay there.
+                with when(has_partner.equals(0)):
+                    strip.store(heads.place(slot + 1, index % STRIP), const(0, heads.cache_dtype))

@@ -7,12 +7,12 @@ import llvmlite.binding as llvm
 
 from gemmule.backends.cpu.targets.arm import Neon, has_dot_product
 from gemmule.backends.cpu.targets.generic import Target
-from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Vnni
+from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Bf16Amd, Avx512Vnni
 from gemmule.core.errors import OptionError
 
 __all__ = ["TARGETS", "Target", "choose_target", "runnable_targets"]
 
-_BEST_FIRST = (Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, Neon, Target)
+_BEST_FIRST = (Avx512Bf16Amd, Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, Neon, Target)
 TARGETS = {target.name: target() for target in _BEST_FIRST}
 
 

@@ -17,6 +17,7 @@ class Target:
     wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
     signed_byte_dot = False  # its codes are signed instead
     has_bf16_dot = False
+    prefers_bf16 = False  # its dot product so outruns float32 that other numbers are worth rounding to it
 
     def held_tile(self, signed: bool) -> tuple[int, int]:
         """The panels and tokens of a tile whose weights are held in registers."""

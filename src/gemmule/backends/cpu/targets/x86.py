@@ -90,3 +90,11 @@ class Avx512Bf16(Avx512Vnni):
     def bf16_dot(self, a: Vec, b: Vec, total: Vec) -> Vec:
         # llvmlite has no bfloat type. LLVM upgrades this older signature, with its 32-bit integers.
         return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", F32, self.lanes, total, a.view(I32), b.view(I32))
+
+
+class Avx512Bf16Amd(Avx512Bf16):
+    """Zen 4 and later. Their bfloat16 dot product has twice the rate of float32, and Intel's has half of it."""
+
+    name = "avx512bf16amd"
+    features = (*Avx512Bf16.features, "avx512vbmi", "sse4a")  # only AMD has SSE4a
+    prefers_bf16 = True

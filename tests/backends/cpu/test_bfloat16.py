@@ -1,0 +1,57 @@
+"""The target that multiplies attention and F16 weights in bfloat16, emulated where the CPU is not AMD's."""
+
+import numpy as np
+import pytest
+from helpers import mean_kl, random_ids
+from helpers.engines import load_with
+from helpers.targets import CHECKED
+from helpers.tiny import Tiny, load_reference
+
+import gemmule
+
+COMPILER = next(compiler for compiler in CHECKED.values() if compiler.target.prefers_bf16)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """Its weights are F16."""
+    tiny = Tiny.build("gemma2", tmp_path_factory.mktemp("half"), num_hidden_layers=2)
+    tiny.reference.half().save_pretrained(tiny.folder)
+    return Tiny(tiny.folder, load_reference(tiny.folder))
+
+
+def test_it_stays_close_and_keeps_its_bits_in_any_chunks(reference):
+    prompt = random_ids(141)
+    with load_with(reference.folder, compiler=COMPILER) as model:
+        logits = model.logits(prompt)
+        assert model._engine.backend()._weights.matrices["embedding"].layout.name == "bf16"
+    assert mean_kl(reference.logits(prompt), logits) < 1e-3
+    for step_tokens in (1, 7):
+        with load_with(reference.folder, compiler=COMPILER, step_tokens=step_tokens, step_outputs=step_tokens) as model:
+            assert np.array_equal(model.logits(prompt), logits)
+
+
+def test_float32_precision_rounds_nothing(reference):
+    prompt = random_ids(50)
+    with load_with(reference.folder, compiler=COMPILER, precision="float32") as model:
+        np.testing.assert_allclose(model.logits(prompt), reference.logits(prompt), rtol=0, atol=1e-3)
+
+
+def test_nans_left_in_a_page_reach_no_later_request(reference):
+    prompts = [random_ids(length, length) for length in (5, 6, 33)]
+    options = {"max_tokens": 6, "temperature": 0, "logprobs": 1, "ignore_eos": True}
+    answers = []
+    for bits in (0, 0xFF):
+        with load_with(reference.folder, compiler=COMPILER, pages=lambda pool: 8, context=64) as model:
+            for cache in model._engine.backend()._caches:
+                cache.memory[:] = bits
+            answers.append([each.logprobs for each in model.generate_many(prompts, **options)])
+    assert all(answers[0]) and answers[0] == answers[1]
+
+
+def test_an_image_encoder_stays_close(vision):
+    picture = np.random.default_rng(0).random((30, 40, 3))
+    with gemmule.load(vision("paligemma2").folder, precision="float32") as model:
+        expected = model.encode_image(picture).embeddings
+    with load_with(vision("paligemma2").folder, compiler=COMPILER) as model:
+        assert np.abs(model.encode_image(picture).embeddings - expected).max() < 0.01 * np.abs(expected).max()

@@ -20,7 +20,7 @@ from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, lo
 from gemmule.core.spec import Activation
 
 PREFETCH_BYTES = 2048  # in each of the two streams
-FLOAT_STRIPS = 8  # the piece of a band that all tokens use while it is in cache
+FLOAT_DEPTH = 128  # words of each row in the piece of a band, 16 KB, that all tokens use while it is in cache
 INTEGER_STRIPS = 16  # of one band in a row, so that only its own sums need room in the first-level cache
 FEW_TOKENS = 8  # unpack their weights where they use them
 
@@ -249,8 +249,9 @@ def prefetch_ahead(layout: Layout, band: Buffer, strip: Vec, row: Index, rows: i
 def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec, bf16_pairs: bool) -> None:
     """Weights that take work to unpack are first expanded, a few strips at a time, for all tokens to share."""
     target = worker.target
-    expanded = worker.scratch(F32, FLOAT_STRIPS * STRIP * BAND)
     per_strip = STRIP // 2 if bf16_pairs else STRIP
+    piece_strips = max(FLOAT_DEPTH // per_strip, layout.strips)  # whole blocks
+    expanded = worker.scratch(F32, piece_strips * per_strip * BAND)
     column_bytes = layout.strip_bytes // per_strip
 
     def stored(band: Buffer, column: Vec, row: int) -> Vec:
@@ -268,13 +269,14 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
         """By the pieces of one or two bands where they lie; without any, by what was expanded."""
         accumulate(
             *(target, sums, BAND, x.at((tile.first_token * strips + first) * per_strip), strips * per_strip, rows),
-            minimum(strips - first, FLOAT_STRIPS) * per_strip,
+            minimum(strips - first, piece_strips) * per_strip,
             lambda k, row: (
                 stored(pieces[row // BAND], k, row % BAND) if pieces else expanded.load(k * BAND + row, target.lanes)
             ),
             prefetch=lambda k: prefetch(pieces or [], k),
             width=BAND * len(pieces or [expanded]),
             unroll=2 if pieces and layout.name == "bf16" and not bf16_pairs else 1,
+            repeat=1 if pieces else 4,
             bf16_pairs=bf16_pairs,
         )
 
@@ -291,17 +293,17 @@ def _floats(worker: Worker, layout: Layout, tile: _Tile, x: Buffer, strips: Vec,
                 expanded.store((strip * STRIP + index) * BAND + row, values)
 
     def band_by_band(in_place: bool) -> None:
-        with loop(0, 2) as side, loop(0, strips, FLOAT_STRIPS) as first:
+        with loop(0, 2) as side, loop(0, strips, piece_strips) as first:
             piece = tile.band(side).at(first * layout.strip_bytes)
             if not in_place:
-                expand(piece, minimum(strips - first, FLOAT_STRIPS))
+                expand(piece, minimum(strips - first, piece_strips))
             multiply(first, tile.sums_of(side), tile.tokens, [piece] if in_place else None)
 
     if isinstance(layout, IntegerLayout):
         band_by_band(in_place=False)
         return
     with either(tile.tokens.equals(1)) as (one_token, many_tokens):
-        with one_token, loop(0, strips, FLOAT_STRIPS) as first:
+        with one_token, loop(0, strips, piece_strips) as first:
             multiply(first, tile.sums, 1, [band.at(first * layout.strip_bytes) for band in tile.bands])
         with many_tokens:
             if layout.name == ("bf16" if bf16_pairs else "f32"):

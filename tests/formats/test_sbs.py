@@ -96,7 +96,7 @@ def test_nuq_and_i8_tensors(tmp_path, kind):
     plain = write_blobs(tmp_path / "b", blobs | {"Flinear_w_1": decoded.tobytes()})
     config_path = SBS / "tiny-gemma2" / "hf"
     assert gemmule.inspect(coded, config=config_path).tensor_types[kind[:3].upper()] == 1
-    logits = [gemmule.load(path, config=config_path).logits([2, 9, 40]) for path in (coded, plain)]
+    logits = [gemmule.load(path, config=config_path, precision="float32").logits([2, 9, 40]) for path in (coded, plain)]
     np.testing.assert_allclose(*logits, rtol=0, atol=1e-5)
 
 

@@ -24,7 +24,8 @@ def their_text(path):
 
 
 def assert_same_greedy_text(path):
-    assert their_text(path) == gemmule.load(path).generate(PROMPT, max_tokens=16, temperature=0).text != ""
+    model = gemmule.load(path, precision="float32")  # so that a near tie does not depend on the target
+    assert their_text(path) == model.generate(PROMPT, max_tokens=16, temperature=0).text != ""
 
 
 @pytest.mark.parametrize("quantize", ["f32", "bf16"])

@@ -48,6 +48,7 @@ def server(vision, gemma4, decoder, tmp_path_factory):
         [[models]]
         name = "seeing:4b"
         source = {gemma3}
+        precision = "float32"
 
         [[models]]
         name = "org/pali"

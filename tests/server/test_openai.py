@@ -133,10 +133,9 @@ def test_echo_scores_the_prompt_as_transformers_does(server, vision, new_tokens)
     }
     scores = server.openai.completions.create(**options).choices[0].logprobs
     assert len(scores.tokens) == len(ids) + new_tokens and scores.token_logprobs[0] is scores.top_logprobs[0] is None
-    # The default precision keeps the cache in float16.
-    assert scores.token_logprobs[1 : len(ids)] == pytest.approx(expected[np.arange(300), ids[1:]], abs=0.02)
+    assert scores.token_logprobs[1 : len(ids)] == pytest.approx(expected[np.arange(300), ids[1:]], abs=0.002)
     assert [max(top.values()) for top in scores.top_logprobs[1 : len(ids)]] == pytest.approx(
-        expected[:-1].max(1), abs=0.02
+        expected[:-1].max(1), abs=0.002
     )
     streamed = [chunk.choices[0].logprobs for chunk in server.openai.completions.create(stream=True, **options)]
     assert [value for each in streamed for value in each.token_logprobs] == scores.token_logprobs

@@ -59,7 +59,6 @@ def test_logits_over_768_tokens_of_prose(reference):
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 1}], ids=["greedy", "top 64"])
 def test_the_screened_head_gives_the_same_tokens_from_few_rows(options, monkeypatch):
-    monkeypatch.setattr("gemmule.backends.cpu.head._Race.screens", True)
     prompt, shares = (DATA / "prose.txt").read_text()[:300], []
     with gemmule.load(FILE) as model:
         reader = model._engine.backend()._usual.reader

@@ -99,7 +99,7 @@ def eager(monkeypatch):
     """Even a small head gets its screen at once, and always uses it."""
     monkeypatch.setattr(head_module, "SMALLEST_HEAD", 0)
     monkeypatch.setattr(head_module, "PATIENCE", 4)
-    monkeypatch.setattr(head_module._Race, "screens", True)
+    monkeypatch.setattr(head_module._Odds, "screens", True)
 
 
 def reader_of(model):
@@ -156,12 +156,9 @@ def test_a_nan_is_still_reported(folder, eager):
             model.generate(random_ids(6), max_tokens=2, temperature=0)
 
 
-@pytest.mark.parametrize("faster", [False, True])
-def test_the_faster_way_wins_and_wins_again_after_a_change(faster):
-    race = head_module._Race()
-    for winner in (faster, not faster):
-        ways = []
-        for _ in range(400):
-            ways.append(race.screens)
-            race.record(1.0 if race.screens == winner else 1.5)
-        assert ways[100:].count(winner) >= 0.97 * 300
+def test_screening_stops_while_most_rows_are_asked_for_and_then_comes_back():
+    odds, screened = head_module._Odds(cost=0.5), []
+    for share in [0.1] * 100 + [1.0] * 200 + [0.1] * 100:
+        screened.append(odds.screens)
+        odds.record(share if odds.screens else 1.0)
+    assert all(screened[:100]) and sum(screened[100:300]) < 12 and all(screened[335:])

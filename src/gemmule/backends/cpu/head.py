@@ -4,7 +4,6 @@ Gemma's vocabulary makes its head most of a small model's weights, and a sampler
 A screen rules out most bands of rows. The others are scored by the usual matmul, so every answer keeps its bits.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from gemmule.backends.cpu.calibration import Calibration
 from gemmule.backends.cpu.kernels import matmul, screening
+from gemmule.backends.cpu.kernels.activations import Record
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.layouts import BAND, LAYOUTS
 from gemmule.backends.cpu.ops import Machine
@@ -29,7 +29,7 @@ MOST_TOKENS = 16  # in a step that is screened
 MOST_WANTED = 256  # logits of a token
 PATIENCE = 32  # steps that could have been screened. Building a screen takes about as long as it would have saved them
 LEAST_SAVING = 0.1  # of all bytes that a step reads
-RETRY_EVERY = 64  # steps, for the way that has been slower
+RETRY_AFTER = 32  # steps that read the head whole
 
 
 def may_pay(head: Matrix, step_bytes: int) -> bool:
@@ -38,29 +38,23 @@ def may_pay(head: Matrix, step_bytes: int) -> bool:
 
 
 @dataclass
-class _Race:
-    """The seconds that steps of one size spend on the head, when they read it whole and when they screen it."""
+class _Odds:
+    """Whether screening pays for steps of one size. It does not if their samplers go on to ask for most rows."""
 
-    seconds: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    steps: int = 0
+    cost: float  # of the screen itself, as a share of reading the head whole
+    share: float = 0.0  # of the bands, that were scored after it: a moving average
+    rested: int = 0  # steps
 
     @property
     def screens(self) -> bool:
-        return (self.seconds[True] <= self.seconds[False]) != self._is_retry
+        return self.cost + self.share < 1 or (self.rested >= RETRY_AFTER and self.cost < 1)
 
-    @property
-    def _is_retry(self) -> bool:
-        """Also early on, since the first measurements are few."""
-        return self.steps in (4, 16) or self.steps % RETRY_EVERY == RETRY_EVERY - 1
-
-    def record(self, seconds: float) -> None:
-        way = self.screens
-        usual = self.seconds[way]
-        if self._is_retry or not usual:
-            self.seconds[way] = seconds
-        else:  # one stall says little
-            self.seconds[way] += (min(seconds, 2 * usual) - usual) / 8
-        self.steps += 1
+    def record(self, share: float) -> None:
+        if not self.screens:
+            self.rested += 1
+            return
+        self.share += (share - self.share) * (1 if self.rested else 0.125)
+        self.rested = 0
 
 
 class HeadReader:
@@ -77,11 +71,9 @@ class HeadReader:
         self._exact: Plan | None = None
         self._picks = np.zeros(head.matrix.bands, np.int32)
         self._pick_count = np.zeros(1, np.int64)
-        self._races = [_Race() for _ in range(MOST_TOKENS + 1)]
+        self._odds: list[_Odds] = []  # by the number of tokens
         # Of the current step.
         self._scored = np.ones(head.matrix.bands, bool)
-        self._race: _Race | None = None
-        self._seconds = 0.0
         self._wanted = 0  # the most logits that were asked of one token
         self._tokens = 0
 
@@ -99,28 +91,28 @@ class HeadReader:
 
     def end_step(self) -> None:
         """Learn from what was asked of the last step, before the next overwrites it."""
-        if self._race:
-            self._race.record(self._seconds)
-        elif 0 < self._wanted <= MOST_WANTED and self._tokens <= MOST_TOKENS and not self.has_screen:
+        tokens, wanted = self._tokens, self._wanted
+        self._tokens = self._wanted = 0
+        if not 0 < tokens <= MOST_TOKENS:
+            return
+        if self.has_screen:
+            self._odds[tokens].record(np.count_nonzero(self._scored) / len(self._scored))
+        elif 0 < wanted <= MOST_WANTED:
             if self._screen:
                 self._screen.grow()
             else:
-                self._calibration.observe(self._wanted)
+                self._calibration.observe(wanted)
                 if self._calibration.is_complete:
                     self._start_screen()
                     self._calibration = Calibration(self.head, 4 * self._calibration.steps)
-        self._race = None
-        self._wanted = 0
 
     def rows(self, tokens: int) -> list[Logits]:
         """The logits of the step that has just run."""
         self._tokens = tokens
-        self._seconds = 0.0
         if tokens and self._screen and self._screen.is_complete:
             self._scored[:] = False
-            self._race = self._races[tokens] if tokens <= MOST_TOKENS else None
-            if self._race and self._race.screens:
-                self._timed(self._screen.plan)
+            if tokens <= MOST_TOKENS and self._odds[tokens].screens:
+                self._screen.plan.run()
             else:
                 self._score(~self._scored)
         return [_Row(self, token) for token in range(tokens)]
@@ -176,13 +168,8 @@ class HeadReader:
             assert self._exact
             self._picks[: len(picks)] = picks
             self._pick_count[0] = len(picks)
-            self._timed(self._exact)
+            self._exact.run()
             self._scored[picks] = True
-
-    def _timed(self, plan: Plan) -> None:
-        start = time.perf_counter()
-        plan.run()
-        self._seconds += time.perf_counter() - start
 
     def _start_screen(self) -> None:
         head, matrix = self.head, self.head.matrix
@@ -208,6 +195,10 @@ class HeadReader:
             calls.append(Call(Kernel.of(screening.soft_cap_picked), (head.logits, *picks, head.cap)))
         self._exact = Plan(self._machine.compiler, self._machine.threads, calls)
         self._screen = screen
+        # Many tokens are bound by arithmetic, and a wide dot product takes as long over four bits as over eight.
+        same_arithmetic = isinstance(head.rounding, Record) and self._machine.compiler.target.wide_byte_dot
+        size = design.layout.strip_bytes / matrix.layout.strip_bytes
+        self._odds = [_Odds(max(size, same_arithmetic * tokens / MOST_TOKENS)) for tokens in range(MOST_TOKENS + 1)]
 
 
 def _picked_work(head: Head, pick_count: NDArray[np.int64]) -> Work:

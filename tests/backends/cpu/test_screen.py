@@ -1,5 +1,7 @@
 """The output head's screen never rules out a row that matters, and never changes a token."""
 
+import functools
+
 import numpy as np
 import pytest
 from helpers import random_ids
@@ -34,6 +36,11 @@ def run(compiler, body, *arguments, **options):
     Plan(compiler, 2, [Call(Kernel.of(body, **options), arguments)]).run()
 
 
+def hadamard(x):
+    matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5)
+    return (x.reshape(-1, 32) @ matrix).reshape(x.shape)
+
+
 def decoded(compiler, matrix):
     ids, out = np.arange(ROWS, dtype=np.int32), np.zeros((ROWS, COLUMNS), np.float32)
     count = np.array([ROWS])
@@ -59,9 +66,9 @@ def test_no_logit_lies_above_its_ceiling_even_for_the_worst_input(target, stored
 
     # An input along a row's rounding error makes Cauchy-Schwarz an equality.
     copy = decoded(compiler, Matrix(design.layout, ROWS, matrix.strips, screen._packed, 1.0))
-    errors = (weights - design.centre) * stretch - copy
+    errors = hadamard((weights - design.centre) * stretch) - copy
     assert np.linalg.norm(errors) < 0.15 * np.linalg.norm(copy)
-    worst = errors[rng.choice(ROWS, 8)] * stretch
+    worst = hadamard(errors[rng.choice(ROWS, 8)]) * stretch
     x[:8] = worst / np.abs(worst).max()
     x[8:] = rng.standard_t(2, (8, COLUMNS)) * np.array([[0], [1e-35], [1e-20], [1e-3], [1], [1], [1e4], [1e12]])
     screen.plan.run()
@@ -146,6 +153,17 @@ def test_no_screen_is_built_past_the_memory_limit_or_for_samplers_that_read_ever
     with gemmule.load(folder, memory=info.memory_bytes + 1000, context=info.context) as model:
         model.generate(random_ids(5), max_tokens=12, temperature=0, ignore_eos=True, speculate=False)
         assert not reader_of(model).plans
+
+
+def test_a_nan_among_the_heads_weights_is_never_ruled_out(folder, eager):
+    with gemmule.load(folder) as model:
+        model.generate(random_ids(5), max_tokens=6, temperature=0, ignore_eos=True, speculate=False)
+        reader = reader_of(model)
+        reader.head.matrix.packed.view(np.float32)[-3000] = np.nan
+        reader._screen._bands_done = 0  # so that it is copied again
+        reader._screen.grow()
+        with pytest.raises(gemmule.ModelFileError, match="not finite"):
+            model.generate(random_ids(6), max_tokens=2, temperature=0)
 
 
 def test_a_nan_is_still_reported(folder, eager):

@@ -14,6 +14,7 @@ from gemmule.backends.cpu.screen import Design, Head
 from gemmule.core.logits import Floats, HostLogits
 
 USUAL_ERRORS = {"q4_0": 0.086, "q5_0": 0.043, "q8_0": 0.006}  # what rounding takes from a row, as a share of its length
+OTHER_TEXT = 1.15  # how much looser the bound is on text that it was not designed for
 SAMPLED_ROWS = 1024
 EXAMPLES = 8
 
@@ -64,7 +65,7 @@ class Calibration:
         row_length = float(np.linalg.norm(spread * stretch))
 
         def cost(name: str) -> float:
-            radius = (USUAL_ERRORS[name] + INPUT_ERROR) * row_length
+            radius = (USUAL_ERRORS[name] + INPUT_ERROR) * row_length * OTHER_TEXT
             survivors = [
                 np.mean(each.band_maxima + radius * np.linalg.norm(each.x / stretch) >= each.least_wanted)
                 for each in self._examples

@@ -29,6 +29,7 @@ MOST_TOKENS = 16  # in a step that is screened
 MOST_WANTED = 256  # logits of a token
 PATIENCE = 32  # steps that could have been screened. Building a screen takes about as long as it would have saved them
 LEAST_SAVING = 0.1  # of all bytes that a step reads
+OVERHEAD = 0.08  # of sorting out the survivors, as a share of reading the head
 RETRY_AFTER = 32  # steps that read the head whole
 
 
@@ -72,6 +73,7 @@ class HeadReader:
         self._picks = np.zeros(head.matrix.bands, np.int32)
         self._pick_count = np.zeros(1, np.int64)
         self._odds: list[_Odds] = []  # by the number of tokens
+        self._usual_wanted = 1
         # Of the current step.
         self._scored = np.ones(head.matrix.bands, bool)
         self._wanted = 0  # the most logits that were asked of one token
@@ -93,6 +95,7 @@ class HeadReader:
         """Learn from what was asked of the last step, before the next overwrites it."""
         tokens, wanted = self._tokens, self._wanted
         self._tokens = self._wanted = 0
+        self._usual_wanted = wanted if 0 < wanted <= MOST_WANTED else 1
         if not 0 < tokens <= MOST_TOKENS:
             return
         if self.has_screen:
@@ -128,15 +131,17 @@ class HeadReader:
         logits: Floats = self.head.logits[token, ids]
         return logits
 
-    def largest(self, token: int, count: int, ids: Ids, values: Floats) -> tuple[Ids, Floats]:
-        """Where the logits of `ids` are replaced by `values`."""
+    def note_wanted(self, count: int) -> None:
         self._wanted = max(self._wanted, count)
+
+    def largest(self, token: int, count: int, ids: Ids, values: Floats) -> tuple[Ids, Floats]:
+        """At least `count`, where the logits of `ids` are replaced by `values`."""
         rows = self.head.matrix.rows
         screen = self._screen
-        if screen is None or self._scored.all() or count > min(MOST_WANTED, rows // BAND // 2):
-            self._score(~self._scored)
-            whole = HostLogits(self.head.logits[token, :rows])
-            return (whole.replaced(ids, values) if len(ids) else whole).largest(count)
+        # A sampler asks for the best before its top k, and one search serves both.
+        likely = max(count, self._usual_wanted)
+        if screen is None or self._scored.all() or likely > min(MOST_WANTED, rows // BAND // 2):
+            return self._largest_of_all(token, count, ids, values)
 
         def among(bands: NDArray[np.bool_]) -> tuple[Ids, Floats]:
             self._score(bands)
@@ -144,17 +149,22 @@ class HeadReader:
             logits = self.head.logits[token].reshape(-1, BAND)[numbers].ravel()
             logits[numbers.searchsorted(ids // BAND) * BAND + ids % BAND] = values
             padding = -rows % BAND if bands[-1] else 0
-            places, best = HostLogits(logits[: len(logits) - padding]).largest(count)
+            places, best = HostLogits(logits[: len(logits) - padding]).largest(likely)
             return numbers[places // BAND] * BAND + places % BAND, best
 
-        # `count` rows of the likeliest bands reach some logit. A better row needs a ceiling that reaches it too.
+        # Enough rows of the likeliest bands reach some logit. A better row needs a ceiling that reaches it too.
         likeliest = self._bands_of(ids)
-        likeliest[np.argpartition(screen.ceilings[token], -count - 1)[-count - 1 :]] = True
+        likeliest[np.argpartition(screen.ceilings[token], -likely - 1)[-likely - 1 :]] = True
         best_ids, best = among(likeliest)
-        if not np.isfinite(best[:1]).all() or len(best) < count:
-            return among(np.ones_like(likeliest))
+        if len(best) < likely or not np.isfinite(best).all() or not screen.is_finite(token):
+            return self._largest_of_all(token, count, ids, values)
         survivors = screen.survivors(token, float(best[-1]))
         return among(likeliest | survivors) if (survivors & ~likeliest).any() else (best_ids, best)
+
+    def _largest_of_all(self, token: int, count: int, ids: Ids, values: Floats) -> tuple[Ids, Floats]:
+        self._score(~self._scored)
+        whole = HostLogits(self.head.logits[token, : self.head.matrix.rows])
+        return (whole.replaced(ids, values) if len(ids) else whole).largest(count)
 
     def _bands_of(self, ids: Ids) -> NDArray[np.bool_]:
         bands = np.zeros_like(self._scored)
@@ -197,7 +207,7 @@ class HeadReader:
         self._screen = screen
         # Many tokens are bound by arithmetic, and a wide dot product takes as long over four bits as over eight.
         same_arithmetic = isinstance(head.rounding, Record) and self._machine.compiler.target.wide_byte_dot
-        size = design.layout.strip_bytes / matrix.layout.strip_bytes
+        size = OVERHEAD + design.layout.strip_bytes / matrix.layout.strip_bytes
         self._odds = [_Odds(max(size, same_arithmetic * tokens / MOST_TOKENS)) for tokens in range(MOST_TOKENS + 1)]
 
 
@@ -205,7 +215,7 @@ def _picked_work(head: Head, pick_count: NDArray[np.int64]) -> Work:
     return head.work(head.matrix.layout, int(pick_count[0]))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Row:
     """`Logits` that are computed when they are asked for."""
 
@@ -213,6 +223,7 @@ class _Row:
     token: int
     ids: Ids = field(default_factory=lambda: np.zeros(0, np.intp))  # those whose logits are replaced, ascending
     values: Floats = field(default_factory=lambda: np.zeros(0, np.float32))
+    _best: tuple[Ids, Floats] | None = None
 
     def __len__(self) -> int:
         return self.reader.head.matrix.rows
@@ -234,7 +245,10 @@ class _Row:
         return _Row(self.reader, self.token, merged, np.append(values, self.values)[first])
 
     def largest(self, count: int) -> tuple[Ids, Floats]:
-        return self.reader.largest(self.token, count, self.ids, self.values)
+        if self._best is None or len(self._best[0]) < count:
+            self._best = self.reader.largest(self.token, count, self.ids, self.values)
+        self.reader.note_wanted(count)
+        return self._best[0][:count], self._best[1][:count]
 
     def log_total(self, top: float) -> float:
         return self._whole().log_total(top)

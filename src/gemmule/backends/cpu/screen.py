@@ -6,6 +6,7 @@ Then w·x = centre·x + q·r + (a - q)·r + a·(y - r). Cauchy-Schwarz bounds th
     radius = |a - q| + INPUT_ERROR · |a|        reach = max(|r|, |y - r| / INPUT_ERROR)
 
 A margin covers float32's rounding. Any centre and stretch give a true bound; those that suit x give a tight one.
+A Hadamard transform also mixes each strip of a and of y. It keeps their product, and evens out large columns.
 """
 
 import math
@@ -129,6 +130,10 @@ class Screen:
         longest = float(lengths[:, Square.WEIGHTS].max()) if np.isfinite(lengths).all() else math.inf
         self._longest_row = max(self._longest_row, longest)
         self._bands_done += count
+
+    def is_finite(self, token: int) -> bool:
+        """If not, it proves nothing. Any logit may then be a NaN."""
+        return math.isfinite(self._longest_row + sum(self._terms[token].tolist()))
 
     def survivors(self, token: int, logit: float) -> NDArray[np.bool_]:
         """For each band, whether one of its rows may have this logit or a larger one."""

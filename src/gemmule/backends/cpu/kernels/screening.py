@@ -8,7 +8,7 @@ from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout
 from gemmule.backends.cpu.kernels.matmul import prefetch_ahead
 from gemmule.backends.cpu.kernels.packing import ENCODERS, encode_q5_0, store_fields
-from gemmule.backends.cpu.lang import F32, Var, const, loop, maximum, minimum
+from gemmule.backends.cpu.lang import F32, I32, Var, Vec, const, loop, maximum, minimum
 
 INPUT_ERROR = 0.008  # the usual length of what int8 rounding takes from a vector, as a share of its own
 BANDS_PER_TILE = 256
@@ -32,6 +32,20 @@ class Term(IntEnum):
     SIZE = 3
 
 
+def _hadamard(values: list[Vec], within_lanes: bool) -> list[Vec]:
+    """The Walsh-Hadamard transform, unscaled, of a strip: one vector for each column, or with columns as lanes."""
+    lanes = values[0].lanes
+    for distance in (1 << bit for bit in range(lanes.bit_length() - 1) if within_lanes):
+        signs = const([-1 if lane & distance else 1 for lane in range(lanes)], I32).to(F32)
+        values = [value.shuffle([lane ^ distance for lane in range(lanes)]) + value * signs for value in values]
+    for distance in (1 << bit for bit in range(len(values).bit_length() - 1)):
+        values = [
+            values[index ^ distance] - value if index & distance else values[index ^ distance] + value
+            for index, value in enumerate(values)
+        ]
+    return values
+
+
 def copy_coarsely(
     worker: Worker,
     head: Bytes,
@@ -46,7 +60,7 @@ def copy_coarsely(
     old: Layout,
     new: Layout,
 ) -> None:
-    """screen = (head · scale - centre) · stretch, rounded. `squares` is [band, Square, row], and starts as zeros."""
+    """screen = (head · scale - centre) · stretch, mixed and rounded. `squares` is [band, Square, row], from zeros."""
     target = worker.target
     encode = encode_q5_0 if new.name == "q5_0" else ENCODERS[new.name]
     with worker.tiles(bands) as band, loop(0, strips) as strip, loop(0, BAND, target.lanes) as row:
@@ -58,6 +72,7 @@ def copy_coarsely(
             (column - centre.load(strip * STRIP + index)) * stretch.load(strip * STRIP + index)
             for index, column in enumerate(weights)
         ]
+        stretched = _hadamard(stretched, within_lanes=False)
         store_fields(copy.at(strip * new.strip_bytes), row, encode(target, stretched))
         errors = [a - b for a, b in zip(stretched, new.columns(target, copy, strip, row), strict=True)]
         for square, columns in ((Square.WEIGHTS, weights), (Square.STRETCHED, stretched), (Square.ERROR, errors)):
@@ -81,7 +96,7 @@ def shrink_input(
     seen_as: Rounding | None,
     rounding: Record,
 ) -> None:
-    """out = x / stretch, rounded. x is taken as the head's own matmul sees it."""
+    """out = x / stretch, mixed and rounded. x is taken as the head's own matmul sees it."""
     lanes = worker.target.lanes
     with worker.tiles(tokens) as token:
         product, length, kept, lost = (Var(const(0, F32, lanes)) for _ in range(4))
@@ -91,6 +106,7 @@ def shrink_input(
             if seen_as:
                 values = seen_as.rounded(values)
             shrunk = [value / stretch.load(column, lanes) for value, column in zip(values, columns, strict=True)]
+            shrunk = [value / STRIP for value in _hadamard(shrunk, within_lanes=True)]
             rounding.store(out, Place(token, tokens, strip, strips), shrunk)
             for column, value, exact, rounded in zip(columns, values, shrunk, rounding.rounded(shrunk), strict=True):
                 product.value += value * centre.load(column, lanes)

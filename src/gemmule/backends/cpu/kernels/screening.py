@@ -8,7 +8,7 @@ from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout
 from gemmule.backends.cpu.kernels.matmul import prefetch_ahead
 from gemmule.backends.cpu.kernels.packing import ENCODERS, encode_q5_0, store_fields
-from gemmule.backends.cpu.lang import F32, I32, Var, Vec, const, loop, maximum, minimum
+from gemmule.backends.cpu.lang import F32, I32, Buffer, Var, Vec, const, loop, maximum, minimum
 
 INPUT_ERROR = 0.008  # the usual length of what int8 rounding takes from a vector, as a share of its own
 BANDS_PER_TILE = 256
@@ -33,7 +33,7 @@ class Term(IntEnum):
 
 
 def _hadamard(values: list[Vec], within_lanes: bool) -> list[Vec]:
-    """The Walsh-Hadamard transform, unscaled, of a strip: one vector for each column, or with columns as lanes."""
+    """The Walsh-Hadamard transform, unscaled, across these vectors, and across their lanes too if asked."""
     lanes = values[0].lanes
     for distance in (1 << bit for bit in range(lanes.bit_length() - 1) if within_lanes):
         signs = const([-1 if lane & distance else 1 for lane in range(lanes)], I32).to(F32)
@@ -63,24 +63,46 @@ def copy_coarsely(
     """screen = (head · scale - centre) · stretch, mixed and rounded. `squares` is [band, Square, row], from zeros."""
     target = worker.target
     encode = encode_q5_0 if new.name == "q5_0" else ENCODERS[new.name]
-    with worker.tiles(bands) as band, loop(0, strips) as strip, loop(0, BAND, target.lanes) as row:
+    lanes = target.lanes
+    # Columns wait in scratch memory. Spilled to the stack, they would need a stack probe on Windows.
+    exact, coarse = (worker.scratch(F32, STRIP * lanes) for _ in range(2))
+
+    def put(buffer: Buffer, columns: list[Vec]) -> None:
+        for index, column in enumerate(columns):
+            buffer.store(index * lanes, column)
+
+    def get(buffer: Buffer) -> list[Vec]:
+        return [buffer.load(index * lanes, lanes) for index in range(STRIP)]
+
+    with worker.tiles(bands) as band, loop(0, strips) as strip, loop(0, BAND, lanes) as row:
         source = head.at(band * strips * old.strip_bytes)
         copy = screen.at(band * strips * new.strip_bytes)
-        prefetch_ahead(old, source, strip, row, target.lanes)
-        weights = [column * scale for column in old.columns(target, source, strip, row)]
-        stretched = [
-            (column - centre.load(strip * STRIP + index)) * stretch.load(strip * STRIP + index)
-            for index, column in enumerate(weights)
-        ]
-        stretched = _hadamard(stretched, within_lanes=False)
-        store_fields(copy.at(strip * new.strip_bytes), row, encode(target, stretched))
-        errors = [a - b for a, b in zip(stretched, new.columns(target, copy, strip, row), strict=True)]
-        for square, columns in ((Square.WEIGHTS, weights), (Square.STRETCHED, stretched), (Square.ERROR, errors)):
-            sums = squares.at((band * Square.SIZE.value + square.value) * BAND + row)
-            total = sums.load(0, target.lanes)
-            for column in columns:
-                total = target.fma(column, column, total)
-            sums.store(0, total)
+        sums = squares.at(band * (Square.SIZE * BAND) + row)
+        totals = [Var(sums.load(square * BAND, lanes)) for square in range(Square.SIZE)]
+
+        def add_square(square: Square, x: Vec) -> None:
+            totals[square].value = target.fma(x, x, totals[square].value)
+
+        prefetch_ahead(old, source, strip, row, lanes)
+        put(exact, old.columns(target, source, strip, row))
+        with loop(0, STRIP) as index:
+            weights = exact.load(index * lanes, lanes) * scale
+            add_square(Square.WEIGHTS, weights)
+            column = strip * STRIP + index
+            exact.store(index * lanes, (weights - centre.load(column)) * stretch.load(column))
+        for size, step in ((8, 1), (4, 8)):  # a transform of 32 is one of 8, and then one of 4
+            with loop(0, STRIP // size) as group:
+                places = [(group * (size if step == 1 else 1) + index * step) * lanes for index in range(size)]
+                mixed = _hadamard([exact.load(place, lanes) for place in places], within_lanes=False)
+                for place, values in zip(places, mixed, strict=True):
+                    exact.store(place, values)
+        store_fields(copy.at(strip * new.strip_bytes), row, encode(target, get(exact)))
+        put(coarse, new.columns(target, copy, strip, row))
+        with loop(0, STRIP * lanes, lanes) as place:
+            add_square(Square.STRETCHED, exact.load(place, lanes))
+            add_square(Square.ERROR, exact.load(place, lanes) - coarse.load(place, lanes))
+        for square, total in enumerate(totals):
+            sums.store(square * BAND, total.value)
 
 
 def shrink_input(

@@ -11,8 +11,8 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.checkpoints import gguf, hf, sbs
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.merging import merged
 from gemmule.checkpoints.opening import open_checkpoint
-from gemmule.checkpoints.quantizing import merged
 from gemmule.checkpoints.writing import WriteRequest
 from gemmule.core.errors import OptionError, OutputError
 from gemmule.core.files import PathLike, as_path

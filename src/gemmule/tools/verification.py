@@ -14,8 +14,9 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.chat.messages import image_list
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.merging import merged
 from gemmule.checkpoints.opening import open_checkpoint
-from gemmule.checkpoints.quantizing import merged, quantized
+from gemmule.checkpoints.quantizing import quantized
 from gemmule.core.errors import OptionError, UnsupportedError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.options.loading import LoadOptions

@@ -1,12 +1,14 @@
-"""gemma.cpp's number formats, against its own output."""
+"""gemma.cpp's number formats, against its own output, and the scales of GGUF's."""
 
 import numpy as np
 import pytest
+from helpers.ggufs import HALF_FIELDS, RARE_TYPES
 from helpers.sbs import SBS
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmule.codecs import bf16, i8, nuq, sfp
+from gemmule.codecs.formats import FORMATS
 
 SFP, NUQ, I8 = (dict(np.load(SBS / "codecs" / f"{name}.npz")) for name in ("sfp", "nuq", "i8"))
 
@@ -43,3 +45,15 @@ def test_the_two_layouts_of_nuq_are_told_apart_at_equal_length(tables_first):
     groups = NUQ["encoded"][: 4 * 144].reshape(4, 144)
     data = np.concatenate([groups[:, :16].ravel(), groups[:, 16:].ravel()]) if tables_first else groups.ravel()
     assert nuq.has_tables_first(reader(data), len(data), 1024) == tables_first
+
+
+@pytest.mark.parametrize("name", [*HALF_FIELDS, *RARE_TYPES])
+def test_scales_are_finite_where_the_gguf_package_gives_numbers(name):
+    number_format, rng = FORMATS[name], np.random.default_rng(0)
+    blocks = rng.integers(0, 256, (1000, number_format.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        is_finite = np.isfinite(number_format.decode(blocks)).all(axis=1)
+    if name == "mxfp4":  # the package reads the NaN as 2^128, and lets the two scales below it overflow
+        is_finite = blocks[:, 0] != 255
+    assert [number_format.has_finite_scales(block) for block in blocks] == is_finite.tolist()
+    assert is_finite.all() == (name == "nvfp4")

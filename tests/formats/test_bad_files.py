@@ -155,8 +155,8 @@ def test_unsupported_ggufs(tiny, tmp_path):
     refused(written(architecture("clip")), "mmproj")
     refused(written(lambda writer, _: writer.add_expert_count(8)), "experts")
     refused(written(lambda _, tensors: tensors.pop("blk.1.attn_v.weight")), "lacks the tensor blk.1.attn_v.weight")
-    extra = {"blk.0.extra": (np.zeros((1, 66), np.uint8), Type.IQ2_XXS)}
-    refused(written(lambda _, tensors: tensors.update(extra)), "blk.0.extra", "IQ2_XXS", "Q4_K")
+    extra = {"blk.0.extra": (np.zeros((1, 292), np.uint8), Type.Q8_K)}
+    refused(written(lambda _, tensors: tensors.update(extra)), "blk.0.extra", "Q8_K", "Q4_K")
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import gguf
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import mean_kl, random_ids
-from helpers.ggufs import TYPES, Type, finish, random_rows, write_gguf
+from helpers.ggufs import RARE_TYPES, TYPES, Type, finish, random_rows, write_gguf
 from helpers.tiny import load_reference, reference_logits
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,8 +29,9 @@ def test_each_family_matches_transformers(tiny, tmp_path, name):
     assert_matches(write_gguf(tmp_path / "any-suffix.bin", tiny(name).reference), tiny(name).reference)
 
 
-def test_a_file_that_mixes_every_type(tiny, tmp_path):
-    reference, rng, kinds = load_reference(tiny("gemma2-wide").folder), np.random.default_rng(0), iter(TYPES[::-1])
+def mixed_file(tiny, path, types):
+    """With a transformers model of the same values."""
+    reference, rng, kinds = load_reference(tiny("gemma2-wide").folder), np.random.default_rng(0), itertools.cycle(types)
 
     def encode(name, parameter):
         kind = next(kinds)
@@ -37,11 +39,30 @@ def test_a_file_that_mixes_every_type(tiny, tmp_path):
         parameter.data = torch.tensor(values)
         return (values, None) if kind == "f32" else (stored, Type[kind.upper()])
 
-    path = write_gguf(tmp_path / "mixed.gguf", reference, encode)
-    assert set(gemmule.inspect(path).tensor_types) == set(map(str.upper, TYPES))
+    write_gguf(path, reference, encode)
+    assert set(gemmule.inspect(path).tensor_types) == {"F32", *map(str.upper, types)}
+    return path, reference
+
+
+def test_a_file_that_mixes_the_common_types(tiny, tmp_path):
+    path, reference = mixed_file(tiny, tmp_path / "mixed.gguf", TYPES[::-1])
     assert_matches(path, reference)
     with gemmule.load(path) as model:
         assert mean_kl(reference_logits(reference, PROMPT), model.logits(PROMPT)) < 0.003
+
+
+def test_a_file_that_mixes_the_rare_types(tiny, tmp_path):
+    path, reference = mixed_file(tiny, tmp_path / "mixed.gguf", RARE_TYPES)
+    expected = reference_logits(reference, PROMPT)
+    with gemmule.load(path, weights_cache=tmp_path / "cache") as model:
+        logits = model.logits(PROMPT)
+    assert mean_kl(expected, logits) < 0.003
+    gemmule.convert(path, tmp_path / "copy.gguf")
+    for copy in ("copy.gguf", "cache"):
+        with gemmule.load(tmp_path / copy) as model:
+            assert np.array_equal(model.logits(PROMPT), logits)
+    with gemmule.load(path, device="torch:cpu", precision="float32") as model:
+        np.testing.assert_allclose(model.logits(PROMPT), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "Q8_0", "bf16"])

@@ -15,6 +15,26 @@ HALF_FIELDS = {
     **{"q2_k": (80, 82), "q3_k": (108,), "q6_k": (208,)},
 }
 TYPES = ["f32", "f16", "bf16", *HALF_FIELDS]
+RARE_HALF_FIELDS = {
+    **dict.fromkeys(("iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), (0,)),
+    **{"tq1_0": (52,), "tq2_0": (64,)},
+}
+RARE_TYPES = [*RARE_HALF_FIELDS, "iq1_m", "mxfp4", "nvfp4"]
+
+
+def set_scales(name, blocks, scales):
+    """Give each block the nearest that its format has to its row of `scales`."""
+    halves = scales.astype(np.float16).view(np.uint16)
+    exponents = np.floor(np.log2(np.abs(scales[:, :1])))
+    if name == "mxfp4":
+        blocks[:, :1] = 127 + exponents
+    elif name == "nvfp4":  # the mantissas stay
+        blocks[:, :4] = blocks[:, :4] & 7 | np.maximum(7 + exponents, 0).astype(np.uint8) << 3
+    elif name == "iq1_m":
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (halves[:, :1] >> [0, 4, 8, 12] & 15) << 4
+    else:
+        for at, half in zip((HALF_FIELDS | RARE_HALF_FIELDS)[name], halves.T, strict=True):
+            blocks.view(np.uint16)[:, at // 2] = half
 
 
 def random_rows(name, rows, columns, rng, fill=None, spread=1.0):
@@ -23,17 +43,17 @@ def random_rows(name, rows, columns, rng, fill=None, spread=1.0):
         stored = rng.integers(0, 256, (rows, columns), np.uint8)
         return stored, np.load(DATA / "sbs" / "codecs" / "sfp.npz")["decode_table"][stored]
     kind = Type[name.upper()]
-    if name not in HALF_FIELDS:
+    if name in ("f32", "f16", "bf16"):
         stored = gguf.quants.quantize(rng.normal(0, spread, (rows, columns)).astype(np.float32), kind).view(np.uint8)
         return stored, gguf.quants.dequantize(stored, kind)
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     shape = (rows * columns // block_values, block_bytes)
     blocks = rng.integers(0, 256, shape, np.uint8) if fill is None else np.full(shape, fill, np.uint8)
-    scales = {at: rng.uniform(0.5, 1, len(blocks)) * rng.choice([-1, 1], len(blocks)) for at in HALF_FIELDS[name]}
+    fields = HALF_FIELDS.get(name, (0,))
+    scales = np.stack([rng.uniform(0.5, 1, len(blocks)) * rng.choice([-1, 1], len(blocks)) for _ in fields], axis=1)
     factor = 1.0
     for _ in range(2):  # the second pass brings the values to the wanted spread
-        for at, scale in scales.items():
-            blocks[:, at : at + 2] = (scale * factor).astype(np.float16).view(np.uint8).reshape(-1, 2)
+        set_scales(name, blocks, scales * factor)
         values = gguf.quants.dequantize(blocks.reshape(rows, -1), kind)
         factor = spread / (np.sqrt(np.mean(values**2)) or 1)
     return blocks.reshape(rows, -1), values

@@ -18,6 +18,18 @@ class NumberFormat:
     def byte_count(self, values: int) -> int:
         return values // self.block_values * self.block_bytes
 
+    def has_finite_scales(self, rows: NDArray[np.uint8]) -> bool:
+        """For a format with blocks."""
+        blocks = rows.reshape(-1, self.block_bytes)
+        if self.name == "mxfp4":
+            return bool((blocks[:, 0] < 255).all())
+        shorts = blocks.view("<u2")
+        if self.name == "iq1_m":  # its float16 is spread over the top nibbles of four shorts, the exponent over two
+            halves = shorts[:, -1] & 0xF000 | shorts[:, -2] >> 4 & 0x0F00
+        else:
+            halves = shorts[:, [offset // 2 for offset in self.half_scales]]
+        return bool((halves & 0x7C00 != 0x7C00).all())
+
     def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Turn rows of stored bytes into rows of values."""
         match self.name:
@@ -59,5 +71,16 @@ FORMATS = {
         NumberFormat("q6_k", 256, 210, (208,)),
         NumberFormat("iq4_nl", 32, 18, (0,)),
         NumberFormat("iq4_xs", 256, 136, (0,)),
+        NumberFormat("iq1_s", 256, 50, (0,)),
+        NumberFormat("iq1_m", 256, 56),
+        NumberFormat("iq2_xxs", 256, 66, (0,)),
+        NumberFormat("iq2_xs", 256, 74, (0,)),
+        NumberFormat("iq2_s", 256, 82, (0,)),
+        NumberFormat("iq3_xxs", 256, 98, (0,)),
+        NumberFormat("iq3_s", 256, 110, (0,)),
+        NumberFormat("mxfp4", 32, 17),
+        NumberFormat("nvfp4", 64, 36),
+        NumberFormat("tq1_0", 256, 54, (52,)),
+        NumberFormat("tq2_0", 256, 66, (64,)),
     )
 }

@@ -67,21 +67,25 @@ def with_shift(vector: Tensor, shift: float) -> Tensor:
 
 
 def check_finite(tensor: Tensor, slab: Bytes) -> float:
-    """Returns the largest magnitude in a float slab, or among the scales of a quantized one."""
+    """Returns the largest magnitude in a float slab. Of a quantized one, the scales are checked."""
     number_format = tensor.format
     if number_format.name == "sfp":
         return sfp.LARGEST
-    if number_format.half_scales:
-        blocks = slab.reshape(-1, number_format.block_bytes).view(np.uint16)
-        scales = blocks[:, [offset // 2 for offset in number_format.half_scales]]
-        number_format, slab = FORMATS["f16"], np.ascontiguousarray(scales).view(np.uint8)
+    if number_format.block_values > 1:
+        if not number_format.has_finite_scales(slab):
+            raise _not_finite(tensor)
+        return 0.0
     # As integers, floats of one sign are in order, with NaN last.
     size, flat = number_format.block_bytes, np.ascontiguousarray(slab).reshape(-1)
     bits = max(int(flat.view(f"i{size}").max()), int(flat.view(f"u{size}").max()) & (1 << 8 * size - 1) - 1)
     largest = float(number_format.decode(np.array([bits], f"<u{size}").view(np.uint8))[0])
     if not math.isfinite(largest):
-        raise ModelFileError(
-            f"The tensor {tensor.origin.name} holds NaN or infinity, or values too large for {tensor.format.name}. "
-            "Download the model again; if it is a fine-tune, its training may have diverged."
-        )
+        raise _not_finite(tensor)
     return largest
+
+
+def _not_finite(tensor: Tensor) -> ModelFileError:
+    return ModelFileError(
+        f"The tensor {tensor.origin.name} holds NaN or infinity, or values too large for {tensor.format.name}. "
+        "Download the model again; if it is a fine-tune, its training may have diverged."
+    )

@@ -3,13 +3,14 @@
 import gguf
 import numpy as np
 import pytest
-from helpers.ggufs import HALF_FIELDS, TYPES, Type, random_rows
-from helpers.targets import COMPILERS
+from helpers.ggufs import HALF_FIELDS, RARE_TYPES, TYPES, Type, random_rows
+from helpers.targets import CHECKED, COMPILERS
 
 from gemmule.backends.cpu.kernels import activations, matmul, rows
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.layouts import padded
 from gemmule.backends.cpu.plan import Call, Plan
+from gemmule.backends.cpu.targets import runnable_targets
 from gemmule.backends.cpu.weights import load_weights, loaded_bytes
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Tensor
@@ -86,6 +87,43 @@ def test_matches_dequantize_and_numpy(compiler, name):
         )
         for count in (1, 2, 7, 8, 15, 17, activations.BATCH_TOKENS + 1):
             assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded, bias), out[-count:])
+
+
+def rare_cases():
+    """Gathers are slow to compile. So the best target gets every format, and the others one of each kind."""
+    best = f"{runnable_targets()[0].name}-shipped"
+    kinds = {target: ("iq1_m", "iq2_xs", "iq3_xxs", "nvfp4", "tq1_0") for target in CHECKED if "bf16" not in target}
+    kinds |= {target: ("iq2_xs",) for target in kinds if "vnni" in target}  # only the dot product differs
+    kinds[best] = RARE_TYPES
+    return [pytest.param(COMPILERS[t], name, id=f"{t}-{name}") for t, names in kinds.items() for name in names]
+
+
+@pytest.mark.parametrize(("compiler", "name"), rare_cases())
+def test_rare_formats_match_dequantize_and_numpy(compiler, name):
+    rng = np.random.default_rng(5)
+    filled = [random_rows(name, 1, 768, rng, fill=fill) for fill in (0x00, 0x7F, 0x80, 0xFF)]
+    stored, weights = map(np.concatenate, zip(random_rows(name, 73, 768, rng), *filled, strict=True))
+    matrix = load_matrix(compiler, name, stored, weights.shape)
+    x = rng.standard_t(3, (20, 768)).astype(np.float32)
+    x[:4] = np.where(weights[-4:] < 0, -1, 1)  # the largest sums that those rows can have
+    out = multiply(compiler, matrix, x, rounded=True)
+    assert_product(out, rounded_to_int8(x), weights)
+    for count in (1, 2, 7):
+        assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded=True), out[-count:])
+
+
+@pytest.mark.parametrize("name", RARE_TYPES)
+def test_rare_formats_decode_exactly_and_add_no_bytes(name):
+    """There are enough blocks to hold every point of a grid, and every one-byte scale."""
+    compiler, rng = CHECKED[runnable_targets()[0].name], np.random.default_rng(6)
+    stored, _ = random_rows(name, 256, 1024, rng)
+    if "fp4" in name:
+        stored[:, 0] = np.arange(256)
+    with np.errstate(over="ignore"):
+        expected = gguf.quants.dequantize(stored, Type[name.upper()])
+    matrix = load_matrix(compiler, name, stored, expected.shape)
+    assert np.array_equal(look_up_all(compiler, matrix), expected)
+    assert matrix.packed.nbytes == stored.nbytes
 
 
 @every_target

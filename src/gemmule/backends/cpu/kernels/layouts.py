@@ -4,8 +4,8 @@ A matrix is cut into bands of 32 rows. A band keeps the file's blocks, with ever
 `o` of a block lies, for all 32 rows side by side, at byte `32 * o`. So a vector load fetches one field of neighbouring
 rows, sums never cross lanes, and the packed matrix has exactly the file's size.
 
-Kernels walk a band in strips of 32 columns. A block is one strip, or eight for the K formats. Files weave those eight
-together. Packing deals the common formats' bits out again, strip after strip, so that each unpacks by fixed shifts.
+Kernels walk a band in strips of 32 columns. A block has one to eight strips, which files weave together.
+Packing deals the common formats' bits out again, strip after strip, so that each unpacks by fixed shifts.
 """
 
 import operator
@@ -13,12 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
-from gemmule.backends.cpu.kernels import sfp
-from gemmule.backends.cpu.lang import F32, I8, I32, U8, U16, U32, Buffer, DType, Index, Vec, const, select
+from gemmule.backends.cpu.kernels import fp4, grids, sfp, ternary
+from gemmule.backends.cpu.kernels.panel import BAND, Fields, Group, Panel
+from gemmule.backends.cpu.lang import F32, I8, I32, U8, U32, Buffer, Index, Vec, const, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.codecs.formats import FORMATS
 
-BAND = 32
+__all__ = ["BAND", "LAYOUTS", "STRIP", "Fields", "FloatLayout", "IntegerLayout", "Layout", "Panel", "padded"]
+
 STRIP = 32
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -27,56 +29,11 @@ def padded(size: int, multiple: int = STRIP) -> int:
     return -(-size // multiple) * multiple
 
 
-@dataclass(frozen=True)
-class Panel:
-    """One packed block, for a register's worth of rows. Offsets are those of the file's block."""
-
-    target: Target
-    block: Buffer
-    first_row: Index
-
-    def word(self, offset: Index) -> Vec:
-        return self.block.at(offset * BAND).view(I32).load(self.first_row, self.target.lanes)
-
-    def short(self, offset: Index) -> Vec:
-        return self.block.at(offset * BAND).view(U16).load(self.first_row, self.target.lanes)
-
-    def byte(self, offset: Index, dtype: DType) -> Vec:
-        return self.block.at(offset * BAND).view(dtype).load(self.first_row, self.target.lanes).to(I32)
-
-    def half(self, offset: Index) -> Vec:
-        return self.target.from_half(self.short(offset))
-
-    def byte_field(self, offset: Index, shift: Index, width: int, moved_to: int = 0) -> Vec:
-        """From each of four bytes, `width` bits starting at bit `shift`, placed at bit `moved_to`."""
-        word = self.word(offset).view(U32)
-        if isinstance(shift, int):
-            word = word >> shift - moved_to if shift >= moved_to else word << moved_to - shift
-        else:
-            word = word >> const(shift, U32) << moved_to
-        return word.view(I32) & 0x01010101 * (((1 << width) - 1) << moved_to)
-
-    def bits(self, start: int, byte: Index, shift: Index, width: int) -> Vec:
-        """`width` bits from bit `shift` of one byte in the array of words at `start`."""
-        return self.word(start + byte // 4 * 4) >> const(byte % 4 * 8 + shift, I32) & (1 << width) - 1
-
-
-Fields = dict[int, Vec]  # a block's fields by their byte offsets
-
-
-@dataclass(frozen=True)
-class Group:
-    """Weights that share a scale: (code - zero) · scale + offset. A lane of codes holds four columns."""
-
-    codes: list[Vec]
-    scale: Vec
-    offset: Vec | None = None
-
-
 @dataclass(frozen=True, repr=False)
 class Layout:
     name: str
-    shorts: tuple[int, ...] = ()  # the offsets of two-byte fields; all others have four bytes, or one in SFP
+    shorts: tuple[int, ...] = ()  # the offsets of two-byte fields
+    singles: tuple[int, ...] = ()  # those of one-byte fields; all others have four bytes
     unit: float = 1.0  # what an unpacked number must be multiplied by
     is_woven: bool = False  # a strip's bytes are spread over its whole block
 
@@ -318,6 +275,26 @@ def _sfp_pair(panel: Panel, pair: Index) -> Vec:
     return sfp.decode_pair(panel.target, panel.block.load(pair * (2 * BAND), 2 * BAND), panel.first_row)
 
 
+def _signed_grid(
+    name: str,
+    unpack: Callable[[Panel, Vec], list[Group]],
+    redeal: Callable[[Panel], Fields],
+    magnitudes: tuple[int, ...],
+    group_count: int = 1,
+) -> IntegerLayout:
+    zero = max(magnitudes)
+    return IntegerLayout(
+        name,
+        (0,),
+        is_woven=True,
+        unpack=unpack,
+        redeal=redeal,
+        largest_code=2 * zero,
+        zero=zero,
+        group_count=group_count,
+    )
+
+
 _ALL_SHORTS = tuple(range(0, 2 * STRIP, 2))
 LAYOUTS = {
     layout.name: layout
@@ -325,7 +302,7 @@ LAYOUTS = {
         FloatLayout("f32", column=lambda panel, column: panel.word(column * 4).view(F32)),
         FloatLayout("f16", _ALL_SHORTS, column=lambda panel, column: panel.half(column * 2)),
         FloatLayout("bf16", column=_bf16_column, pair=lambda panel, pair: panel.word(pair * 4).view(F32)),
-        FloatLayout("sfp", unit=sfp.UNIT, column=_sfp_column, pair=_sfp_pair),
+        FloatLayout("sfp", singles=tuple(range(STRIP)), unit=sfp.UNIT, column=_sfp_column, pair=_sfp_pair),
         IntegerLayout("q4_0", (0,), unpack=_q4_0, largest_code=15, zero=8),
         IntegerLayout("q4_1", (0, 2), unpack=_q4_1, largest_code=15),
         IntegerLayout("q5_0", (0,), unpack=_q5_0, largest_code=31, zero=16, redeal=partial(_redeal_fifth_bits, 2)),
@@ -338,5 +315,18 @@ LAYOUTS = {
         IntegerLayout("q6_k", (208,), unpack=_q6_k, redeal=_redeal_q6_k, largest_code=63, zero=32, group_count=2),
         IntegerLayout("iq4_nl", (0,), unpack=_iq4_nl, largest_code=127, signed=True),
         IntegerLayout("iq4_xs", (0, 2), unpack=_iq4_xs, largest_code=127, signed=True),
+        IntegerLayout("iq1_s", (0, *range(34, 50, 2)), is_woven=True, unpack=grids.iq1_s, largest_code=2),
+        IntegerLayout(
+            "iq1_m", tuple(range(32, 56, 2)), is_woven=True, unpack=grids.iq1_m, largest_code=9, group_count=2
+        ),
+        _signed_grid("iq2_xxs", grids.iq2_xxs, grids.redeal_iq2_xxs, grids.IQ2_MAGNITUDES),
+        _signed_grid("iq2_xs", grids.iq2_xs, grids.redeal_iq2_xs, grids.IQ2_MAGNITUDES, group_count=2),
+        _signed_grid("iq2_s", grids.iq2_s, grids.redeal_iq2_s, grids.IQ2_MAGNITUDES, group_count=2),
+        _signed_grid("iq3_xxs", grids.iq3_xxs, grids.redeal_iq3_xxs, grids.IQ3_XXS_MAGNITUDES),
+        _signed_grid("iq3_s", grids.iq3_s, grids.redeal_iq3_s, grids.IQ3_S_MAGNITUDES),
+        IntegerLayout("mxfp4", singles=(0,), unpack=fp4.mxfp4, largest_code=2 * fp4.ZERO, zero=fp4.ZERO),
+        IntegerLayout("nvfp4", unpack=fp4.nvfp4, largest_code=2 * fp4.ZERO, zero=fp4.ZERO, group_count=2),
+        IntegerLayout("tq1_0", (52,), is_woven=True, unpack=ternary.tq1_0, largest_code=2, zero=1),
+        IntegerLayout("tq2_0", (64,), is_woven=True, unpack=ternary.tq2_0, largest_code=3, zero=1),
     )
 }

@@ -72,7 +72,7 @@ def _place(layout: Layout, row: Vec) -> Vec:
 def _field_types(layout: Layout) -> Iterator[tuple[int, DType]]:
     offset = 0
     while offset < layout.block_bytes:
-        dtype = U8 if layout.name == "sfp" else U16 if offset in layout.shorts else U32
+        dtype = U8 if offset in layout.singles else U16 if offset in layout.shorts else U32
         yield offset, dtype
         offset += dtype.size
 

@@ -1,7 +1,7 @@
 """The vocabulary that kernels are written in. Running a kernel's Python function emits its LLVM IR."""
 
 from gemmule.backends.cpu.lang.control import Var, either, loop, repeat_while, when
-from gemmule.backends.cpu.lang.memory import Buffer
+from gemmule.backends.cpu.lang.memory import Buffer, gather
 from gemmule.backends.cpu.lang.values import (
     F16,
     F32,
@@ -43,6 +43,7 @@ __all__ = [
     "assembly",
     "const",
     "either",
+    "gather",
     "intrinsic",
     "loop",
     "maximum",

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
 
 from gemmule.backends.cpu.lang.function import POINTER, builder, current
-from gemmule.backends.cpu.lang.values import I32, I64, U8, DType, Index, Vec, call_intrinsic, const, select
+from gemmule.backends.cpu.lang.values import I32, I64, U8, DType, Index, Vec, assembly, call_intrinsic, const, select
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +94,45 @@ class Buffer:
 
 def _address(pointer: Any) -> Vec:
     return Vec(builder().ptrtoint(pointer, I64.llvm()), I64)
+
+
+def gather(table: Sequence[int], indices: Sequence[Vec]) -> list[Vec]:
+    """The 32-bit entries of a constant table, for vectors of indices. Nothing checks that those lie inside it.
+
+    Each lane is a load of its own: NEON has no gather, and AMD's and those of most Intel cores are slower than this.
+    """
+    emit, lanes, dtype = builder(), indices[0].lanes, indices[0].dtype
+    entries = _constant(table)
+    count = len(indices) * lanes
+    slot = Buffer.from_pointer(current().variables.alloca(dtype.llvm(lanes), len(indices)), count * dtype.size, dtype)
+    for number, vector in enumerate(indices):
+        slot.store(number * lanes, vector)
+    # A load is cheaper than taking a lane out of a register, which LLVM would do if it knew the address.
+    stored = emit.inttoptr(assembly("", "=r,0", slot.address).value, POINTER)
+
+    def element(pointer: Any, kind: DType, index: Any) -> Any:
+        return emit.load(emit.gep(pointer, [index], source_etype=kind.llvm()), typ=kind.llvm())
+
+    vectors = []
+    for first in range(0, count, lanes):
+        vector = I32.llvm(lanes)(ir.Undefined)
+        for lane in range(lanes):
+            index = emit.zext(element(stored, dtype, const(first + lane).value), I64.llvm())
+            vector = emit.insert_element(vector, element(entries, I32, index), I32.llvm()(lane))
+        vectors.append(Vec(vector, I32, lanes))
+    return vectors
+
+
+def _constant(words: Sequence[int]) -> Any:
+    """A pointer to them, in the code's own read-only data."""
+    module, name = builder().module, f"table.{hash(tuple(words)):x}"
+    if name not in module.globals:
+        kind = ir.ArrayType(I32.llvm(), len(words))
+        variable = ir.GlobalVariable(module, kind, name)
+        variable.initializer = kind(list(words))
+        variable.linkage = "private"
+        variable.global_constant = True
+    return builder().bitcast(module.globals[name], POINTER)
 
 
 def call_address(address: Vec, *addresses: Vec) -> None:

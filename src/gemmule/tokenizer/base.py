@@ -78,6 +78,25 @@ class TextSetup:
 
 
 @dataclass(frozen=True)
+class PublishedVocabulary:
+    """What it makes of a few texts, by which a misread copy is caught."""
+
+    encodings: Mapping[str, tuple[int, ...]]
+    fixed: tuple[range, ...]  # the ids that fine-tunes leave alone: they rename spare ones, and add others
+
+    def fault(self, tokenizer: Tokenizer) -> str | None:
+        """None for another vocabulary too, which is told by what the expected ids stand for in it."""
+        for text, expected in self.encodings.items():
+            if b"".join(map(tokenizer.token_bytes, expected)) != text.encode():
+                continue
+            actual = tokenizer.encode(text)
+            uses_own_tokens = any(all(token not in ids for ids in self.fixed) for token in actual)
+            if actual != list(expected) and not uses_own_tokens:
+                return f"it turns {text!r} into the ids {actual}, where the published one gives {list(expected)}"
+        return None
+
+
+@dataclass(frozen=True)
 class TextRules:
     """What a family knows of its vocabulary, and files leave out or get wrong."""
 
@@ -91,6 +110,7 @@ class TextRules:
     parsed_pieces: tuple[str, ...] = ()  # llama.cpp looks for them in the text, where a control token would not show
     whole_text_bpe: str | None = None  # GGUF's name for its tokenizer, if that merges without splitting words first
     sampling: Mapping[str, float] = field(default_factory=dict)  # when the files give none; empty is greedy
+    published: PublishedVocabulary | None = None
 
     def applied(
         self,

@@ -8,17 +8,14 @@ import numpy as np
 
 from gemmule.core.settings import Settings
 from gemmule.formats import tokenizer_files
+from gemmule.formats.gguf.tokenizer import BYTE_LEVEL, SENTENCEPIECE, read_tokenizer
 from gemmule.formats.output import cannot_express
 from gemmule.formats.vocabulary import Vocabulary
-from gemmule.tokenizer.base import SPACE_MARK, MissingTokenizer, TextRules, TextSetup, Tokenizer, sampling_defaults
-from gemmule.tokenizer.sentencepiece import from_vocabulary
+from gemmule.tokenizer.base import SPACE_MARK, TextRules, TextSetup, sampling_defaults
 from gemmule.tokenizer.sentencepiece_proto import Piece, PieceType, read_pieces
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
-# The format's names for two kinds of tokenizer.
-SENTENCEPIECE = "llama"
-BYTE_LEVEL = "gpt2"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -27,7 +24,6 @@ SAMPLING_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
     "repeat_last_n": "general.sampling.penalty_last_n",
 }
-_USE_ANOTHER = "Name the model's tokenizer.json with --tokenizer (tokenizer= in Python)."
 
 
 def read_text_setup(metadata: Settings, rules: TextRules, override: Path | None) -> TextSetup:
@@ -39,7 +35,7 @@ def read_text_setup(metadata: Settings, rules: TextRules, override: Path | None)
         template = tokenizer_files.read_template(path.parent) or template
     else:
         with tokenizer_files.building_tokenizer(metadata.path):
-            tokenizer = _read_tokenizer(keys, rules)
+            tokenizer = read_tokenizer(keys, rules)
         adds_bos = keys.get("model", str) == SENTENCEPIECE or (keys.get("pre", str) or "").startswith(SENTENCEPIECE)
 
     def special(name: str, usual: str) -> int | None:
@@ -61,41 +57,6 @@ def read_text_setup(metadata: Settings, rules: TextRules, override: Path | None)
         template=template,
         sampling={"temperature": 1.0} | sampling if sampling else None,
         suppressed=listed("suppress_tokens"),
-    )
-
-
-def _read_tokenizer(keys: Settings, rules: TextRules) -> Tokenizer:
-    pieces = keys.get("tokens", list)
-    model = keys.get("model", str) or ""
-    if not pieces:
-        return MissingTokenizer(str(keys.path))
-
-    def per_token(key: str, default: float) -> np.ndarray:
-        values = keys.get(key, np.ndarray)
-        if values is not None and len(values) != len(pieces):
-            raise keys.invalid(key, f"one value for each of {len(pieces):,} tokens")
-        return np.full(len(pieces), default) if values is None else values
-
-    types = per_token("token_type", PieceType.NORMAL).astype(np.int32)
-    if model == SENTENCEPIECE:
-        unknown = np.flatnonzero(types == PieceType.UNKNOWN).tolist() + keys.token_ids("unknown_token_id")
-        unknown = unknown or [pieces.index(b"<unk>") if b"<unk>" in pieces else 0]
-        space = rules.leading_space and keys.get("add_space_prefix", bool) is not False
-        return from_vocabulary(pieces, per_token("scores", 0.0).astype(np.float32), types, unknown[0], space)
-    if model not in (BYTE_LEVEL, rules.whole_text_bpe):
-        raise keys.unsupported(f"the tokenizer model {model!r}", _USE_ANOTHER)
-
-    from gemmule.tokenizer.huggingface import WORD_SPLITTERS, from_merges  # slow to import
-
-    splitter = keys.get("pre", str) or ""
-    if model == BYTE_LEVEL and splitter not in WORD_SPLITTERS:
-        raise keys.unsupported(f"the pre-tokenizer {splitter!r}", _USE_ANOTHER)
-    return from_merges(
-        [piece.decode(errors="replace") for piece in pieces],
-        (merge.decode(errors="replace") for merge in keys.get("merges", list) or []),
-        control=np.flatnonzero((types == PieceType.CONTROL) | (types == PieceType.UNKNOWN)).tolist(),
-        user_defined=np.flatnonzero(types == PieceType.USER_DEFINED).tolist(),
-        splitter=splitter if model == BYTE_LEVEL else None,
     )
 
 

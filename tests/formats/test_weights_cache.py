@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import DATA, FIXTURE, copy_of
+from helpers.tokenizers import train_sentencepiece
 from helpers.vision import picture
 
 import gemmule
@@ -97,3 +98,15 @@ def test_a_cache_of_version_1_opens():
 @pytest.mark.parametrize("kind", schema.KEYS, ids=lambda kind: kind.__name__)
 def test_every_field_has_a_stored_key(kind):
     assert sorted(schema.KEYS[kind].values()) == sorted(field.name for field in dataclasses.fields(kind))
+
+
+def test_a_cache_as_the_model_takes_another_tokenizer(tmp_path):
+    gemmule.load(FIXTURE, weights_cache=tmp_path / "cache")
+    (other := tmp_path / "other").mkdir()
+    reference = train_sentencepiece(other / "tokenizer.model", gemma=True)
+    (other / "chat_template.jinja").write_text("{{ messages[0].content }}<td>")
+    model = gemmule.load(tmp_path / "cache", tokenizer=other)
+    assert model.tokenize_chat("the island") == [2, *reference.encode("the island<td>")]
+    assert model.tokenize("the island") != gemmule.load(tmp_path / "cache").tokenize("the island")
+    with pytest.raises(gemmule.ModelFileError, match="No tokenizer at"):
+        gemmule.load(tmp_path / "cache", tokenizer=tmp_path / "nothing")

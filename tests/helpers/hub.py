@@ -7,13 +7,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "a" * 40
+
+def commit_of(revision):
+    return hashlib.sha1(revision.encode()).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.gated, self.downloads = {}, set(), []
+        self.revisions = {}  # by repository: the files of those other than main
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -24,22 +27,27 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, hub = unquote(urlsplit(self.path).path), self.server
-        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
+        path, hub = urlsplit(self.path).path, self.server
+        match = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/([^/]+)(?:/(.+))?)?", path)
         if not match or match[2] not in hub.repos:
             return self._reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-        repo, files = match[2], hub.repos[match[2]]
+        repo, revision, name = match[2], unquote(match[3] or "main"), unquote(match[4] or "")
+        revisions = {"main": hub.repos[repo], **hub.revisions.get(repo, {})}
+        revision = next((each for each in revisions if revision in (each, commit_of(each))), None)
+        if revision is None:
+            return self._reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        files, commit = revisions[revision], commit_of(revision)
         if match[1]:
-            listing = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            listing = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self._reply(200, json.dumps(listing).encode(), {})
         if repo in hub.gated:
             return self._reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
-        content = files[match[3]]
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        content = files[name]
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self._reply(206, content[int(span[1]) : int(span[2]) + 1], headers)
         if self.command == "GET":
-            hub.downloads.append(match[3])
+            hub.downloads.append(name)
         return self._reply(200, content, headers)
 
     do_HEAD = do_GET

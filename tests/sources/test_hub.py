@@ -1,15 +1,22 @@
 import json
 import os
+from urllib.parse import quote
 
+import huggingface_hub
+import numpy as np
 import pytest
 from helpers import FIXTURE, copy_of, run_cli
-from helpers.ggufs import write_gguf
-from helpers.hub import Hub
+from helpers.ggufs import Type, write_gguf
+from helpers.hub import Hub, commit_of
 from helpers.tiny import load_reference
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gemmule
+from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.core.errors import ModelFileError
 from gemmule.sources.choice import DEFAULT_TAGS, choose_weights
+from gemmule.sources.hub_name import HubName
 
 RUN = ("--raw", "hello", "--max-tokens", 5, "--temperature", 0)
 
@@ -24,6 +31,22 @@ def hub(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
     server.cli = lambda *arguments, **more: run_cli(*arguments, env=environment | more)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def nearby(tmp_path, monkeypatch):
+    """The same for this process, which spares a test the start of one for each name."""
+    server = Hub()
+    constants = huggingface_hub.constants
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     yield server
     server.stop()
 
@@ -100,3 +123,91 @@ def test_tags_match_whole():
         choose_weights("repo", files, "Q4_K", DEFAULT_TAGS)
     with pytest.raises(ModelFileError, match="several GGUF files"):
         choose_weights("folder", files, None)
+
+
+def test_the_file_that_is_chosen_with_no_tag():
+    beside = ["MTP/mtp-m-it-Q8_0.gguf", "mtp-m-it.gguf", "mmproj-F16.gguf", "imatrix_unsloth.gguf", "m-imatrix.gguf"]
+    for chosen, *others in (
+        ["m-it-UD-Q4_K_XL.gguf"],
+        ["m-it-UD-Q4_K_XL.gguf", "m-it-UD-Q2_K_XL.gguf", "m-it-BF16.gguf"],
+        ["m-it-IQ3_M-imatrix.gguf"],
+        ["m_q4_0-it.gguf", "m_bf16-it.gguf"],
+    ):
+        assert choose_weights("repo", [*beside, *others, chosen], None, DEFAULT_TAGS) == [chosen]
+    assert choose_weights("repo", ["m_q4_0-it.gguf"], "Q4_0") == ["m_q4_0-it.gguf"]
+
+
+def test_revisions_and_pasted_addresses(nearby, tiny, tmp_path):
+    gguf = write_gguf(tmp_path / "m.gguf", tiny("gemma").reference).read_bytes()
+    inner = {f"runs/last/{name}": content for name, content in files_of(tiny("llama").folder).items()}
+    nearby.repos["org/tiny"] = files_of(FIXTURE) | inner | {"a b.gguf": gguf, "x-a b.gguf": b"x", "Q8/m.gguf": gguf}
+    nearby.revisions["org/tiny"] = {"v1.0": files_of(tiny("gemma2").folder), "refs/pr/3": {"m-Q8_0.gguf": gguf}}
+    page = "https://huggingface.co/org/tiny"
+    expected = {
+        f"{page}/tree/main": ("gemma3", commit_of("main")),
+        f"{page}/blob/main/config.json": ("gemma3", commit_of("main")),
+        f"{page}/tree/main/runs/last": ("llama", "runs/last"),
+        f"{page}/tree/main/Q8/": ("gemma", "Q8/m.gguf"),
+        f"{page}/blob/main/a%20b.gguf": ("gemma", "a b.gguf"),
+        f"{page}/resolve/main/a%20b.gguf?download=true": ("gemma", "a b.gguf"),
+        f"{page}?show_file_info=Q8%2Fm.gguf": ("gemma", "Q8/m.gguf"),
+        f"{page}/tree/refs%2Fpr%2F3": ("gemma", "m-Q8_0.gguf"),
+        "org/tiny@refs/pr/3:Q8_0": ("gemma", "m-Q8_0.gguf"),
+        "org/tiny@v1.0": ("gemma2", commit_of("v1.0")),
+        f"org/tiny@{commit_of('v1.0')}": ("gemma2", commit_of("v1.0")),
+    }
+
+    def check():
+        for name, (family, place) in expected.items():
+            checkpoint = open_checkpoint(name)
+            assert checkpoint.family.name == family and checkpoint.load_text().tokenizer.size
+            assert checkpoint.path.as_posix().endswith(place)
+
+    check()
+    assert "x-a b.gguf" not in nearby.downloads
+    with pytest.raises(gemmule.HubError, match="no such branch"):
+        open_checkpoint("org/tiny@v2")
+    with pytest.raises(ModelFileError, match=r"no file or folder b\.gguf"):
+        open_checkpoint(f"{page}/blob/main/b.gguf")
+    nearby.stop()
+    check()
+
+
+WORDS = st.text("aZ0_-", max_size=6).map("m".__add__)
+
+
+@given(WORDS, WORDS, WORDS, st.lists(st.text("ab %é?#.", min_size=1).filter(lambda part: part != ".."), max_size=3))
+def test_any_address_is_read_back(org, repo, revision, parts):
+    path = "/".join(parts)
+    address = f"https://huggingface.co/{org}/{repo}/blob/{revision}/{quote(path)}?download=true#top"
+    assert HubName.parse(address) == HubName(f"{org}/{repo}", revision, None, path)
+    assert HubName.parse(f"{org}/{repo}@{revision}:{repo}") == HubName(f"{org}/{repo}", revision, repo)
+
+
+@pytest.mark.parametrize("text", ["models/m.gguf", "a/b/c", "a/b@../../c", "a/b/tree/main/%2E%2E/c", "a/b@/"])
+def test_what_is_no_name_on_the_hub(text):
+    assert HubName.parse(text) is None
+
+
+def test_what_cannot_run_is_refused_before_the_download(nearby, tiny, tmp_path):
+    def with_tensor(writer, tensors):
+        tensors["output_norm.weight"] = (np.zeros(84, np.int16), Type.I16)
+
+    reference = tiny("llama").reference
+    edits = {
+        "type I16": with_tensor,
+        "'mamba'": lambda writer, _: writer.add_string("general.architecture", "mamba"),
+        "tokenizer model 't5'": lambda writer, _: writer.add_tokenizer_model("t5"),
+    }
+    for cause, edit in edits.items():
+        model = write_gguf(tmp_path / "m.gguf", reference, edit=edit).read_bytes()
+        nearby.repos["org/bad"] = {"m.gguf": model, "mmproj.gguf": b"x"}
+        with pytest.raises(gemmule.UnsupportedError, match=cause):
+            gemmule.load("org/bad")
+    assert not nearby.downloads
+    assert open_checkpoint("org/bad", tokenizer=FIXTURE).load_text().tokenizer.size == 512
+
+    nearby.repos["org/mixed"] = files_of(FIXTURE) | {"config.json": (tiny("gemma").folder / "config.json").read_bytes()}
+    with pytest.raises(ModelFileError, match="tensor"):
+        gemmule.load("org/mixed")
+    assert "model.safetensors" not in nearby.downloads

@@ -1,15 +1,17 @@
 """Ollama's store, and Kaggle."""
 
-import hashlib
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import FIXTURE, TOKENIZER
 from helpers.costs import with_fixed_costs
+from helpers.ggufs import write_gguf
+from helpers.ollama import add_to_store
 from helpers.sbs import SBS
 from helpers.vision import picture
 
@@ -20,19 +22,7 @@ import gemmule
 def create(tmp_path, monkeypatch):
     """Adds a model to a store, laid out as `ollama create` does."""
     monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "store"))
-    (store / "blobs").mkdir(parents=True)
-
-    def add(name, **layers):
-        listed = []
-        for kind, content in layers.items():
-            digest = hashlib.sha256(content).hexdigest()
-            (store / "blobs" / f"sha256-{digest}").write_bytes(content)
-            listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        (manifest := store / "manifests" / name).parent.mkdir(parents=True, exist_ok=True)
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
-        return manifest
-
-    return add
+    return partial(add_to_store, store)
 
 
 def test_names_parameters_and_the_system_prompt(create, tmp_path):
@@ -58,6 +48,47 @@ def test_names_parameters_and_the_system_prompt(create, tmp_path):
     assert gemmule.inspect("ollama:hf.co/org/repo:q8_0").context == 256
     with pytest.raises(gemmule.ModelFileError, match=r"has no tiny:1b.*tiny:latest.*ollama pull"):
         gemmule.load("ollama:tiny:1b")
+
+
+def test_message_lines_lead_the_chat(create, tmp_path):
+    gemmule.convert(FIXTURE, path := tmp_path / "m.gguf")
+    shown = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "No <end_of_turn>."}]
+    layers = {"model": path.read_bytes(), "system": b"Be brief."}
+    create("registry.ollama.ai/library/tiny/latest", messages=json.dumps(shown).encode(), **layers)
+    plain, question = gemmule.load(path), {"role": "user", "content": "hi"}
+    own, given = ({"role": "system", "content": text} for text in ("Be brief.", "Be kind."))
+    cache = tmp_path / "cache"
+    for model in (gemmule.load("ollama:tiny"), gemmule.load("ollama:tiny", weights_cache=cache), gemmule.load(cache)):
+        assert model.tuned
+        assert model.tokenize_chat("hi") == plain.tokenize_chat([own, *shown, question])
+        assert model.tokenize_chat([given, question]) == plain.tokenize_chat([given, *shown, question])
+        assert model.tokenize("hi") == plain.tokenize("hi")
+
+    for content, cause in {
+        b"[{": "not valid JSON",
+        b'[{"role": "user", "content": "", "images": ["x"]}]': "only text",
+    }.items():
+        create("registry.ollama.ai/library/tiny/latest", messages=content, **layers)
+        with pytest.raises(gemmule.GemmuleError, match=cause):
+            gemmule.load("ollama:tiny")
+
+
+def test_a_renderer_that_we_lack_is_reported(create, tmp_path, caplog):
+    gemmule.convert(FIXTURE, path := tmp_path / "m.gguf")
+    create("registry.ollama.ai/library/tiny/latest", {"renderer": "other"}, model=path.read_bytes())
+    assert gemmule.load("ollama:tiny").tuned
+    assert "lacks Ollama's renderer 'other'" in caplog.text
+
+
+def test_an_embedding_model_that_is_labelled_as_gemma3(create, tiny, tmp_path):
+    path = write_gguf(
+        tmp_path / "m",
+        tiny("gemma3-plain").reference,
+        edit=lambda writer, _: writer.add_uint32("gemma3.pooling_type", 1),
+    )
+    create("registry.ollama.ai/library/embed/latest", model=path.read_bytes())
+    with pytest.raises(gemmule.UnsupportedError, match="embedding model"):
+        gemmule.load("ollama:embed")
 
 
 def test_a_projector_layer(create, tmp_path):

@@ -19,6 +19,7 @@ from gemmule.chat.reply import Reply
 from gemmule.chat.schemas import Schema
 from gemmule.chat.tools import Toolbox
 from gemmule.core.errors import PromptError
+from gemmule.core.spec import ModelSpec
 from gemmule.media.views import Grid
 from gemmule.tokenizer.base import PieceFinder, TextSetup, Tokenizer
 
@@ -57,6 +58,11 @@ class ChatFormat(ABC):
     @abstractmethod
     def default_template(tokenizer: Tokenizer, model: str) -> str:
         """For a model whose files bring none."""
+
+    @staticmethod
+    def template_of_renderer(renderer: str, spec: ModelSpec) -> str | None:
+        """What writes the prompts of a renderer that is built into Ollama, if that is one of this family's."""
+        return None
 
     @property
     def can_think(self) -> bool:

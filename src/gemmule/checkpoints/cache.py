@@ -10,6 +10,8 @@ from gemmule.families import registry
 from gemmule.formats.cache import container
 from gemmule.sources.located import Located
 
+_MESSAGES = "messages"  # in the recipe, the one part of the index where every release passes over keys that it lacks
+
 
 def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
     """With `check`, every byte is tested against its checksum first."""
@@ -33,6 +35,7 @@ def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
         vision_fault=model.vision_fault,
         tuned_is_guess=model.tuned_is_guess,
         drafter=Located(model.drafter) if model.drafter else None,
+        messages=tuple((role, text) for role, text in index.get("recipe", {}).get(_MESSAGES, ())),
         places=(file.path,),
     )
 
@@ -51,4 +54,4 @@ def write(path: Path, checkpoint: Checkpoint, recipe: Mapping[str, Any]) -> None
         vision_fault=checkpoint.vision_fault,
         drafter=checkpoint.drafter.path if checkpoint.drafter else None,
     )
-    container.write_cache(path, model, recipe, checkpoint.places)
+    container.write_cache(path, model, {**recipe, _MESSAGES: checkpoint.messages}, checkpoint.places)

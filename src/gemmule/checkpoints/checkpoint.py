@@ -29,6 +29,7 @@ class Checkpoint:
     images: ImageSetup | None = None
     vision_fault: str | None = None  # why a tower that text can do without was left out
     tuned_is_guess: bool = False  # `tuned` comes from a file's name, or is None
+    messages: tuple[tuple[str, str], ...] = ()  # that lead every chat, each with its role
     adapter: Path | None = None
     drafter: Located | None = None  # one that was published with it, not yet opened
     places: tuple[Path, ...] = ()  # the files and folders that it was read from

@@ -16,12 +16,12 @@ from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import with_shift
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import GemmuleError, ModelFileError
-from gemmule.core.files import WeightFile, damaged
+from gemmule.core.files import WeightFile
 from gemmule.core.settings import Settings
 from gemmule.core.spec import VISION
 from gemmule.families import registry
 from gemmule.families.family import Tensors, Tower
-from gemmule.formats.gguf.container import read_gguf
+from gemmule.formats.gguf.container import GgufFile, read_gguf
 from gemmule.formats.gguf.model import ROPE_DIVISORS, TOWER_PREFIXES, GgufModel
 from gemmule.formats.gguf.text import PREFIX, TEMPLATE, read_text_setup, text_keys
 from gemmule.formats.identify import identify
@@ -42,9 +42,8 @@ def read(
     family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
     if family is None or family.gguf is None:
         raise metadata.unsupported(f"the architecture {architecture!r}", registry.supported())
-    stored = model.tensors()
+    stored = dict(family.gguf.complete(model.tensors(), metadata))
     of_tower = {name: stored.pop(name) for name in list(stored) if name.startswith(TOWER_PREFIXES)}
-    stored = family.gguf.complete(stored, metadata)
     spec = family.gguf.read(metadata, stored)
     stored.pop(ROPE_DIVISORS, None)
     names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
@@ -63,12 +62,24 @@ def read(
             file = open_file(mmproj)
             identify(file)  # which names what a wrong file is
             projector = read_gguf(file)
-            return _with_tower(decoder, projector.metadata, projector.tensors())
+            return _with_tower(decoder, projector.metadata, _of_tower(projector))
         return _with_tower(decoder, metadata, of_tower) if of_tower else decoder
     except GemmuleError as error:
         if asked:
             raise
         return replace(decoder, vision_fault=str(error))
+
+
+def _of_tower(file: GgufFile) -> Tensors:
+    """A whole model of Ollama's may be named as the mmproj, as Ollama itself does."""
+    stored = file.tensors()
+    if "token_embd.weight" not in stored:
+        return stored
+    architecture = file.metadata.get("general.architecture", str)
+    family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
+    if family and family.gguf:
+        stored = family.gguf.complete(stored, file.metadata)
+    return {name: tensor for name, tensor in stored.items() if name.startswith(TOWER_PREFIXES)}
 
 
 def _with_tower(decoder: Checkpoint, metadata: Settings, stored: Tensors) -> Checkpoint:
@@ -77,24 +88,31 @@ def _with_tower(decoder: Checkpoint, metadata: Settings, stored: Tensors) -> Che
     kind = metadata.get("clip.projector_type", str) or metadata.get("clip.vision.projector_type", str)
     tower = registry.tower_where(lambda each: each.recognises(kind, metadata, stored))
     if tower is None:
-        cure = f"gemmule runs those of {registry.titles(registry.TOWERS)}."
-        raise metadata.unsupported(f"the projector {kind or 'mlp'!r}", cure)
+        raise metadata.unsupported(f"the projector {kind or 'mlp'!r}", _known_towers())
+    if metadata.path == decoder.path and decoder.family not in tower.decoders:
+        raise metadata.unsupported(
+            "the layout of its image encoder", "Name an mmproj file of this model with --mmproj."
+        )
     stored = tower.complete(stored, metadata)
-    _check_fit(decoder, tower, metadata.path, stored)
+    _check_fit(decoder, tower, metadata, stored)
     spec, images = tower.read_gguf(decoder.spec, metadata, stored)
     assert spec.vision
     shapes = spec.vision.weight_shapes(spec.hidden_size)
     return decoder.with_tower(tower, spec, images, tower.weights.claim("gguf", stored, shapes, spec, metadata.path))
 
 
-def _check_fit(decoder: Checkpoint, tower: Tower, path: Path, stored: Tensors) -> None:
+def _known_towers() -> str:
+    return f"gemmule runs those of {registry.titles(registry.TOWERS)}."
+
+
+def _check_fit(decoder: Checkpoint, tower: Tower, metadata: Settings, stored: Tensors) -> None:
     projector = tower.weights.stored(VISION + "projector", "gguf")
     if projector.name not in stored:
-        raise damaged(path, f"it lacks the tensor {projector.name}")
+        raise metadata.unsupported(f"an image encoder without the tensor {projector.name}", _known_towers())
     width = projector.load(stored[projector.name], decoder.spec).shape[0]
     if decoder.family not in tower.decoders or width != decoder.spec.hidden_size:
         raise ModelFileError(
-            f"{path} is a {tower.name} projector of width {width}, but {decoder.path} is a "
+            f"{metadata.path} is a {tower.name} projector of width {width}, but {decoder.path} is a "
             f"{decoder.family.name} model of width {decoder.spec.hidden_size}. Use this model's own mmproj."
         )
 

@@ -1,10 +1,11 @@
 """From what a user calls MODEL to a checkpoint: a source finds the files, a format reads them, a family names them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gemmule.checkpoints import cache, drafter, gguf, hf, lora, sbs
+from gemmule.checkpoints import cache, drafter, gguf, hf, lora, sbs, text
 from gemmule.checkpoints.checkpoint import Checkpoint, tuned_by_name
 from gemmule.checkpoints.config import ModelConfig, read_config
 from gemmule.checkpoints.drafter import DrafterCheckpoint
@@ -20,9 +21,8 @@ from gemmule.formats.hf.folder import read_folder
 from gemmule.formats.identify import identify
 from gemmule.formats.sbs.reader import read_sbs
 from gemmule.formats.tokenizer_files import find_tokenizer
-from gemmule.sources.located import Located, Manifest
+from gemmule.sources.located import Located
 from gemmule.sources.locator import Locator, find_sentencepiece
-from gemmule.tokenizer.base import TextSetup
 
 
 def open_checkpoint(
@@ -37,14 +37,20 @@ def open_checkpoint(
     """With `weights` false, the caller reads no tensor, and so none is downloaded."""
     given = {"tokenizer": tokenizer, "config": config, "mmproj": mmproj}
     tokenizer, config, mmproj = (None if value is None else as_path(value, name) for name, value in given.items())
-    found, fine_tune = _locate(Locator(weights, ModelConfig.of), source, adapter)
-    return _open(source, found, fine_tune, tokenizer, config, mmproj)
+
+    def open_model(found: Located, fine_tune: Adapter | None) -> Checkpoint:
+        return _open(source, found, fine_tune, tokenizer, config, mmproj)
+
+    return open_model(*_locate(Locator(weights, ModelConfig.of), source, adapter, open_model))
 
 
 def open_draft(source: PathLike, weights: bool = True) -> Checkpoint | DrafterCheckpoint:
     """A drafter, or a model."""
-    found, fine_tune = _locate(Locator(weights, _check_draft_config), source, None)
-    return drafter.read(found) or _open(source, found, fine_tune, None, None, None)
+
+    def open_either(found: Located, fine_tune: Adapter | None) -> Checkpoint | DrafterCheckpoint:
+        return drafter.read(found) or _open(source, found, fine_tune, None, None, None)
+
+    return open_either(*_locate(Locator(weights, _check_draft_config), source, None, open_either))
 
 
 def _check_draft_config(config: Settings) -> None:
@@ -71,23 +77,36 @@ def _open(
         processor = fine_tune.folder if file_names.has_processor(fine_tune.folder) else None
     checkpoint = _read(found, read_config(config) if config else None, tokenizer, mmproj, processor)
     checkpoint = replace(
-        checkpoint,
+        text.with_checked_vocabulary(checkpoint, tokenizer),
         places=(*checkpoint.places, *filter(None, places)),
         find_sentencepiece=partial(find_sentencepiece, found, tokenizer),
     )
     if found.drafter and checkpoint.family.drafter:
         checkpoint = replace(checkpoint, drafter=Located(found.drafter, open=found.open))
     if found.manifest:
-        checkpoint = _with_manifest(checkpoint, found.manifest)
+        checkpoint = text.with_manifest(checkpoint, found.manifest)
     if checkpoint.tuned is None:
         checkpoint = replace(checkpoint, tuned=tuned_by_name(Path(source).name, found.path.name), tuned_is_guess=True)
     return lora.adapted(checkpoint, fine_tune) if fine_tune else checkpoint
 
 
-def _locate(locator: Locator, source: PathLike, adapter: PathLike | None) -> tuple[Located, Adapter | None]:
-    """A source that is an adapter leads to its base."""
-    found = locator.locate(source, "The model")
+def _locate(
+    locator: Locator,
+    source: PathLike,
+    adapter: PathLike | None,
+    open_model: Callable[[Located, Adapter | None], Checkpoint | DrafterCheckpoint],
+) -> tuple[Located, Adapter | None]:
+    """A source that is an adapter leads to its base. A model on the hub is opened there before it is downloaded."""
     fine_tune = None if adapter is None else _open_adapter(locator.locate(adapter, "lora"))
+
+    def check_headers(remote: Located) -> None:
+        if remote.path.name != file_names.ADAPTER_WEIGHTS:
+            opened = open_model(remote, fine_tune)
+            if isinstance(opened, Checkpoint) and opened.format == "gguf":  # its vocabulary is in its header
+                opened.load_text()
+
+    locator = replace(locator, check_headers=check_headers)
+    found = locator.locate(source, "The model")
     if found.path.name != file_names.ADAPTER_WEIGHTS:
         return found, fine_tune
     if fine_tune:
@@ -105,11 +124,11 @@ def _read(
 ) -> Checkpoint:
     file = found.open(found.path)
     raw = sbs.read_raw(file, config, tokenizer)
-    if raw:
-        return raw
-    kind = identify(file)
+    kind = "raw" if raw else identify(file)
     if mmproj and kind != "gguf":
         raise OptionError(f"mmproj goes with a GGUF, and {found.path} is none. Leave the option out.")
+    if raw:
+        return raw
     if kind in ("gguf", "cache") and config:
         raise OptionError(f"{found.path} describes itself, so it takes no config. Leave the option out.")
     match kind:
@@ -117,21 +136,8 @@ def _read(
             model = read_model(file, found.open)
             return gguf.read(model, tokenizer, mmproj or found.mmproj, asked=bool(mmproj), open_file=found.open)
         case "cache":
-            return cache.read(file, read_index(file), check=False)
+            cached = cache.read(file, read_index(file), check=False)
+            return text.with_tokenizer(cached, tokenizer) if tokenizer else cached
         case "sbs":
             return sbs.read(read_sbs(file), config, tokenizer)
     return hf.read(read_folder(file, config, found.open), tokenizer, processor)
-
-
-def _with_manifest(checkpoint: Checkpoint, manifest: Manifest) -> Checkpoint:
-    def load_text() -> TextSetup:
-        text = checkpoint.load_text()
-        return replace(text, sampling={**text.sampling, **manifest.sampling}, system=manifest.system or None)
-
-    return replace(
-        checkpoint,
-        spec=replace(checkpoint.spec, context=manifest.context or checkpoint.spec.context),
-        load_text=load_text,
-        tuned=manifest.chats or checkpoint.tuned,
-        places=(*checkpoint.places, manifest.path),
-    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmule.checkpoints import cache
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.text import with_checked_vocabulary
 from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
 from gemmule.core.files import WeightFile
 from gemmule.core.notices import notices
@@ -25,7 +26,7 @@ def through_cache(path: Path, options: Mapping[str, Any], build: Callable[[], Ch
             index = container.read_index(file)
             fault = _staleness(index, recipe, path)
             if fault is None:
-                return cache.read(file, index, check=True)
+                return with_checked_vocabulary(cache.read(file, index, check=True))
         except ModelFileError:
             fault = "is damaged"
     try:

@@ -51,6 +51,7 @@ class InputReader:
     context: int
     model: str
     system: str | None  # for chats that bring none
+    messages: Sequence[tuple[str, str]]  # that lead every chat, each with its role
 
     @property
     def slot_id(self) -> int:
@@ -88,8 +89,7 @@ class InputReader:
         self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None
     ) -> tuple[list[int], list[Any]]:
         """With the images opened, but not yet encoded."""
-        if self.system and all(turn.role != "system" for turn in turns):
-            turns = [Turn.of("system", self.system), *turns]
+        turns = self._with_models_own(turns)
         if thinking not in (None, True, False):
             raise OptionError(f"thinking must be True, False or None, not {thinking!r}.")
         if thinking and not self.format.can_think:
@@ -99,6 +99,12 @@ class InputReader:
         pictures = self.images.open([image for turn in dialogue.turns for image in turn.images])
         grids = [self.images.grid(each) for each in pictures]
         return self._in_table(self.format.chat(dialogue, grids, thinking)), pictures
+
+    def _with_models_own(self, turns: Sequence[Turn]) -> list[Turn]:
+        if self.system and all(turn.role != "system" for turn in turns):
+            turns = [Turn.of("system", self.system), *turns]
+        start = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
+        return [*turns[:start], *(Turn.of(role, text) for role, text in self.messages), *turns[start:]]
 
     def _input(self, tokens: list[int], pictures: Sequence[Any], prefix_length: int | None = None) -> Input:
         self.check_length(len(tokens))

@@ -54,7 +54,7 @@ class Runner:
         self._tuned_is_guess = "chat" in self.capabilities and (checkpoint.tuned_is_guess or self.tuned is None)
         self._hidden_tokens = frozenset(chat_format.hidden_pieces().values()) | text.end_tokens
         images = ImageEncoder(engine, spec, checkpoint.images, _why_no_images(name, checkpoint))
-        self._reader = InputReader(chat_format, images, spec, context, name, text.system)
+        self._reader = InputReader(chat_format, images, spec, context, name, text.system, checkpoint.messages)
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
         return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)

@@ -8,7 +8,10 @@ from gemmule.core import file_names
 from gemmule.core.errors import ModelFileError, UnsupportedError
 from gemmule.sources.drafters import is_drafter
 
-DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0")
+DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q5_K_M", "Q5_K_XL", "Q6_K")
+
+# An importance matrix is a GGUF too. A model that was made with one has its type in its name as well.
+_IMATRIX = re.compile(r"(?!.*(?<![a-z0-9])(i?q\d|b?f16|f32)).*imatrix")
 
 
 def choose_mmproj(files: Collection[str], weights: str) -> str | None:
@@ -17,6 +20,22 @@ def choose_mmproj(files: Collection[str], weights: str) -> str | None:
         return None
     projectors = [name for name in sorted(files) if re.search(r"(^|/)(?!\._)[^/]*mmproj[^/]*\.gguf$", name.lower())]
     return min(projectors, key=lambda name: "f16" not in name.lower(), default=None)
+
+
+def choose_within(place: str, files: Collection[str], path: str, tag: str | None) -> list[str]:
+    """In a repository. `path` may name the weights, a folder, or any other file of that folder."""
+    if path in files and path.lower().endswith((".gguf", ".sbs")):
+        whole = file_names.GGUF_PART.sub("", path)
+        return sorted(name for name in files if file_names.GGUF_PART.sub("", name) == whole)
+    if path in files and path.endswith(".safetensors") and not file_names.SHARD.search(path):
+        return [path]
+    folder = path.rpartition("/")[0] if path in files else path
+    prefix = f"{folder}/" if folder else ""
+    inside = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
+    if folder and not inside:
+        raise ModelFileError(f"{place} has no file or folder {path}. Check the address.")
+    chosen = choose_weights(f"{place}/{folder}" if folder else place, inside, tag, DEFAULT_TAGS)
+    return [prefix + name for name in chosen]
 
 
 def choose_weights(
@@ -51,7 +70,7 @@ def _choose_gguf(place: str, files: Collection[str], tag: str | None, default_ta
     models: dict[str, list[str]] = {}
     for name in sorted(files):
         base = PurePosixPath(name).name.lower()
-        if base.endswith(".gguf") and "mmproj" not in base and not base.startswith("._"):
+        if base.endswith(".gguf") and "mmproj" not in base and not (base.startswith("._") or _IMATRIX.match(base)):
             models.setdefault(file_names.GGUF_PART.sub("", name), []).append(name)
     if not models:
         raise _no_weights(place, files, tag)
@@ -60,12 +79,20 @@ def _choose_gguf(place: str, files: Collection[str], tag: str | None, default_ta
     if tag is None and len(models) == 1:
         return next(iter(models.values()))
     for candidate in [tag] if tag else default_tags:
-        ending = re.compile(rf"(^|[-_./]){re.escape(candidate.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
-        matches = [name for name in models if ending.search(name)]
+        matches = _tagged(models, candidate, before=r"\.gguf$")
         if matches:
             return models[min(matches, key=len)]
+    for candidate in [tag] if tag else default_tags:  # Google's put the type before "-it"
+        matches = _tagged(models, candidate, before=r"[-.][^/]*$")
+        if len(matches) == 1:
+            return models[matches[0]]
     cause = f"no GGUF tagged {tag}" if tag else "several GGUF files"
     raise ModelFileError(f"{place} has {cause}. Name one of these: {', '.join(models)}.")
+
+
+def _tagged(names: Collection[str], tag: str, before: str) -> list[str]:
+    pattern = re.compile(rf"(^|[-_./]){re.escape(tag.removesuffix('.gguf'))}{before}", re.IGNORECASE)
+    return list(filter(pattern.search, names))
 
 
 def _no_weights(place: str, files: Collection[str], tag: str | None) -> Exception:

@@ -1,9 +1,10 @@
 """Models on the Hugging Face Hub: only the files needed, through the hub's own cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hf
 import numpy as np
@@ -15,8 +16,9 @@ from gemmule.core import file_names
 from gemmule.core.errors import GemmuleError, HubError
 from gemmule.core.files import WeightFile
 from gemmule.core.settings import Settings
-from gemmule.sources.choice import DEFAULT_TAGS, choose_mmproj, choose_weights
+from gemmule.sources.choice import choose_mmproj, choose_within
 from gemmule.sources.drafters import choose_drafter
+from gemmule.sources.hub_name import DEFAULT_REVISION, HubName
 from gemmule.sources.located import Located
 
 TIMEOUT_SECONDS = 10
@@ -50,47 +52,79 @@ class _RemoteFile(WeightFile):
             return np.frombuffer(data, np.uint8, count, start)
 
 
-def fetch(repo: str, tag: str | None, weights: bool, check_config: Callable[[Settings], object]) -> Located:
+@dataclass(frozen=True)
+class _Choice:
+    """Files of a repository, by their paths in it."""
+
+    weights: list[str]
+    mmproj: str | None
+    drafter: str | None
+
+    @staticmethod
+    def among(files: Collection[str], name: HubName, place: str) -> "_Choice":
+        weights = choose_within(place, files, name.path, name.tag)
+        return _Choice(weights, choose_mmproj(files, weights[0]), choose_drafter(files, weights[0]))
+
+    def within(self, folder: Path) -> Located:
+        return Located.within(folder, self.weights[0], self.mmproj, self.drafter)
+
+    def beside(self, name: str) -> str:
+        return PurePosixPath(self.weights[0]).with_name(name).as_posix()
+
+
+def fetch(
+    name: HubName,
+    weights: bool,
+    check_config: Callable[[Settings], object],
+    check_headers: Callable[[Located], object] | None,
+) -> Located:
     """The model in the cache. Without `weights`, they stay on the hub, and their headers are read from there."""
     try:
-        with _explained(repo):
-            listing = hf.HfApi().model_info(repo, timeout=TIMEOUT_SECONDS)
+        with _explained(name.repo):
+            revision = None if name.revision == DEFAULT_REVISION else name.revision
+            listing = hf.HfApi().model_info(name.repo, revision=revision, timeout=TIMEOUT_SECONDS)
     except HubError:
-        folder = _cached_snapshot(repo)
+        folder = _cached_snapshot(name)
         if folder is None:
             raise
-        present = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        cached = choose_weights(f"The offline copy of {repo}", present, tag, DEFAULT_TAGS)[0]
-        return Located.within(folder, cached, choose_mmproj(present, cached), choose_drafter(present, cached))
+        present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        return _Choice.among(present, name, f"The offline copy of {name}").within(folder)
 
     files = [sibling.rfilename for sibling in listing.siblings or ()]
-    chosen = large = choose_weights(repo, files, tag, DEFAULT_TAGS)
-    mmproj = choose_mmproj(files, chosen[0])
-    drafter = choose_drafter(files, chosen[0])
-    if not chosen[0].lower().endswith(".gguf"):
+    choice = _Choice.among(files, name, str(name))
+    folder = _repo_folder(name.repo) / "snapshots" / str(listing.sha)
+
+    def download_beside(*wanted: str) -> Path | None:
+        present = [path for path in map(choice.beside, wanted) if path in files]
+        return _download(name, present) if present else None
+
+    large = choice.weights
+    if not large[0].lower().endswith(".gguf"):
         # Small files come first: an unsupported model stops here, and a cached copy with weights is a whole one.
-        small = [name for name in _SMALL_FILES if name in files]
-        folder = _download(repo, small + [name for name in chosen if name == file_names.SHARD_INDEX])
-        if file_names.CONFIG in small:
-            check_config(Settings.read(folder / file_names.CONFIG))
+        is_sharded = large == [choice.beside(file_names.SHARD_INDEX)]
+        folder = download_beside(*_SMALL_FILES, *[file_names.SHARD_INDEX] * is_sharded) or folder
+        if choice.beside(file_names.CONFIG) in files:
+            check_config(Settings.read(folder / choice.beside(file_names.CONFIG)))
         if weights:
-            _download(repo, [name for name in file_names.TOKENIZER_FILES if name in files][:1])
-        if chosen == [file_names.SHARD_INDEX]:
-            large = file_names.shard_names(folder / file_names.SHARD_INDEX)
-    if weights:
-        found = Located.within(_download(repo, [*filter(None, (mmproj, drafter)), *large]), chosen[0], mmproj, drafter)
-        return replace(found, fetch=lambda name: _download(repo, [name] if name in files else []))
+            download_beside(*[each for each in file_names.TOKENIZER_FILES if choice.beside(each) in files][:1])
+        if is_sharded:
+            large = list(map(choice.beside, file_names.shard_names(folder / large[0])))
 
-    folder = _repo_folder(repo) / "snapshots" / str(listing.sha)
+    remote = replace(choice.within(folder), open=partial(_open_anywhere, name, folder))
+    if not weights:
+        return remote
+    if check_headers and not all((folder / path).exists() for path in large):
+        check_headers(replace(remote, mmproj=None, drafter=None))  # the model runs without these
+    downloaded = _download(name, [*filter(None, (choice.mmproj, choice.drafter)), *large])
+    return replace(choice.within(downloaded), fetch=download_beside)
 
-    def open_anywhere(path: Path) -> WeightFile:
-        if path.exists():
-            return WeightFile.open(path)
-        url = hf.hf_hub_url(repo, path.relative_to(folder).as_posix())
-        with _explained(repo):
-            return _RemoteFile(path, hf.get_hf_file_metadata(url).size or 0, repo, url)
 
-    return replace(Located.within(folder, chosen[0], mmproj, drafter), open=open_anywhere)
+def _open_anywhere(name: HubName, folder: Path, path: Path) -> WeightFile:
+    if path.exists():
+        return WeightFile.open(path)
+    url = hf.hf_hub_url(name.repo, path.relative_to(folder).as_posix(), revision=name.revision)
+    with _explained(name.repo):
+        return _RemoteFile(path, hf.get_hf_file_metadata(url).size or 0, name.repo, url)
 
 
 def fetch_file(repo: str, name: str, repo_type: str = "model") -> Path:
@@ -98,21 +132,22 @@ def fetch_file(repo: str, name: str, repo_type: str = "model") -> Path:
         return Path(hf.hf_hub_download(repo, name, repo_type=repo_type))
 
 
-def _download(repo: str, names: Sequence[str]) -> Path:
-    with _explained(repo):
-        paths = [Path(hf.hf_hub_download(repo, name)) for name in names]
-    return paths[0].parents[names[0].count("/")] if paths else Path()
+def _download(name: HubName, files: Sequence[str]) -> Path:
+    with _explained(name.repo):
+        paths = [Path(hf.hf_hub_download(name.repo, file, revision=name.revision)) for file in files]
+    return paths[0].parents[files[0].count("/")]
 
 
 def _repo_folder(repo: str) -> Path:
     return Path(hf.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
-def _cached_snapshot(repo: str) -> Path | None:
+def _cached_snapshot(name: HubName) -> Path | None:
     try:
-        folder = _repo_folder(repo) / "snapshots" / (_repo_folder(repo) / "refs" / "main").read_text().strip()
+        commit = (_repo_folder(name.repo) / "refs" / name.revision).read_text().strip()
     except OSError:
-        return None
+        commit = name.revision
+    folder = _repo_folder(name.repo) / "snapshots" / commit
     return folder if folder.is_dir() else None
 
 
@@ -128,6 +163,8 @@ def _explained(repo: str) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(cause, errors.GatedRepoError):
             message = f"{repo} is gated. To use it, {access}."
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            message = f"{repo} has no such branch, tag or commit. Check the revision, or leave it out."
         elif status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
             message = (
                 f"{repo} is no file here, and the Hugging Face Hub has no such model or refuses access to it. "

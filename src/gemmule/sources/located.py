@@ -17,6 +17,8 @@ class Manifest:
     system: str | None
     context: int | None
     chats: bool
+    renderer: str | None  # the name of the store's own code for this model's prompts
+    messages: tuple[tuple[str, str], ...]  # that lead every chat, each with its role
 
 
 def _fetch_nothing(name: str) -> None:

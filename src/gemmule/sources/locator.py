@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,20 +12,17 @@ from gemmule.core.files import PathLike, as_path, reading
 from gemmule.core.settings import Settings
 from gemmule.sources import drafters, kaggle, ollama
 from gemmule.sources.choice import choose_mmproj, choose_weights
+from gemmule.sources.hub_name import HubName
 from gemmule.sources.located import Located
 
 EXAMPLE = "google/gemma-3-1b-it"
-
-_HUB_NAME = re.compile(
-    r"(?:(?:https?://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/|:(?P<tag>[\w./-]+))?", re.ASCII
-)
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".sbs")
 
 
 @dataclass(frozen=True)
 class Locator:
     weights: bool  # false if no tensor will be read, so that none is downloaded
     check_config: Callable[[Settings], object]  # raises for a model that cannot run, before its weights are fetched
+    check_headers: Callable[[Located], object] | None = None  # the same, by weights that are still on the hub
 
     def locate(self, source: PathLike, option: str) -> Located:
         if isinstance(source, str) and source.startswith("ollama:"):
@@ -38,13 +34,13 @@ class Locator:
         local = _on_disk(path)
         if local:
             return local
-        name = _HUB_NAME.fullmatch(text)
-        if name is None or not isinstance(source, str) or name["repo"].endswith(_FILE_SUFFIXES):
+        name = HubName.parse(text)
+        if name is None or not isinstance(source, str):
             raise ModelFileError(f"{path} does not exist. Check the path, or give a hub name such as {EXAMPLE}.")
 
         from gemmule.sources import hub  # slow to import
 
-        return hub.fetch(name["repo"], name["tag"], self.weights, self.check_config)
+        return hub.fetch(name, self.weights, self.check_config, self.check_headers)
 
     def locate_base(self, adapter: Path, base: str | None) -> Located:
         """A relative path was saved from wherever training ran, so the adapter's surroundings are tried too."""
@@ -109,10 +105,10 @@ def find_sentencepiece(found: Located, tokenizer: Path | None) -> Path | None:
         folders += [Path(base), found.path.parent.parent / base]
     candidates = (folder / name for folder in folders for name in file_names.SENTENCEPIECE_FILES)
     local = next(filter(os.path.isfile, candidates), None)
-    on_hub = _HUB_NAME.fullmatch(base)
+    on_hub = HubName.parse(base)
     if on_hub and not local:
         from gemmule.sources import hub  # slow to import
 
         with contextlib.suppress(GemmuleError):
-            return hub.fetch_file(on_hub["repo"], "tokenizer.model")
+            return hub.fetch_file(on_hub.repo, "tokenizer.model")
     return local

@@ -1,7 +1,9 @@
 """Ollama's local store. Its blobs are read where they lie."""
 
+import json
 import os
 import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +29,10 @@ _OPTIONS_UNLESS_NEGATIVE = {"num_predict": "max_tokens", "seed": "seed"}
 
 def find(name: str) -> Located:
     store, path = _find_manifest(name)
-    layers: dict[str, Path] = {}
-    for layer in Settings.read(path).get("layers", list) or []:
-        match layer:
-            case {"mediaType": str(kind), "digest": str(digest)} if re.fullmatch(r"sha256[:-][0-9a-f]{64}", digest):
-                layers[kind.rpartition(".")[2]] = store / "blobs" / digest.replace(":", "-")
-            case _:
-                raise damaged(path, "one of its layers is malformed")
+    listed = Settings.read(path)
+    layers = dict(_layer(store, path, layer) for layer in listed.get("layers", list) or [])
+    if listed.has("config"):
+        _, layers["config"] = _layer(store, path, listed.values["config"])
     if "model" not in layers or "adapter" in layers:
         cause = "has an ADAPTER" if "adapter" in layers else "has no GGUF weights"
         raise UnsupportedError(f"ollama:{name} {cause}. Use a plain GGUF model, and --lora for a PEFT adapter.")
@@ -41,10 +40,21 @@ def find(name: str) -> Located:
     return Located(layers["model"], layers.get("projector"), manifest=manifest, drafter=layers.get("draft"))
 
 
+def _layer(store: Path, manifest: Path, layer: object) -> tuple[str, Path]:
+    """Its kind, and its blob."""
+    match layer:
+        case {"mediaType": str(kind), "digest": str(digest)} if re.fullmatch(r"sha256[:-][0-9a-f]{64}", digest):
+            return kind.rpartition(".")[2], store / "blobs" / digest.replace(":", "-")
+    raise damaged(manifest, "one of its layers is malformed")
+
+
 def _read_modelfile(path: Path, layers: dict[str, Path]) -> Manifest:
-    """Its PARAMETER and SYSTEM lines. Its Go template only tells that the model chats."""
+    """Its PARAMETER, SYSTEM, MESSAGE and RENDERER lines. Its Go template only tells that the model chats."""
     parameters = Settings.read(layers["params"]) if "params" in layers else Settings(path, {})
     template = read_text(layers["template"]) if "template" in layers else ""
+    config = Settings.read(layers["config"], optional=True) if "config" in layers else Settings(path, {})
+    renderer = config.get("renderer", str) or None
+    messages = _read_messages(layers["messages"]) if "messages" in layers else ()
     sampling: dict[str, Any] = {ours: parameters.values[key] for key, ours in _OPTIONS.items() if parameters.has(key)}
     for key, ours in _OPTIONS_UNLESS_NEGATIVE.items():
         value = parameters.get(key, int)
@@ -55,7 +65,27 @@ def _read_modelfile(path: Path, layers: dict[str, Path]) -> Manifest:
         sampling,
         system=read_text(layers["system"]) if "system" in layers else None,
         context=parameters.size("num_ctx") if parameters.has("num_ctx") else None,
-        chats=template.replace(" ", "").strip() not in ("", "{{.Prompt}}"),
+        chats=bool(renderer or messages) or template.replace(" ", "").strip() not in ("", "{{.Prompt}}"),
+        renderer=renderer,
+        messages=messages,
+    )
+
+
+def _read_messages(path: Path) -> tuple[tuple[str, str], ...]:
+    try:
+        listed = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"its messages are not valid JSON ({error})") from error
+    return tuple(_message(path, message) for message in (listed if isinstance(listed, list) else [listed]))
+
+
+def _message(path: Path, message: object) -> tuple[str, str]:
+    match message:
+        case {"role": "system" | "user" | "assistant" as role, "content": str(text), **rest} if not any(rest.values()):
+            return role, text
+    raise UnsupportedError(
+        f"{path} holds the message {reprlib.repr(message)}, but gemmule takes only text there, of the system, the user "
+        "or the assistant. Create the model without it."
     )
 
 

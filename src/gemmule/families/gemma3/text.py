@@ -8,6 +8,7 @@ from gemmule.core.spec import ModelSpec, RopeSpec
 from gemmule.families import gemma, gemma2
 from gemmule.families.family import Family, GgufConfig, HfConfig, Tensors
 from gemmule.families.gemma3 import published
+from gemmule.families.gemma3.vocabulary import VOCABULARY
 from gemmule.families.shared import decoder, gguf_config, hf_config
 from gemmule.families.shared.weights import HF_LAYER, less_one
 from gemmule.families.weights import WeightTable
@@ -47,6 +48,8 @@ def write_hf(spec: ModelSpec) -> dict[str, Any]:
 
 def read_gguf(metadata: Settings, stored: Tensors) -> ModelSpec:
     keys = metadata.under("gemma3.")
+    if keys.optional_number("pooling_type") or "dense.0.weight" in stored:  # Ollama's EmbeddingGemma
+        raise keys.unsupported("a two-way embedding model", "Use a model that generates text.")
     layers = gguf_config.layer_count(keys)
     if keys.has("rope.global.freq_base"):  # Ollama's first files, which carry a cap that the model does not have
         keys = keys.with_changes({"final_logit_softcapping": None})
@@ -89,7 +92,7 @@ GEMMA3 = Family(
     hf=HfConfig(model_types=("gemma3_text",), read=read_hf, write=write_hf),
     gguf=GgufConfig(architecture="gemma3", read=read_gguf, write=write_gguf, write_tensors=gguf_config.write_divisors),
     sbs=published.SBS,
-    text=replace(gemma.TEXT, markers=gemma.TEXT.markers + _FUNCTION_MARKERS, sampling=SAMPLING),
+    text=replace(gemma.TEXT, markers=gemma.TEXT.markers + _FUNCTION_MARKERS, sampling=SAMPLING, published=VOCABULARY),
     chat=gemma.GemmaChat,
     presets=published.PRESETS,
 )

@@ -12,6 +12,7 @@ from gemmule.chat.messages import Mark, Turn
 from gemmule.chat.reply import Reply
 from gemmule.chat.schemas import Schema
 from gemmule.chat.tools import Toolbox
+from gemmule.core.spec import ModelSpec
 from gemmule.families.gemma4.reply import MarkedReply
 from gemmule.families.gemma4.syntax import MARKS, THOUGHT, THOUGHT_END, TURN_END, with_tools_as_marks
 from gemmule.families.shared import templates
@@ -28,6 +29,10 @@ TEMPLATE = templates.text_macro("<|image|>") + (
     "<|turn>{{ 'model' if turn.role == 'assistant' else turn.role }}\n{{ text(turn) }}<turn|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn>model{{ '\\n' }}{% endif %}"
 )
+# From 12B up, a model that is not to think is handed an empty thought.
+LARGE_TEMPLATE = TEMPLATE + (
+    "{% if add_generation_prompt and not enable_thinking %}<|channel>thought\n<channel|>{% endif %}"
+)
 
 
 class MarkedChat(ChatFormat):
@@ -39,6 +44,12 @@ class MarkedChat(ChatFormat):
     def default_template(tokenizer: Tokenizer, model: str) -> str:
         templates.require_markers(TURNS, tokenizer, model)
         return TEMPLATE
+
+    @staticmethod
+    def template_of_renderer(renderer: str, spec: ModelSpec) -> str | None:
+        """Ollama tells the size by the model's name. E2B and E4B alone have per-layer embeddings, which is surer."""
+        by_size = TEMPLATE if spec.layer_table_rows else LARGE_TEMPLATE
+        return {"gemma4": by_size, "gemma4-small": TEMPLATE, "gemma4-large": LARGE_TEMPLATE}.get(renderer)
 
     @cached_property
     def marks(self) -> dict[Mark, int]:

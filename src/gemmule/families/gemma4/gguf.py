@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from gemmule.core.files import damaged
 from gemmule.core.settings import Settings
 from gemmule.core.spec import MAX_EXPERTS, ExpertsSpec, ModelSpec, RopeSpec
 from gemmule.families.family import GgufConfig, Tensors
-from gemmule.families.gemma4 import layers, weights
+from gemmule.families.gemma4 import layers, ollama, weights
 from gemmule.families.gemma4.layers import LayerSizes
 from gemmule.families.shared import decoder, gguf_config
 from gemmule.formats.gguf.model import ROPE_DIVISORS
@@ -25,7 +24,7 @@ def complete(stored: Tensors, metadata: Settings) -> Tensors:
     count = gguf_config.layer_count(metadata.under("gemma4."))
     gains = (weights.WEIGHTS.stored(f"layers.{index}.gain", "gguf").name for index in range(count))
     ones = {name: gguf_config.vector([1.0]) for name in gains}
-    return ones | weights.split_experts(without_audio(stored), weights.GGUF_EXPERTS)
+    return ones | weights.split_experts(ollama.with_usual_names(without_audio(stored)), weights.GGUF_EXPERTS)
 
 
 def read(metadata: Settings, stored: Tensors) -> ModelSpec:
@@ -65,12 +64,13 @@ def _layer_sizes(keys: Settings, stored: Tensors) -> list[LayerSizes]:
     global_size = keys.size("attention.key_length", most=decoder.MAX_HEAD_SIZE)
     sliding_size = keys.size("attention.key_length_swa", most=decoder.MAX_HEAD_SIZE)
     global_rope = _global_rope(keys, global_size, stored)
-    sliding_rope = RopeSpec(keys.number("rope.freq_base_swa", 1e4))
+    sliding_rope = RopeSpec(keys.number("rope.freq_base_swa", keys.number("rope.local.freq_base", 1e4)))
+    global_kv_heads = keys.count("attention.global_head_count_kv")  # Ollama's
     return [
         LayerSizes(
             window,
             head_size=sliding_size if window else global_size,
-            kv_heads=per_layer("attention.head_count_kv", index),
+            kv_heads=global_kv_heads if global_kv_heads and not window else per_layer("attention.head_count_kv", index),
             mlp_size=per_layer("feed_forward_length", index),
             rope=sliding_rope if window else global_rope,
             key_as_value=not window and f"blk.{index}.attn_v.weight" not in stored,
@@ -81,7 +81,8 @@ def _layer_sizes(keys: Settings, stored: Tensors) -> list[LayerSizes]:
 
 def _global_rope(keys: Settings, head_size: int, stored: Tensors) -> RopeSpec:
     if ROPE_DIVISORS not in stored or stored[ROPE_DIVISORS].shape != (head_size // 2,):
-        raise damaged(keys.path, f"it lacks a {ROPE_DIVISORS} of shape [{head_size // 2}]")
+        cure = "Use a file from llama.cpp's converter or Ollama's."
+        raise keys.unsupported(f"a Gemma 4 without a {ROPE_DIVISORS} of shape [{head_size // 2}]", cure)
     divisors = stored[ROPE_DIVISORS].values()
     still = int(np.cumprod(divisors[::-1] > STILL / 1e10).sum())
     is_plain = (divisors[: len(divisors) - still] == 1).all()

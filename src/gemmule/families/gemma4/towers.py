@@ -10,7 +10,7 @@ from gemmule.chat.image_format import Fragment, ImageFormat
 from gemmule.core.settings import Settings
 from gemmule.core.spec import IMAGE_BUDGETS, ImageSetup, ModelSpec, VisionSpec
 from gemmule.families.family import Keys, Tensors, Tower
-from gemmule.families.gemma4 import gguf, hf, tower_weights
+from gemmule.families.gemma4 import gguf, hf, ollama, tower_weights
 from gemmule.families.gemma4.text import GEMMA4
 from gemmule.families.reference import ReferenceOutput, ReferenceRun
 from gemmule.families.shared import decoder as limits
@@ -60,6 +60,7 @@ class _Gemma4Tower(Tower):
     hf_tokens: ClassVar[Mapping[str, str]] = {"boi_token": BEGIN, "eoi_token": END, "image_token": SLOT} | _AUDIO_TOKENS
     hf_class: ClassVar[str]
     projector_type: ClassVar[str]
+    own_tensor: ClassVar[str]  # that the other design lacks
 
     @abstractmethod
     def read_vision_config(self, keys: Settings) -> VisionSpec: ...
@@ -128,13 +129,18 @@ class _Gemma4Tower(Tower):
         return run.logits(attention_mask=masks, **pixels), features.numpy()
 
     def recognises(self, projector_type: str | None, metadata: Settings, stored: Tensors) -> bool:
+        """Ollama keeps the tower in the model's own file, and names no type."""
+        if projector_type is None and metadata.get("general.architecture", str) == gguf.GGUF.architecture:
+            return self.own_tensor in stored
         return projector_type == self.projector_type
 
     def complete(self, stored: Tensors, metadata: Settings) -> Tensors:
-        return gguf.without_audio(stored)
+        keys = _vision_keys(metadata)
+        stored = ollama.with_usual_names(gguf.without_audio(stored))
+        return ollama.with_unpacked_clamps(ollama.without_tower_gains(stored, keys), keys)
 
     def read_gguf(self, decoder: ModelSpec, metadata: Settings, stored: Tensors) -> tuple[ModelSpec, ImageSetup]:
-        keys = metadata.under("clip.vision.")
+        keys = _vision_keys(metadata)
         vision = _direct_spec(
             keys,
             patch_size=keys.size("patch_size"),
@@ -168,6 +174,7 @@ class DirectTower(_Gemma4Tower):
     hf_types: ClassVar[Mapping[str, str]] = {"gemma4_unified": "gemma4_unified_text"}
     hf_class = "Gemma4Unified"
     projector_type = "gemma4uv"
+    own_tensor = "v.patch_norm.1.weight"
 
     def forward(self, ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
         return rotary_vit.direct_tokens(ops, spec)
@@ -186,6 +193,7 @@ class RotaryTower(_Gemma4Tower):
     hf_types: ClassVar[Mapping[str, str]] = {"gemma4": "gemma4_text"}
     hf_class = "Gemma4"
     projector_type = "gemma4v"
+    own_tensor = "v.blk.0.attn_q.weight"
 
     def forward(self, ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
         return rotary_vit.rotary_tokens(ops, spec)
@@ -230,6 +238,10 @@ class RotaryTower(_Gemma4Tower):
             standardised="v.std_bias" in stored,
         )
         return _as_rotary(keys, vision)
+
+
+def _vision_keys(metadata: Settings) -> Settings:
+    return metadata.under("clip.vision." if metadata.has("clip.vision.patch_size") else "gemma4.vision.")
 
 
 def _read_patches(keys: Settings, width: int, positions: int) -> VisionSpec:

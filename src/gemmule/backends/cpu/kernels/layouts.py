@@ -5,7 +5,7 @@ A matrix is cut into bands of 32 rows. A band keeps the file's blocks, with ever
 rows, sums never cross lanes, and the packed matrix has exactly the file's size.
 
 Kernels walk a band in strips of 32 columns. A block has one to eight strips, which files weave together.
-Packing deals the common formats' bits out again, strip after strip, so that each unpacks by fixed shifts.
+Packing deals most formats' bits out again, strip after strip, so that each unpacks by fixed shifts.
 """
 
 import operator
@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 
 from gemmule.backends.cpu.kernels import fp4, grids, sfp, ternary
-from gemmule.backends.cpu.kernels.panel import BAND, Fields, Group, Panel
-from gemmule.backends.cpu.lang import F32, I8, I32, U8, U32, Buffer, Index, Vec, const, select
+from gemmule.backends.cpu.kernels.panel import BAND, Fields, Group, Panel, swapped_bits
+from gemmule.backends.cpu.lang import F32, I8, I32, U8, Buffer, Index, Vec, const, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.codecs.formats import FORMATS
 
@@ -127,52 +127,92 @@ def _two_bit_plane(panel: Panel, start: int, strip: Index) -> list[Vec]:
     return _plane(panel, start + strip // 4 * 32, strip % 4 * 2, 2)
 
 
-def _halves(codes: list[Vec], strip: Vec) -> list[tuple[list[Vec], Vec]]:
-    """The codes of a strip's two groups of sixteen, each with its index in the block."""
-    return [(codes[:4], strip * 2), (codes[4:], strip * 2 + 1)]
+def _redeal_q2_k(panel: Panel) -> Fields:
+    """The block's two scales come first. Each strip follows, with a byte of sub-scales for each half, and its codes."""
+    fields = {0: panel.short(80), 2: panel.short(82)}
+    for strip in range(8):
+        start = 4 + strip * 10
+        fields |= {start + half: panel.bits(0, 2 * strip + half, 0, 8).to(U8) for half in range(2)}
+        fields |= _dealt(start + 2, _two_bit_plane(panel, 16, strip), 2)
+    return fields
 
 
 def _q2_k(panel: Panel, strip: Vec) -> list[Group]:
+    start = 4 + strip * 10
+    codes, sub_scales = _taken(panel, start + 2, 2), [panel.byte(start + half, U8) for half in range(2)]
     return [
-        Group(
-            codes,
-            panel.half(80) * panel.bits(0, group, 0, 4).to(F32),
-            -panel.half(82) * panel.bits(0, group, 4, 4).to(F32),
-        )
-        for codes, group in _halves(_two_bit_plane(panel, 16, strip), strip)
+        Group(codes[4 * half :][:4], panel.half(0) * (byte & 15).to(F32), -panel.half(2) * (byte >> 4).to(F32))
+        for half, byte in enumerate(sub_scales)
     ]
 
 
+def _redeal_tq2_0(panel: Panel) -> Fields:
+    fields = {0: panel.short(64)}
+    for strip in range(8):
+        fields |= _dealt(2 + strip * 8, _two_bit_plane(panel, 0, strip), 2)
+    return fields
+
+
+def _tq2_0(panel: Panel, strip: Vec) -> list[Group]:
+    return [Group(_taken(panel, 2 + strip * 8, 2), panel.half(0))]
+
+
+def _dealt_six_bits(start: int, pairs: list[tuple[Vec, Vec]]) -> Fields:
+    """Two six-bit numbers for each of eight strips. `_six_bits` reads them.
+
+    A strip's byte holds its first below the top of its second, whose low nibble is in a word after the bytes.
+    """
+    fields = {start + strip: (first | second >> 4 << 6).to(U8) for strip, (first, second) in enumerate(pairs)}
+    fields[start + 8] = reduce(operator.or_, ((second & 15) << 4 * strip for strip, (_, second) in enumerate(pairs)))
+    return fields
+
+
+def _six_bits(panel: Panel, start: int, strip: Vec) -> tuple[Vec, Vec]:
+    byte = panel.byte(start + strip, U8)
+    return byte & 63, byte >> 2 & 48 | panel.word(start + 8) >> const(strip * 4, I32) & 15
+
+
+def _redeal_q3_k(panel: Panel) -> Fields:
+    """Each byte of a strip's three words has two whole codes. The top bits make up the last two words of codes."""
+
+    def sub_scale(group: int) -> Vec:
+        return panel.bits(96, group % 8, group // 8 * 4, 4) | panel.bits(104, group % 4, group // 4 * 2, 2) << 4
+
+    fields = {0: panel.short(108)}
+    fields |= _dealt_six_bits(2, [(sub_scale(2 * strip), sub_scale(2 * strip + 1)) for strip in range(8)])
+    for strip in range(8):
+        low, high = _two_bit_plane(panel, 32, strip), _plane(panel, 0, strip, 1, moved_to=2)
+        codes, tops = _joined(low, high), (low[6], low[7], high[6] >> 2 | high[7] >> 1)
+        for word, top in enumerate(tops):
+            fields[14 + strip * 12 + 4 * word] = codes[2 * word] | codes[2 * word + 1] << 3 | top << 6
+    return fields
+
+
 def _q3_k(panel: Panel, strip: Vec) -> list[Group]:
-    groups = []
-    for codes, group in _halves(_joined(_two_bit_plane(panel, 32, strip), _plane(panel, 0, strip, 1, 2)), strip):
-        sub_scale = panel.bits(96, group % 8, group // 8 * 4, 4) | panel.bits(104, group % 4, group // 4 * 2, 2) << 4
-        groups.append(Group(codes, panel.half(108) * (sub_scale - 32).to(F32)))
-    return groups
+    words = [14 + strip * 12 + 4 * word for word in range(3)]
+    codes = [panel.byte_field(word, shift, 3) for word in words for shift in (0, 3)]
+    codes += [panel.byte_field(words[last], 6, 2) | panel.byte_field(words[2], 6 + last, 1, 2) for last in range(2)]
+    return [
+        Group(codes[4 * half :][:4], panel.half(0) * (sub_scale - 32).to(F32))
+        for half, sub_scale in enumerate(_six_bits(panel, 2, strip))
+    ]
 
 
 def _dealt_sub_scales(panel: Panel) -> Fields:
-    """In the file, four strips' six-bit scales and minima have a byte each, whose tops belong to the other four.
+    """In the file, four strips' six-bit scales and minima have a byte each, whose tops belong to the other four."""
 
-    Dealt, a strip's byte holds its scale below the top of its minimum, whose low nibble is in a word after the bytes.
-    """
-
-    def six_bits(start: int, nibble: int, strip: int) -> Vec:
+    def stored(start: int, nibble: int, strip: int) -> Vec:
         if strip < 4:
             return panel.bits(start, strip, 0, 6)
         return panel.bits(12, strip - 4, nibble, 4) | panel.bits(start, strip - 4, 6, 2) << 4
 
-    minima = [six_bits(8, 4, strip) for strip in range(8)]
-    fields = {4 + strip: (six_bits(4, 0, strip) | minima[strip] >> 4 << 6).to(U8) for strip in range(8)}
-    fields |= {0: panel.short(0), 2: panel.short(2)}
-    fields[12] = reduce(operator.or_, ((minima[strip] & 15) << 4 * strip for strip in range(8)))
-    return fields
+    pairs = [(stored(4, 0, strip), stored(8, 4, strip)) for strip in range(8)]
+    return {0: panel.short(0), 2: panel.short(2)} | _dealt_six_bits(4, pairs)
 
 
 def _six_bit_scaled(panel: Panel, strip: Vec, codes: list[Vec]) -> list[Group]:
-    byte = panel.byte(4 + strip, U8)
-    least = byte >> 2 & 48 | panel.word(12) >> const(strip * 4, I32) & 15
-    return [Group(codes, panel.half(0) * (byte & 63).to(F32), -panel.half(2) * least.to(F32))]
+    scale, least = _six_bits(panel, 4, strip)
+    return [Group(codes, panel.half(0) * scale.to(F32), -panel.half(2) * least.to(F32))]
 
 
 def _redeal_q4_k(panel: Panel) -> Fields:
@@ -218,10 +258,7 @@ def _q6_k(panel: Panel, strip: Vec) -> list[Group]:
 
 def _redeal_fifth_bits(offset: int, panel: Panel) -> Fields:
     """Move bit 4i + j to bit 8j + i, so that one shift and mask yields the bits of four neighbouring columns."""
-    word = panel.word(offset).view(U32)
-    for distance, mask in ((3, 0x0A0A0A0A), (6, 0x00CC00CC), (12, 0x0000F0F0), (8, 0x0000FF00)):
-        swapped = (word >> distance ^ word) & mask
-        word = word ^ swapped ^ swapped << distance
+    word = swapped_bits(panel.word(offset), (3, 0x0A0A0A0A), (6, 0x00CC00CC), (12, 0x0000F0F0), (8, 0x0000FF00))
     halves = {at: panel.short(at) for at in range(0, offset, 2)}
     return halves | {offset: word} | {at: panel.word(at) for at in range(offset + 4, offset + 20, 4)}
 
@@ -308,8 +345,8 @@ LAYOUTS = {
         IntegerLayout("q5_0", (0,), unpack=_q5_0, largest_code=31, zero=16, redeal=partial(_redeal_fifth_bits, 2)),
         IntegerLayout("q5_1", (0, 2), unpack=_q5_1, largest_code=31, redeal=partial(_redeal_fifth_bits, 4)),
         IntegerLayout("q8_0", (0,), unpack=_q8_0, largest_code=128, signed=True),
-        IntegerLayout("q2_k", (80, 82), is_woven=True, unpack=_q2_k, largest_code=3, group_count=2),
-        IntegerLayout("q3_k", (108,), is_woven=True, unpack=_q3_k, largest_code=7, zero=4, group_count=2),
+        IntegerLayout("q2_k", (80, 82), unpack=_q2_k, redeal=_redeal_q2_k, largest_code=3, group_count=2),
+        IntegerLayout("q3_k", (108,), unpack=_q3_k, redeal=_redeal_q3_k, largest_code=7, zero=4, group_count=2),
         IntegerLayout("q4_k", (0, 2), unpack=_q4_k, redeal=_redeal_q4_k, largest_code=15),
         IntegerLayout("q5_k", (0, 2), unpack=_q5_k, redeal=_redeal_q5_k, largest_code=31),
         IntegerLayout("q6_k", (208,), unpack=_q6_k, redeal=_redeal_q6_k, largest_code=63, zero=32, group_count=2),
@@ -327,6 +364,6 @@ LAYOUTS = {
         IntegerLayout("mxfp4", singles=(0,), unpack=fp4.mxfp4, largest_code=2 * fp4.ZERO, zero=fp4.ZERO),
         IntegerLayout("nvfp4", unpack=fp4.nvfp4, largest_code=2 * fp4.ZERO, zero=fp4.ZERO, group_count=2),
         IntegerLayout("tq1_0", (52,), is_woven=True, unpack=ternary.tq1_0, largest_code=2, zero=1),
-        IntegerLayout("tq2_0", (64,), is_woven=True, unpack=ternary.tq2_0, largest_code=3, zero=1),
+        IntegerLayout("tq2_0", (64,), unpack=_tq2_0, redeal=_redeal_tq2_0, largest_code=3, zero=1),
     )
 }

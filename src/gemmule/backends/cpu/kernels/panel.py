@@ -52,3 +52,12 @@ class Group:
     codes: list[Vec]
     scale: Vec
     offset: Vec | None = None
+
+
+def swapped_bits(word: Vec, *steps: tuple[int, int]) -> Vec:
+    """Each step is a distance and a mask, whose bits change places with those that far above them."""
+    word = word.view(U32)
+    for distance, mask in steps:
+        differing = (word >> distance ^ word) & mask
+        word = word ^ differing ^ differing << distance
+    return word.view(I32)

@@ -1,14 +1,9 @@
-"""Unpacking TQ1_0 and TQ2_0, whose weights are -1, 0 or 1 times a block's scale."""
+"""Unpacking TQ1_0, whose weights are -1, 0 or 1 times a block's scale, five to a byte."""
 
 from gemmule.backends.cpu.kernels.panel import Group, Panel
-from gemmule.backends.cpu.lang import I32, U16, Index, Vec, const, select
+from gemmule.backends.cpu.lang import I32, U16, U32, Index, Vec, const, select
 
 _POWERS_OF_THREE = int.from_bytes(bytes(3**place for place in range(5)), "little")
-
-
-def tq2_0(panel: Panel, strip: Vec) -> list[Group]:
-    codes = [panel.byte_field(strip // 4 * 32 + 4 * word, strip % 4 * 2, 2) for word in range(8)]
-    return [Group(codes, panel.half(64))]
 
 
 def tq1_0(panel: Panel, strip: Vec) -> list[Group]:
@@ -30,5 +25,10 @@ def _digits(panel: Panel, offset: Index, place: Vec) -> Vec:
     """A byte is a fraction in base three. Multiplying drops its earlier digits, and then carries out the next."""
     pairs = panel.word(offset).view(U16)
     power = const(const(_POWERS_OF_THREE) >> place * 8 & 255, U16)
-    even, odd = ((each * power & 255) * 3 for each in (pairs, pairs >> 8))
-    return (even >> 8 | odd & 0x300).view(I32)
+    even, odd = pairs * (power << 8), (pairs & 0xFF00) * power
+    return (_carried(even, 3) | _carried(odd, 3 << 8) & 0x300).view(I32)
+
+
+def _carried(fraction: Vec, factor: int) -> Vec:
+    """The high half of a 16-bit product, for which x86 has an instruction."""
+    return (fraction.to(U32) * factor >> 16).to(U16)

@@ -62,6 +62,13 @@ class _Emulation:
         return result
 
     @_outlined
+    def _permute(self, low, index, high):
+        entries, result = low.shuffle(range(32), high), const(0, I32, 16)
+        for number in range(32):
+            result = select((index & 31).equals(number), entries[number], result)
+        return result
+
+    @_outlined
     def byte_dot(self, codes, x, total):
         return total + _sum_of_neighbours(codes.view(U8).to(I32) * x.view(I8).to(I32), 4)
 

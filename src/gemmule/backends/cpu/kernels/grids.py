@@ -10,8 +10,8 @@ from functools import cache, reduce
 
 import numpy as np
 
-from gemmule.backends.cpu.kernels.panel import Fields, Group, Panel
-from gemmule.backends.cpu.lang import F32, I32, U32, Vec, const, gather, select
+from gemmule.backends.cpu.kernels.panel import Fields, Group, Panel, swapped_bits
+from gemmule.backends.cpu.lang import F32, I32, U8, Vec, const, select
 
 IQ2_MAGNITUDES = (8, 25, 43)
 IQ3_XXS_MAGNITUDES = (2, 6, 10, 14, 18, 22, 26, 31)  # half of the grid's, so that more products fit in 16 bits
@@ -31,12 +31,12 @@ def _grid(name: str) -> tuple[int, ...]:
     return tuple((ranks << columns % 4 * 8 + columns // 4 * 4).sum(axis=1).tolist())
 
 
-def _indices(low_bytes: Sequence[Vec], high: Vec | None = None, width: int = 0, step: int = 0) -> list[Vec]:
-    """One for each byte of the words. Its `width` upper bits are in `high`, `step` bits after the last one's."""
+def _indices(low_bytes: Sequence[Vec], high: Vec | None = None, width: int = 0) -> list[Vec]:
+    """One for each byte of the words, under the next `width` bits of `high`."""
     indices = [word >> 8 * byte & 255 for word in low_bytes for byte in range(4)]
     if high is None:
         return indices
-    return [low | _moved(high, step * number, 8) & (1 << width) - 1 << 8 for number, low in enumerate(indices)]
+    return [low | _moved(high, width * number, 8) & (1 << width) - 1 << 8 for number, low in enumerate(indices)]
 
 
 def _moved(word: Vec, bit: int, to: int) -> Vec:
@@ -47,30 +47,23 @@ def _nibbles(points: Iterable[Vec]) -> list[Vec]:
     return [point >> shift & 0x0F0F0F0F for point in points for shift in (0, 4)]
 
 
-def _byte(panel: Panel, start: int, strip: Vec) -> Vec:
-    return panel.bits(start, strip, 0, 8)
-
-
 def _odd(sub_scale: Vec) -> Vec:
     return (sub_scale * 2 + 1).to(F32)
 
 
 def iq1_s(panel: Panel, strip: Vec) -> list[Group]:
     high = panel.short(34 + strip * 2).to(I32)
-    points = gather(_grid("IQ1_S"), _indices([panel.word(2 + strip * 4)], high, width=3, step=3))
+    points = panel.target.gather(_grid("IQ1_S"), _indices([panel.word(2 + strip * 4)], high, width=3))
     scale = panel.half(0) * _odd(high >> 12 & 7)
     lowest = select(high >= 0x8000, const(-1 - _IQ1_SHIFT, F32), _IQ1_SHIFT - 1)
     return [Group(_nibbles(points), scale, scale * lowest)]
 
 
 def iq1_m(panel: Panel, strip: Vec) -> list[Group]:
-    """Each point has its own shift, so a code counts quarters from the lowest weight."""
+    """Each point has its own shift, by the bit above its index. So a code counts quarters from the lowest weight."""
+    shifted = [point << 2 | up for up in (0x11111111, 0) for point in _grid("IQ1_M")]
     high = panel.short(32 + strip * 2).to(I32)
-    points = gather(_grid("IQ1_M"), _indices([panel.word(strip * 4)], high, width=3, step=4))
-    codes = _nibbles(
-        point << 2 | select((high & 8 << 4 * number).equals(0), const(0x11111111, I32), 0)
-        for number, point in enumerate(points)
-    )
+    codes = _nibbles(panel.target.gather(shifted, _indices([panel.word(strip * 4)], high, width=4)))
     pieces = (panel.short(48 + 2 * piece) >> 12 << 4 * piece for piece in range(4))
     block_scale = panel.target.from_half(reduce(operator.or_, pieces))
     sub_scales = panel.short(48 + strip // 2 * 2).to(I32) >> const(strip % 2 * 6, I32)
@@ -83,11 +76,7 @@ def _dealt_signs(signs: Vec) -> Vec:
 
     That swaps a bit's byte with its place in the nibble, which then says which eight columns it belongs to.
     """
-    word = signs.view(U32)
-    for distance, mask in ((7, 0x00AA00AA), (14, 0x0000CCCC)):
-        swapped = (word >> distance ^ word) & mask
-        word = word ^ swapped ^ swapped << distance
-    return word.view(I32)
+    return swapped_bits(signs, (7, 0x00AA00AA), (14, 0x0000CCCC))
 
 
 def _dealt_sevens(sevens: Sequence[Vec], spare: Sequence[Vec]) -> Vec:
@@ -106,28 +95,34 @@ def _signs_and_spare(word: Vec) -> tuple[Vec, Vec]:
     return word ^ parity & -1 << 28, word >> 28 & 15
 
 
-def _signed(panel: Panel, ranks: Sequence[Vec], signs: Vec, magnitudes: tuple[int, ...]) -> list[Vec]:
-    """Codes, whose zero is the largest magnitude."""
+def _signed(panel: Panel, nibbles: Iterable[Vec], magnitudes: tuple[int, ...]) -> list[Vec]:
+    """From a sign over a rank to a code, whose zero is the largest magnitude."""
     zero = max(magnitudes)
     table = [zero + sign * magnitudes[rank % len(magnitudes)] for sign in (1, -1) for rank in range(8)]
-    return [
-        panel.target.look_up(table, word | _moved(signs, number // 2 + number % 2 * 4, 3) & 0x08080808)
-        for number, word in enumerate(ranks)
-    ]
+    return [panel.target.look_up(table, word) for word in nibbles]
 
 
-def _unchanged(panel: Panel, block_bytes: int) -> Fields:
-    return {0: panel.short(0)} | {at: panel.word(at) for at in range(2, block_bytes, 4)}
+def _unchanged(panel: Panel, stop: int) -> Fields:
+    """The scale, and the words after it."""
+    return {0: panel.short(0)} | {at: panel.word(at) for at in range(2, stop, 4)}
+
+
+def _single_bytes(panel: Panel, start: int, stop: int) -> Fields:
+    """So that a strip's own takes one load."""
+    return {at: panel.bits(start, at - start, 0, 8).to(U8) for at in range(start, stop)}
 
 
 def _iq2(panel: Panel, grid: str, indices: list[Vec], signs: Vec, sub_scales: list[Vec]) -> list[Group]:
-    codes = _signed(panel, _nibbles(gather(_grid(grid), indices)), signs, IQ2_MAGNITUDES)
+    points = panel.target.gather(_grid(grid), indices)
+    nibbles = _nibbles(point | signs << 3 - number & 0x88888888 for number, point in enumerate(points))
+    codes = _signed(panel, nibbles, IQ2_MAGNITUDES)
     words, scale = len(codes) // len(sub_scales), panel.half(0) * 0.125
     return [Group(codes[words * group :][:words], scale * _odd(each)) for group, each in enumerate(sub_scales)]
 
 
 def _sub_scale_pair(panel: Panel, start: int, strip: Vec) -> list[Vec]:
-    return [panel.bits(start, strip, shift, 4) for shift in (0, 4)]
+    byte = panel.byte(start + strip, U8)
+    return [byte & 15, byte >> 4]
 
 
 def redeal_iq2_xxs(panel: Panel) -> Fields:
@@ -141,7 +136,7 @@ def iq2_xxs(panel: Panel, strip: Vec) -> list[Group]:
 
 def redeal_iq2_xs(panel: Panel) -> Fields:
     """A point has nine bits of index under seven signs. Dealt, a strip is IQ2_XXS's, with the ninth bits as spares."""
-    fields = _unchanged(panel, 74)
+    fields = _unchanged(panel, 2) | _single_bytes(panel, 66, 74)
     for at in range(2, 66, 8):
         points = [panel.word(at + point // 2 * 4) >> point % 2 * 16 for point in range(4)]
         fields[at] = reduce(operator.or_, ((point & 255) << 8 * byte for byte, point in enumerate(points)))
@@ -151,16 +146,17 @@ def redeal_iq2_xs(panel: Panel) -> Fields:
 
 def iq2_xs(panel: Panel, strip: Vec) -> list[Group]:
     signs, high = _signs_and_spare(panel.word(6 + strip * 8))
-    indices = _indices([panel.word(2 + strip * 8)], high, width=1, step=1)
+    indices = _indices([panel.word(2 + strip * 8)], high, width=1)
     return _iq2(panel, "IQ2_XS", indices, signs, _sub_scale_pair(panel, 66, strip))
 
 
 def redeal_iq2_s(panel: Panel) -> Fields:
-    return _unchanged(panel, 82) | {at: _dealt_signs(panel.word(at)) for at in range(34, 66, 4)}
+    signs = {at: _dealt_signs(panel.word(at)) for at in range(34, 66, 4)}
+    return _unchanged(panel, 34) | signs | _single_bytes(panel, 66, 82)
 
 
 def iq2_s(panel: Panel, strip: Vec) -> list[Group]:
-    indices = _indices([panel.word(2 + strip * 4)], _byte(panel, 66, strip), width=2, step=2)
+    indices = _indices([panel.word(2 + strip * 4)], panel.byte(66 + strip, U8), width=2)
     return _iq2(panel, "IQ2_S", indices, panel.word(34 + strip * 4), _sub_scale_pair(panel, 74, strip))
 
 
@@ -168,21 +164,30 @@ def _iq3_low_bytes(panel: Panel, strip: Vec) -> list[Vec]:
     return [panel.word(start + strip * 8) for start in (2, 6)]
 
 
+def _iq3_codes(panel: Panel, grid: str, indices: list[Vec], signs: Vec, magnitudes: tuple[int, ...]) -> list[Vec]:
+    points = panel.target.gather(_grid(grid), indices)
+    nibbles = (
+        point | _moved(signs, number // 2 + number % 2 * 4, 3) & 0x08080808 for number, point in enumerate(points)
+    )
+    return _signed(panel, nibbles, magnitudes)
+
+
 def redeal_iq3_xxs(panel: Panel) -> Fields:
-    return _unchanged(panel, 98) | {at: _dealt_sevens_and_scale(panel.word(at)) for at in range(66, 98, 4)}
+    return _unchanged(panel, 66) | {at: _dealt_sevens_and_scale(panel.word(at)) for at in range(66, 98, 4)}
 
 
 def iq3_xxs(panel: Panel, strip: Vec) -> list[Group]:
-    ranks = gather(_grid("IQ3_XXS"), _indices(_iq3_low_bytes(panel, strip)))
     signs, sub_scale = _signs_and_spare(panel.word(66 + strip * 4))
-    return [Group(_signed(panel, ranks, signs, IQ3_XXS_MAGNITUDES), panel.half(0) * 0.5 * _odd(sub_scale))]
+    codes = _iq3_codes(panel, "IQ3_XXS", _indices(_iq3_low_bytes(panel, strip)), signs, IQ3_XXS_MAGNITUDES)
+    return [Group(codes, panel.half(0) * 0.5 * _odd(sub_scale))]
 
 
 def redeal_iq3_s(panel: Panel) -> Fields:
-    return _unchanged(panel, 110) | {at: _dealt_signs(panel.word(at)) for at in range(74, 106, 4)}
+    signs = {at: _dealt_signs(panel.word(at)) for at in range(74, 106, 4)}
+    return _unchanged(panel, 66) | _single_bytes(panel, 66, 74) | signs | {106: panel.word(106)}
 
 
 def iq3_s(panel: Panel, strip: Vec) -> list[Group]:
-    ranks = gather(_grid("IQ3_S"), _indices(_iq3_low_bytes(panel, strip), _byte(panel, 66, strip), width=1, step=1))
-    codes = _signed(panel, ranks, panel.word(74 + strip * 4), IQ3_S_MAGNITUDES)
+    indices = _indices(_iq3_low_bytes(panel, strip), panel.byte(66 + strip, U8), width=1)
+    codes = _iq3_codes(panel, "IQ3_S", indices, panel.word(74 + strip * 4), IQ3_S_MAGNITUDES)
     return [Group(codes, panel.half(0) * _odd(panel.word(106) >> const(strip * 4, I32) & 15))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gemmule.backends.cpu.lang import F16, F32, I8, I16, I32, U8, U16, Vec, const, intrinsic, minimum, select
+from gemmule.backends.cpu.lang import F16, F32, I8, I16, I32, U8, U16, Vec, const, gather, intrinsic, minimum, select
 
 INT16_MAX = 32767
 
@@ -56,6 +56,10 @@ class Target:
             odd = (indices & bit).differs(0)
             entries = [select(odd, high, low) for low, high in zip(entries[::2], entries[1::2], strict=True)]
         return entries[0].view(I32)
+
+    def gather(self, table: Sequence[int], indices: Sequence[Vec]) -> list[Vec]:
+        """Replace each 32-bit lane by its entry of a table, whose length is a power of two."""
+        return gather(table, indices)
 
     def times_sign(self, magnitude: int, signs: Vec) -> Vec:
         """Per signed byte, the magnitude times -1, 0 or 1."""

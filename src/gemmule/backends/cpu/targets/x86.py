@@ -1,10 +1,14 @@
 """AVX2 and AVX-512, each with and without VNNI, and AVX-512 with bfloat16."""
 
+import operator
 import sys
 from collections.abc import Sequence
+from functools import reduce
 
 from gemmule.backends.cpu.lang import F32, I8, I16, I32, Vec, assembly, const, intrinsic, select
 from gemmule.backends.cpu.targets.generic import NativeFloats, Target
+
+MOST_PERMUTED = 512  # entries of a table; in a longer one, a load for each lane is faster
 
 
 class Avx2(NativeFloats):
@@ -56,6 +60,29 @@ class Avx512(Avx2):
     def held_tile(self, signed: bool) -> tuple[int, int]:
         # Without VNNI, each word of signed codes needs a mask, and there are registers for only one panel's.
         return (1, 8) if signed and not self.wide_byte_dot else (2, 2)
+
+    def gather(self, table: Sequence[int], indices: Sequence[Vec]) -> list[Vec]:
+        """By permutes, if the entries leave so many bits unused that the table's second half fits into its first."""
+        used, half = reduce(operator.or_, table), len(table) // 2
+        shift = next((shift for shift in (2, 4) if not used << shift & (used | -1 << 32)), None)
+        if shift is None or not 64 <= len(table) <= MOST_PERMUTED:
+            return super().gather(table, indices)
+        folded = [low | high << shift for low, high in zip(table[:half], table[half:], strict=True)]
+        pairs = [self._permuted(folded, index) for index in indices]
+        return [
+            select((index & half).equals(0), pair, pair >> shift) & used
+            for index, pair in zip(indices, pairs, strict=True)
+        ]
+
+    def _permuted(self, table: list[int], index: Vec) -> Vec:
+        half = len(table) // 2
+        low, high = table[:half], table[half:]
+        if half == self.lanes:
+            return self._permute(const(low, I32), index, const(high, I32))
+        return select((index & half).equals(0), self._permuted(low, index), self._permuted(high, index))
+
+    def _permute(self, low: Vec, index: Vec, high: Vec) -> Vec:
+        return self._instruction("vpermi2var.d", 32, low, index, high)
 
     def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
         return select(signs < 0, -x, x)

@@ -18,10 +18,10 @@ def loaded_names(tensors: Mapping[str, Tensor]) -> list[str]:
 class StoredTable:
     def __init__(self, tensor: Tensor, default_row: int) -> None:
         """The file is mapped once, so the table outlives its name. The system reads the pages that are touched."""
-        self._tensor, self._default, self._stored = tensor, default_row, tensor.read_rows(0, tensor.rows)
+        self._tensor, self._default, self._pick = tensor, default_row, tensor.row_picker()
         self.width = tensor.shape[-1]
 
     def rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """An id that has no row, as an image's slot has none, gets the default one."""
-        picks = [token if 0 <= token < len(self._stored) else self._default for token in ids]
-        return self._tensor.format.decode(self._stored[picks]) * np.float32(self._tensor.scale)
+        picks = [token if 0 <= token < self._tensor.rows else self._default for token in ids]
+        return self._tensor.format.decode(self._pick(picks)) * np.float32(self._tensor.scale)

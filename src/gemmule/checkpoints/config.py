@@ -10,6 +10,7 @@ from gemmule.core.settings import Settings
 from gemmule.core.spec import ModelSpec
 from gemmule.families import registry
 from gemmule.families.family import Family, Tower
+from gemmule.formats.hf.packed.config import check_quantization
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,7 @@ class ModelConfig:
         decoder = registry.family_where(lambda each: decoder_type in each.hf.model_types)
         if decoder is None:
             raise config.unsupported(f"the architecture {decoder_type!r}", registry.supported())
-        for key in ("quantization_config", "quantization"):
-            if config.has(key):
-                method = config.section(key).get("quant_method", str) or "MLX"
-                cure = "Use the unquantized model with --quantize, or a GGUF."
-                raise config.unsupported(f"{method} quantization", cure)
+        check_quantization(config)
         is_two_way = text.values.get("use_bidirectional_attention") in (True, "all")
         if is_two_way and not (tower and tower.has_two_way_prefix):
             raise config.unsupported("a two-way embedding model", "Use a model that generates text.")

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,13 +65,17 @@ class Tensor:
 
     def with_rows(self, number_format: NumberFormat, rows: Callable[[int, int], Bytes], scale: float = 1.0) -> "Tensor":
         """A tensor of this shape whose stored rows come from `rows(start, stop)`."""
-        size = number_format.byte_count(self.shape[-1])
-
-        def read(offset: int, count: int) -> Bytes:
-            data = np.ascontiguousarray(rows(offset // size, -(-(offset + count) // size)))
-            return data.reshape(-1).view(np.uint8)[offset % size :][:count]
-
+        read = partial(_from_rows, rows, number_format.byte_count(self.shape[-1]))
         return replace(self, format=number_format, read=read, scale=scale)
+
+    def row_picker(self) -> Callable[[Sequence[int]], Bytes]:
+        """A way to get any few stored rows. It maps the files once, so it outlives their names."""
+        read = self.read
+        if isinstance(read, _Assembly) and self.row_bytes == read.row_bytes:
+            pickers = [part.row_picker() for part in read.parts]
+            return lambda picks: read.build(*(pick(picks) for pick in pickers)).reshape(len(picks), read.row_bytes)
+        stored = self.read_rows(0, self.rows)
+        return lambda picks: stored[list(picks)]
 
     @staticmethod
     def in_file(file: WeightFile, name: str, shape: Shape, number_format: NumberFormat, start: int) -> "Tensor":
@@ -122,6 +127,31 @@ class Tensor:
         """Some consecutive rows of a matrix."""
         skip = start * self.row_bytes
         return replace(self, shape=(stop - start, self.shape[-1]), read=lambda at, count: self.read(skip + at, count))
+
+
+def _from_rows(rows: Callable[[int, int], Bytes], row_bytes: int, offset: int, count: int) -> Bytes:
+    data = np.ascontiguousarray(rows(offset // row_bytes, -(-(offset + count) // row_bytes)))
+    return data.reshape(-1).view(np.uint8)[offset % row_bytes :][:count]
+
+
+@dataclass(frozen=True)
+class _Assembly:
+    parts: Sequence[Tensor]
+    build: Callable[..., Bytes]
+    row_bytes: int
+
+    def __call__(self, offset: int, count: int) -> Bytes:
+        return _from_rows(self._rows, self.row_bytes, offset, count)
+
+    def _rows(self, start: int, stop: int) -> Bytes:
+        return self.build(*(part.read_rows(start, stop) for part in self.parts))
+
+
+def assembled(
+    shape: Shape, number_format: NumberFormat, parts: Sequence[Tensor], build: Callable[..., Bytes], origin: Origin
+) -> Tensor:
+    """A tensor whose stored rows `build` makes from the same rows of each part."""
+    return Tensor(shape, number_format, _Assembly(parts, build, number_format.byte_count(shape[-1])), origin=origin)
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:

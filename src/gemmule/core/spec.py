@@ -9,6 +9,9 @@ Shape = tuple[int, ...]
 VISION = "vision."  # starts the name of every weight of the image encoder
 # A matrix W with a LoRA acts as W + up · down; a table, whose rows are looked up, as W + down · upᵀ.
 LORA_DOWN, LORA_UP = ".lora_down", ".lora_up"
+LORA_GAIN = ".lora_gain"  # DoRA's factor for each output of an adapted matrix, before the bias
+# A matrix that was trained so has its input and output rounded to int8 multiples of a number, unless that is zero.
+INPUT_STEP, OUTPUT_STEP = ".input_step", ".output_step"
 LAYER_TABLE = "layer_embedding"  # a row for each token, with a part for each layer. It stays on disk
 EXPERT_MATRICES = ("expert_gate", "expert_up", "expert_down")  # each holds all experts' rows, one after another
 MAX_EXPERTS = 4096

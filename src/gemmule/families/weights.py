@@ -1,15 +1,19 @@
 """Where each format keeps a weight, and how it lays the weight out. Readers and writers follow the same table."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from gemmule.codecs.tensor import Tensor
-from gemmule.core.errors import ModelFileError
+import numpy as np
+
+from gemmule.codecs.tensor import Origin, Tensor
+from gemmule.core.errors import GemmuleError, ModelFileError, UnsupportedError
 from gemmule.core.files import DOWNLOAD_AGAIN
 from gemmule.core.spec import ModelSpec, Shape
+from gemmule.formats.hf.packed.unpacking import unpacked
 
 Format = Literal["hf", "gguf"]
 
@@ -17,15 +21,23 @@ _LAYER = re.compile(r"(?<=layers\.)\d+")
 
 
 class Layout:
-    """This one is gemmule's own. `load` must take any shape: shapes are checked after it."""
+    """This one is gemmule's own. `load` takes only a tensor that `fits`."""
 
     keeps_blocks = True  # whether quantized rows stay whole
+    keeps_columns = True  # whether the stored tensor is this matrix, but for the order of its rows
 
     def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
         return tensor
 
     def store(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
         return tensor
+
+    def stored_shape(self, shape: Shape, spec: ModelSpec) -> Shape:
+        return self.store(Tensor.computed(shape, lambda: np.zeros(shape, np.float32), Origin()), spec).shape
+
+    def fits(self, stored: Shape, shape: Shape, spec: ModelSpec) -> bool:
+        """Whether a file's tensor can be a weight of this shape. As many elements in another order are not."""
+        return stored == self.stored_shape(shape, spec)
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,9 @@ class WeightTable:
     ) -> dict[str, Tensor]:
         """Pair weights of these shapes with the stored tensors. Each side must account for all of the other."""
         places = {name: self.stored(name, kind) for name in shapes}
+        steps: dict[str, dict[str, Tensor]] = {}
+        if kind == "hf":
+            stored, steps = unpacked(stored, {places[name].name: shape[-1] for name, shape in shapes.items()}, path)
         missing = [place.name for place in places.values() if place.name not in stored]
         if missing:
             raise ModelFileError(
@@ -77,13 +92,13 @@ class WeightTable:
                 f"{path} holds the tensor {_some(unused)}, which nothing in its architecture uses, so the results "
                 "would be wrong. Check that the config belongs to these weights, and merge any adapter into them."
             )
-        weights = {name: place.load(stored[place.name], spec) for name, place in places.items()}
-        for name, shape in shapes.items():
-            if weights[name].shape != shape:
-                raise ModelFileError(
-                    f"{path}: the tensor {places[name].name} has shape {list(weights[name].shape)}, but the config "
-                    f"calls for {list(shape)}. Check that the config belongs to these weights."
-                )
+        weights = {}
+        for name, place in places.items():
+            tensor = stored[place.name]
+            if not place.layout.fits(tensor.shape, shapes[name], spec):
+                raise _misshapen(path, place.name, tensor.shape, place.layout.stored_shape(shapes[name], spec))
+            weights[name] = place.load(tensor, spec)
+            weights |= {name + ending: step for ending, step in steps.get(place.name, {}).items()}
         return weights
 
     def spare(self, kind: Format, spec: ModelSpec) -> set[str]:
@@ -91,6 +106,14 @@ class WeightTable:
         # A tower's table has no rows for the decoder's layers.
         own = (name for name in spec.unused_weights() if _LAYER.sub("*", name).removesuffix(".bias") in self._rows)
         return {self.stored(name, kind).name for name in own}
+
+
+def _misshapen(path: Path, name: str, found: Shape, expected: Shape) -> GemmuleError:
+    cause = f"{path}: the tensor {name} has shape {list(found)}, but the config calls for {list(expected)}."
+    cure = "Check that the config belongs to these weights."
+    if math.prod(found) == math.prod(expected):
+        return UnsupportedError(f"{cause} That layout is not supported. {cure}")
+    return ModelFileError(f"{cause} {cure}")
 
 
 def _some(names: list[str]) -> str:

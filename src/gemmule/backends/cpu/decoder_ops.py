@@ -15,7 +15,7 @@ from gemmule.backends.cpu.kv_cache import LayerCache
 from gemmule.backends.cpu.ops import UNUSED, Machine, Pages, Rows
 from gemmule.backends.cpu.plan import Argument, Call, Temporary
 from gemmule.backends.cpu.weights import Matrix, Weights
-from gemmule.core.spec import LORA_DOWN, Activation, AttentionSpec, ModelSpec, RopeSpec
+from gemmule.core.spec import Activation, AttentionSpec, ModelSpec, RopeSpec
 from gemmule.nn.ops import DecoderOps, rope_frequencies
 
 
@@ -85,9 +85,7 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
 
     def gated_mlp(self, x: Rows, gate: str, up: str, down: str, activation: Activation) -> Rows:
         matrices = self._weights.matrices
-        if matrices[gate].layout != matrices[up].layout or any(
-            name + LORA_DOWN in matrices for name in (gate, up, down)
-        ):
+        if matrices[gate].layout != matrices[up].layout or not all(map(self._is_plain, (gate, up, down))):
             return super().gated_mlp(x, gate, up, down, activation)
         self._round(x, [gate])
         hidden = x.like(matrices[gate].rows)
@@ -121,7 +119,7 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
 
     def logits(self, x: Rows, head: str, cap: float | None) -> Rows:
         weights = self._weights
-        if head + LORA_DOWN not in weights.matrices and f"{head}.bias" not in weights.vectors:
+        if self._is_plain(head) and f"{head}.bias" not in weights.vectors:
             self._round(x, [head])
             self.head = HeadCalls(len(self._calls), x, weights.matrices[head], self._rounding_for(head), cap or None)
         return super().logits(x, head, cap)

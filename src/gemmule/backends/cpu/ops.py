@@ -21,7 +21,7 @@ from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Argument, Call, Plan, Temporary, Work
 from gemmule.backends.cpu.weights import Matrix, Weights, load_weights
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.spec import LORA_DOWN, LORA_UP, Activation
+from gemmule.core.spec import INPUT_STEP, LORA_DOWN, LORA_GAIN, LORA_UP, OUTPUT_STEP, Activation
 from gemmule.core.step import PAGE_TOKENS
 from gemmule.nn.ops import Ops
 
@@ -111,10 +111,36 @@ class RecordingOps(Ops[Rows]):
         """A LoRA runs beside its matrix: merged into a rounded one, much of it would be lost."""
         adapted = [name for name in matrices if name + LORA_DOWN in self._weights.matrices]
         names = [*matrices, *(name + LORA_DOWN for name in adapted)]
-        results = dict(zip(names, self._multiply(x, names), strict=True))
+        results = {}
+        for step in dict.fromkeys(self._step(name + INPUT_STEP) for name in names):
+            alike = [name for name in names if self._step(name + INPUT_STEP) == step]
+            for name, product in zip(alike, self._multiply(self._in_steps(x, step), alike), strict=True):
+                results[name] = self._in_steps(product, self._step(name + OUTPUT_STEP))
         for name in adapted:
             results[name] = self.add(results[name], self.linear(results[name + LORA_DOWN], name + LORA_UP))
+            self._apply_gains(results[name], name)
         return [results[name] for name in matrices]
+
+    def _is_plain(self, matrix: str) -> bool:
+        """Whether a matmul is all there is to it, so that it may be fused or screened."""
+        has_steps = self._step(matrix + INPUT_STEP) or self._step(matrix + OUTPUT_STEP)
+        return matrix + LORA_DOWN not in self._weights.matrices and not has_steps
+
+    def _step(self, name: str) -> float:
+        return self.number(name) if name in self._weights.vectors else 0.0
+
+    def _in_steps(self, x: Rows, step: float) -> Rows:
+        if not step:
+            return x
+        out = x.like()
+        self._call(rows.round_to_steps, x.memory, out.memory, x.count, x.stride, step)
+        return out
+
+    def _apply_gains(self, x: Rows, matrix: str) -> None:
+        vectors = self._weights.vectors
+        if matrix + LORA_GAIN in vectors:
+            bias = vectors.get(f"{matrix}.bias", self._no_bias)
+            self._call(rows.scale_columns, x.memory, vectors[matrix + LORA_GAIN], bias, x.count, x.stride)
 
     def _multiply(self, x: Rows, matrices: Sequence[str]) -> list[Rows]:
         """The matrices share rounded copies of x, and threads go from one to the next without waiting."""

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.kernels import packing
+from gemmule.backends.cpu.kernels.grouped_layouts import layout_named
 from gemmule.backends.cpu.kernels.kernel import Kernel
-from gemmule.backends.cpu.kernels.layouts import BAND, LAYOUTS, STRIP, Layout, padded
+from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout, padded
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Call, Plan
 from gemmule.backends.tables import loaded_names
@@ -42,7 +43,7 @@ def loaded_bytes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> d
     for name in loaded_names(tensors):
         tensor = tensors[name]
         strips = padded(tensor.shape[-1]) // STRIP
-        layout = LAYOUTS[formats.get(name, tensor.format.name)]
+        layout = layout_named(formats.get(name, tensor.format.name))
         sizes[name] = strips * (
             STRIP * 4 if len(tensor.shape) == 1 else padded(tensor.rows) // BAND * layout.strip_bytes
         )
@@ -70,7 +71,7 @@ def load_weights(
             continue
         if name in sizes:
             packed, arena = arena[: sizes[name]], arena[padded(sizes[name], 64) :]
-            layout = LAYOUTS[formats.get(name, tensor.format.name)]
+            layout = layout_named(formats.get(name, tensor.format.name))
             scale = tensor.scale * layout.unit if layout.name == tensor.format.name else 1.0
             matrices[id(tensor)] = Matrix(layout, tensor.rows, padded(columns) // STRIP, packed, scale)
             _fill(matrices[id(tensor)], tensor, compiler, threads)
@@ -89,7 +90,7 @@ def packing_calls(
     tensor: Tensor, slab: NDArray[np.uint8], out: NDArray[np.uint8], layout: Layout, apply_scale: bool
 ) -> list[Call]:
     """From some of a tensor's stored rows to bands in a layout. A change of format always applies the scale."""
-    stored = LAYOUTS[tensor.format.name]
+    stored = layout_named(tensor.format.name)
     strips = padded(tensor.shape[-1]) // STRIP
     bands = padded(len(slab)) // BAND
     blocks = strips // stored.strips

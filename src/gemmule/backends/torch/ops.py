@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
-from gemmule.core.spec import LORA_DOWN, LORA_UP, Activation
+from gemmule.core.spec import INPUT_STEP, LORA_DOWN, LORA_GAIN, LORA_UP, OUTPUT_STEP, Activation
 from gemmule.nn.ops import Ops
 
 FEW_ROWS = 64
@@ -39,9 +39,11 @@ class TorchOps(Ops[torch.Tensor]):
         self._weights, self._tensors, self._place, self._epsilon = weights, weights.tensors, place, epsilon
 
     def linear(self, x: torch.Tensor, matrix: str) -> torch.Tensor:
-        return self._completed(multiply(x, self._tensors[matrix]), x, matrix)
+        return self._completed(multiply(self._in_steps(x, matrix + INPUT_STEP), self._tensors[matrix]), x, matrix)
 
     def project(self, x: torch.Tensor, matrices: Sequence[str]) -> list[torch.Tensor]:
+        if any(self._weights.numbers.get(matrix + INPUT_STEP) for matrix in matrices):
+            return super().project(x, matrices)
         products = multiply(x, self._weights.joined(matrices)).split([len(self._tensors[m]) for m in matrices], -1)
         return [self._completed(product, x, matrix) for product, matrix in zip(products, matrices, strict=True)]
 
@@ -49,9 +51,17 @@ class TorchOps(Ops[torch.Tensor]):
         bias = self._tensors.get(f"{matrix}.bias")
         if bias is not None:
             product = product + bias
+        product = self._in_steps(product, matrix + OUTPUT_STEP)
         if matrix + LORA_DOWN in self._tensors:
             product = product + self.linear(self.linear(x, matrix + LORA_DOWN), matrix + LORA_UP)
+        gains = self._tensors.get(matrix + LORA_GAIN)
+        if gains is not None:
+            product = product * gains if bias is None else (product - bias) * gains + bias
         return product
+
+    def _in_steps(self, x: torch.Tensor, name: str) -> torch.Tensor:
+        step = self._weights.numbers.get(name)
+        return (x.float() / step).round().clamp(-128, 127) * step if step else x
 
     def rms_norm(self, x: torch.Tensor, weight: str | None) -> torch.Tensor:
         return functional.rms_norm(x, x.shape[-1:], self._tensors[weight] if weight else None, self._epsilon)

@@ -1,12 +1,12 @@
 """The decoder in config.json."""
 
+import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from gemmule.core.settings import Settings
 from gemmule.core.spec import MAX_EXPERTS, AttentionSpec, ExpertsSpec, ModelSpec, RopeSpec
-from gemmule.families.family import HfConfig
+from gemmule.families.family import HfConfig, Tensors
 from gemmule.families.gemma4 import layers, weights
 from gemmule.families.gemma4.layers import LayerSizes
 from gemmule.families.shared import decoder, hf_config
@@ -20,6 +20,7 @@ _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     GLOBAL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
+_MLX_EXPERTS = re.compile(r"experts\.switch_glu\.(\w+)(\.weight$)?")
 _KEYS_BY_LAYER = {"head_dim", "num_key_value_heads", "intermediate_size"}
 
 
@@ -156,10 +157,16 @@ def _write_rope(attention: AttentionSpec) -> dict[str, Any]:
     return keys
 
 
+def _split(stored: Tensors) -> Tensors:
+    """MLX has the experts' three matrices apart already, as modules."""
+    renamed = {_MLX_EXPERTS.sub(r"experts.\1", name): tensor for name, tensor in stored.items()}
+    return weights.split_experts(renamed, weights.HF_EXPERTS)
+
+
 HF = HfConfig(
     model_types=("gemma4_text", "gemma4_unified_text"),
     read=read,
     write=write,
-    split=partial(weights.split_experts, endings=weights.HF_EXPERTS),
+    split=_split,
     fuse=weights.fuse_experts,
 )

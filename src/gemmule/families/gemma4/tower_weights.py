@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.spec import CLAMPS, ModelSpec
+from gemmule.core.spec import CLAMPS, ModelSpec, Shape
 from gemmule.families.gemma4.weights import one_below_another
 from gemmule.families.weights import Layout, Stored, WeightTable
 
@@ -14,6 +14,8 @@ NO_BOUND = 3e38  # in place of infinity, which writers take for damage
 
 class ByAxis(Layout):
     """Positions as [axis, place, width]."""
+
+    keeps_columns = False
 
     def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
         return one_below_another(tensor)
@@ -25,9 +27,9 @@ class ByAxis(Layout):
 class ByPlace(Layout):
     """Positions as [place, axis, width]."""
 
+    keeps_columns = False
+
     def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
-        if len(tensor.shape) != 3:
-            return tensor
         return tensor.permuted(tensor.shape, (1, 0, 2), (tensor.rows, tensor.shape[-1]))
 
     def store(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
@@ -37,6 +39,8 @@ class ByPlace(Layout):
 
 class ByChannel(Layout):
     """A patch's values channel by channel, where gemmule has them pixel by pixel."""
+
+    keeps_columns = False
 
     def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
         assert spec.vision
@@ -56,9 +60,10 @@ class Bound(Layout):
     def __init__(self, *shape: int) -> None:
         self._shape = shape
 
+    def fits(self, stored: Shape, shape: Shape, spec: ModelSpec) -> bool:
+        return math.prod(stored) == 1
+
     def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
-        if math.prod(tensor.shape) != 1:
-            return tensor
         return Tensor.computed((1,), lambda: np.clip(tensor.reshaped(1).values(), -NO_BOUND, NO_BOUND), tensor.origin)
 
     def store(self, tensor: Tensor, spec: ModelSpec) -> Tensor:

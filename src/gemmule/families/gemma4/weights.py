@@ -76,7 +76,7 @@ def split_experts(stored: Mapping[str, Tensor], endings: tuple[str, str, str]) -
         size = tensor.shape[1] // 2
         for ending, first in ((gate, 0), (up, size)):
             parts = [tensor.part(start, start + size) for start in range(first, tensor.rows, 2 * size)]
-            result[name.removesuffix(fused) + ending] = stacked(parts)
+            result[name.removesuffix(fused) + ending] = stacked(parts).reshaped(len(parts), size, tensor.shape[-1])
     return result
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.settings import Settings
-from gemmule.core.spec import ImageSetup, ModelSpec, VisionSpec
+from gemmule.core.spec import ImageSetup, ModelSpec, Shape, VisionSpec
 from gemmule.families.family import Keys, Tensors, Tower
 from gemmule.families.reference import ReferenceOutput, ReferenceRun
 from gemmule.families.shared import decoder as limits
@@ -36,6 +36,8 @@ SO400M = sizes(layers=27, hidden=1152, mlp=4304, heads=16, patch=14)
 class Convolution(Layout):
     """[output, channel, y, x]."""
 
+    keeps_columns = False
+
     def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
         return tensor.flattened()
 
@@ -44,11 +46,23 @@ class Convolution(Layout):
         return tensor.reshaped(tensor.rows, 3, spec.vision.patch_size, spec.vision.patch_size)
 
 
+class EitherConvolution(Convolution):
+    """Or [output, y, x, channel], as MLX has it."""
+
+    def fits(self, stored: Shape, shape: Shape, spec: ModelSpec) -> bool:
+        outputs, channels, height, width = usual = self.stored_shape(shape, spec)
+        return stored in (usual, (outputs, height, width, channels))
+
+    def load(self, tensor: Tensor, spec: ModelSpec) -> Tensor:
+        flat = tensor.flattened()
+        return flat if tensor.shape[1] == 3 else tensor.permuted(tensor.shape, (0, 3, 1, 2), flat.shape)
+
+
 _HF = "vision_tower.encoder.layers.*."
 WEIGHTS = WeightTable(
     {
         "vision.patches": (
-            Stored("vision_tower.embeddings.patch_embedding.weight", Convolution()),
+            Stored("vision_tower.embeddings.patch_embedding.weight", EitherConvolution()),
             Stored("v.patch_embd.weight", Convolution()),
         ),
         "vision.positions": ("vision_tower.embeddings.position_embedding.weight", "v.position_embd.weight"),

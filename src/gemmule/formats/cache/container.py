@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gemmule.codecs.formats import FORMATS
+from gemmule.codecs.grouped import format_named
 from gemmule.codecs.recoding import check_finite
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.atomic import replacing
@@ -164,7 +164,7 @@ def _read_tensors(file: WeightFile, entries: Mapping[str, Any], check: bool) -> 
     for name, entry in entries.items():
         if entry["start"] in by_start:
             continue
-        tensor = Tensor.in_file(file, name, tuple(entry["shape"]), FORMATS[entry["format"]], entry["start"])
+        tensor = Tensor.in_file(file, name, tuple(entry["shape"]), format_named(entry["format"]), entry["start"])
         if check and _checksum(tensor) != entry["checksum"]:
             raise damaged(file.path, f"the tensor {name} fails its checksum")
         by_start[entry["start"]] = replace(tensor, shift=entry["shift"], scale=entry["scale"])

@@ -4,9 +4,10 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from gemmule.codecs.formats import FORMATS, INT32, INT64
+from gemmule.codecs.formats import FORMATS, INT32, INT64, NumberFormat
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import UnsupportedError
 from gemmule.core.files import WeightFile, damaged, parse_json_object
@@ -16,11 +17,13 @@ from gemmule.formats.output import Part, Written
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FLOATS = {"F32": FORMATS["f32"], "F16": FORMATS["f16"], "BF16": FORMATS["bf16"]}
-_NUMBERS = _FLOATS | {"I32": INT32, "I64": INT64}
+BYTES = NumberFormat("u8", 1, 1)
+_PACKED = {"U8": BYTES, "I8": NumberFormat("i8", 1, 1), "U32": NumberFormat("u32", 1, 4)}
+_NUMBERS = _FLOATS | _PACKED | {"I32": INT32, "I64": INT64}
 
 
 def read_safetensors(file: WeightFile, skip: re.Pattern[str]) -> dict[str, Tensor]:
-    """Every tensor whose name the pattern `skip` does not match."""
+    """Every tensor whose name the pattern `skip` does not match. Some may be parts of a packed matrix."""
     if identify(file) != "safetensors":
         raise damaged(file.path, "it is not in the safetensors format")
     header_size = int.from_bytes(file.head(8), "little")
@@ -43,17 +46,29 @@ def read_safetensors(file: WeightFile, skip: re.Pattern[str]) -> dict[str, Tenso
                 raise damaged(file.path, f"the header's entry for {name} is malformed")
         if skip.search(name):
             continue
-        if dtype not in (_NUMBERS if TOKEN_IDS.search(name) else _FLOATS):
-            raise UnsupportedError(
-                f"{file.path}: the tensor {name} has type {dtype}, as in packed or quantized safetensors "
-                "(bitsandbytes, GPTQ, AWQ, MLX, FP8). Use an F32, F16 or BF16 copy of the model, or a GGUF."
-            )
+        if dtype not in _NUMBERS:
+            raise _unsupported_type(file.path, name, dtype)
         if _NUMBERS[dtype].byte_count(math.prod(shape)) != stop - start:
             raise damaged(file.path, f"the tensor {name} has {stop - start:,} bytes, which does not fit shape {shape}")
         tensors[name] = Tensor.in_file(file, name, tuple(shape), _NUMBERS[dtype], 8 + header_size + start)
         extents.append((start, stop, name))
     file.refuse_overlaps(extents)
     return tensors
+
+
+def require_floats(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Refuses whole numbers, unless they are token ids."""
+    for name, tensor in tensors.items():
+        is_ids = tensor.format in (INT32, INT64) and TOKEN_IDS.search(name)
+        if tensor.format in (*_PACKED.values(), INT32, INT64) and not is_ids:
+            raise _unsupported_type(path, name, tensor.format.name.upper())
+
+
+def _unsupported_type(path: Path, name: str, dtype: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{path}: the tensor {name} has type {dtype}, as in packed or quantized safetensors of a kind that is not "
+        "supported (GPTQ, AWQ, FP8). Use an F32, F16 or BF16 copy of the model, or a GGUF."
+    )
 
 
 def safetensors_parts(tensors: Mapping[str, Tensor]) -> list[Part]:

@@ -108,7 +108,9 @@ class IntegerStrips:
                     if self._record.zero and not target.wide_byte_dot:
                         dot += extra
                     if self._has_offsets:
-                        total = target.fma(panel(OFFSETS + group).view(F32), extra.view(F32), total)
+                        zero = self._record.zero
+                        x_sum = extra.to(F32) * (-1 / zero) * scale if zero else extra.view(F32)
+                        total = target.fma(panel(OFFSETS + group).view(F32), x_sum, total)
                     total = target.fma(dot.to(F32), panel(SCALES + group).view(F32) * scale, total)
                     sums.store(t * BAND + p * lanes, total)
 

@@ -160,6 +160,22 @@ def add(worker: Worker, x: Floats, y: Floats, out: Floats, tokens: Count, stride
         out.store(index, x.load(index, lanes) + y.load(index, lanes))
 
 
+def round_to_steps(worker: Worker, x: Floats, out: Floats, tokens: Count, stride: Int, step: Float) -> None:
+    """To the nearest multiple of `step` from -128 to 127, ties to even."""
+    with _elements(worker, tokens * stride) as index:
+        values = x.load(index, worker.target.lanes)
+        steps = maths.nearest_int(minimum(maximum(values / step, -128.0), 127.0))
+        out.store(index, steps.to(F32) * step + values * 0.0)  # a NaN stays one
+
+
+def scale_columns(worker: Worker, x: Floats, gains: Floats, bias: Floats, tokens: Count, stride: Int) -> None:
+    """In place. The bias, which x includes, is not scaled."""
+    lanes = worker.target.lanes
+    with worker.tiles(tokens) as token, loop(0, stride, lanes) as column:
+        index, own = token * stride + column, bias.load(column, lanes)
+        x.store(index, (x.load(index, lanes) - own) * gains.load(column, lanes) + own)
+
+
 def activate(
     worker: Worker, x: Floats, factors: Floats, tokens: Count, stride: Int, *, activation: Activation, gated: bool
 ) -> None:

@@ -36,6 +36,7 @@ def assert_close(logits, expected, base):
         ("paligemma2", {"target_modules": ["patch_embedding", "embed_tokens"], "modules_to_save": ["linear"]}),
         ("gemma3", {"target_modules": ["k_proj", "fc2"], "modules_to_save": ["multi_modal_projector", "q_norm"]}),
         ("smolvlm", {"target_modules": ["out_proj", "proj"], "bias": "all", "lora_bias": False}),
+        ("paligemma2", {"target_modules": ["patch_embedding", "fc1", "embed_tokens"], "use_dora": True}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -61,6 +62,17 @@ def test_vision_models(vision, tmp_path, name, options):
 def test_text_models_and_an_adapter_as_the_model(tiny, tmp_path, name, options):
     expected = reference_logits(adapt(load_reference(tiny(name).folder), tmp_path, **options), PROMPT)
     assert_close(gemmule.load(tmp_path, precision="float32").logits(PROMPT), expected, tiny(name).logits(PROMPT))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "llama3"])  # with a tied head, and with biases
+def test_dora_runs_and_converts(tiny, tmp_path, name, device):
+    modules = ["q_proj", "gate_proj", "down_proj", "lm_head"]
+    adapted = adapt(load_reference(tiny(name).folder), tmp_path / "dora", target_modules=modules, use_dora=True)
+    expected = reference_logits(adapted, PROMPT)
+    logits = gemmule.load(tmp_path / "dora", precision="float32", device=device).logits(PROMPT)
+    assert_close(logits, expected, tiny(name).logits(PROMPT))
+    gemmule.convert(tmp_path / "dora", tmp_path / "merged")
+    assert_close(reference_logits(load_reference(tmp_path / "merged"), PROMPT), expected, tiny(name).logits(PROMPT))
 
 
 def test_a_base_whose_vocabulary_grew(tiny, tmp_path):
@@ -128,7 +140,8 @@ def test_adapters_that_cannot_be_used(tiny, tmp_path):
 
     original = (tmp_path / "adapter_config.json").read_text()
     for changes, cause in [
-        ({"use_dora": True}, "use_dora"),
+        ({"use_dora": True}, "use_dora, and .* has no magnitude"),
+        ({"use_qalora": True}, "use_qalora"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, "changes the base"),
         ({"alpha_pattern": {"(": 1}}, "no regular expression"),

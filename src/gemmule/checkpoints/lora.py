@@ -4,71 +4,114 @@ from dataclasses import replace
 
 import numpy as np
 
+from gemmule.checkpoints import dora
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import ModelFileError
-from gemmule.core.files import damaged
-from gemmule.core.spec import LAYER_TABLE, LORA_DOWN, LORA_UP, Shape, is_table
-from gemmule.formats.hf.adapter import MERGE, Adapter, Factors
+from gemmule.core.file_names import ADAPTER_CONFIG
+from gemmule.core.files import WeightFile, damaged
+from gemmule.core.settings import Settings
+from gemmule.core.spec import LAYER_TABLE, LORA_DOWN, LORA_GAIN, LORA_UP, Shape, is_table
+from gemmule.formats.adapter import Adapter, Factors
+from gemmule.formats.gguf import model as gguf_model
+from gemmule.formats.gguf.adapter import GgufAdapter
+from gemmule.formats.hf.adapter import PeftAdapter
+from gemmule.formats.hf.mlx_adapter import MlxAdapter
 from gemmule.formats.hf.names import TOWER_PREFIXES
 
 
+def open_adapter(file: WeightFile) -> Adapter:
+    if file.head(4) == b"GGUF":
+        return GgufAdapter.open(file)
+    path = file.path.with_name(ADAPTER_CONFIG)
+    if not path.exists():
+        raise ModelFileError(f"{path.parent} has no {ADAPTER_CONFIG}. Name an adapter's folder, or its GGUF.")
+    config = Settings.read(path)
+    return MlxAdapter(config, file) if config.has("lora_parameters") else PeftAdapter.open(config, file)
+
+
 def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    gguf = base.family.gguf
+    if adapter.naming == "gguf" and not (gguf and gguf.architecture == adapter.architecture):
+        raise _foreign(base, adapter, f"it is for the architecture {adapter.architecture!r}")
     updates, replacements = adapter.read()
     weights = base.family.weights
     # Without a tie, the table and the head can each be adapted. One tensor under both names is loaded once.
     tensors = {**base.tensors, "head": base.tensors.get("head", base.tensors["embedding"])}
-    ours = {weights.stored(name, "hf").name: name for name in tensors}
+    spec = replace(base.spec, tied_head=False)
+    ours = {weights.stored(name, adapter.naming).name: name for name in spec.weight_shapes()}
 
     def own(key: str) -> str:
         if key in ours:
             return ours[key]
-        needs_mmproj = key.startswith(TOWER_PREFIXES) and not base.images
+        needs_mmproj = key.startswith((*TOWER_PREFIXES, *gguf_model.TOWER_PREFIXES)) and not base.images
         hint = " (its image encoder needs --mmproj)" if needs_mmproj else ""
         raise _foreign(base, adapter, f"it changes {key}, which that model lacks{hint}")
 
-    replaced = {}
-    for key, tensor in replacements.items():
-        replaced[own(key)] = weights.stored(own(key), "hf").load(tensor, base.spec)
+    replaced = {own(key): tensor for key, tensor in replacements.items()}
     if base.spec.tied_head and "embedding" in replaced and not adapter.unties_embedding:
         replaced.setdefault("head", replaced["embedding"])
-    tensors |= replaced
-    spec = replace(base.spec, tied_head=False, vocabulary_size=tensors["embedding"].shape[0])
-    shapes = spec.weight_shapes()
-    for name, shape in shapes.items():
-        if tensors[name].shape != shape:
-            raise _foreign(base, adapter, f"its {name} has shape {list(tensors[name].shape)}, not {list(shape)}")
+    spec = replace(spec, vocabulary_size=replaced.get("embedding", tensors["embedding"]).rows)
+    for name, shape in spec.weight_shapes().items():
+        found = replaced.get(name, tensors[name])
+        place = weights.stored(name, adapter.naming)
+        if not (place.layout.fits(found.shape, shape, spec) if name in replaced else found.shape == shape):
+            raise _foreign(base, adapter, f"its {name} has shape {list(found.shape)}, not {list(shape)}")
+        tensors[name] = place.load(found, spec) if name in replaced else found
 
-    spare = weights.spare("hf", spec)
+    spare = weights.spare(adapter.naming, spec)
     for key, factors in updates.items():
         if key not in spare:
-            tensors |= _low_rank(base, adapter, own(key), shapes[own(key)], factors)
-    return replace(base, spec=spec, tensors=tensors, adapter=adapter.folder)
+            name = own(key)
+            tensors |= _low_rank(name, tensors[name], _fitted(base, adapter, name, tensors[name].shape, factors))
+    return replace(base, spec=spec, tensors=tensors, adapter=adapter.path)
 
 
-def _low_rank(base: Checkpoint, adapter: Adapter, name: str, shape: Shape, factors: Factors) -> dict[str, Tensor]:
+def _fitted(base: Checkpoint, adapter: Adapter, name: str, shape: Shape, factors: Factors) -> Factors:
+    """As plain matrices and vectors, with their rows and columns in the order of gemmule's weight."""
     if name == LAYER_TABLE:
-        raise adapter.config.unsupported("a LoRA on the per-layer embeddings", MERGE)
-    down = factors.down
-    up = factors.up
+        raise adapter.config.unsupported("a LoRA on the per-layer embeddings", adapter.merge_cure)
+    if ".expert_" in name:
+        raise adapter.config.unsupported("a LoRA on the experts", adapter.merge_cure)
+    spec = base.spec
+    layout = base.family.weights.stored(name, adapter.naming).layout
+    down, up, magnitude = factors.down, factors.up, factors.magnitude
     rank = down.shape[0]
     inputs, outputs = (shape[0], shape[-1]) if is_table(name) else (shape[-1], shape[0])
-    if len(shape) != 2 or down.shape != (rank, inputs) or up.shape != (outputs, rank):
+    kernel = layout.stored_shape(shape, spec)[1:] if len(down.shape) == 4 else (inputs,)
+    ones = (1,) * (len(down.shape) - 2)  # of a convolution
+    if len(shape) != 2 or down.shape != (rank, *kernel) or up.shape != (outputs, rank, *ones):
         sizes = f"{list(up.shape)} and {list(down.shape)}"
         cause = f"the factors of {factors.module} have shapes {sizes}, for a weight of {list(shape)}"
         raise _foreign(base, adapter, cause)
+    for part, vector in (("bias", factors.bias), ("magnitude", magnitude)):
+        if vector and vector.shape not in ((outputs,), (1, outputs, 1, 1) if part == "magnitude" else None):
+            raise damaged(adapter.file.path, f"the {part} of {factors.module} has shape {list(vector.shape)}")
+    if ones:
+        down, up = layout.load(down, spec), up.flattened()
+    elif layout.keeps_blocks and layout.keeps_columns:
+        up = layout.load(up, spec)
+    else:
+        raise adapter.config.unsupported(f"a LoRA on {factors.module}", adapter.merge_cure)
+    return replace(factors, down=down, up=up, magnitude=magnitude and magnitude.reshaped(outputs))
 
+
+def _low_rank(name: str, weight: Tensor, factors: Factors) -> dict[str, Tensor]:
     def scaled(tensor: Tensor) -> Tensor:
         return Tensor.computed(tensor.shape, lambda: tensor.values() * np.float32(factors.scale), tensor.origin)
 
-    update = {name + LORA_DOWN: down.transposed() if is_table(name) else down, name + LORA_UP: scaled(up)}
+    down = factors.down.transposed() if is_table(name) else factors.down
+    up = scaled(factors.up)
+    if factors.magnitude and is_table(name):
+        return {name: dora.merged_table(weight, down, up.transposed(), factors.magnitude)}
+    update = {name + LORA_DOWN: down, name + LORA_UP: up}
+    if factors.magnitude:
+        update[name + LORA_GAIN] = dora.gains(weight, up, down, factors.magnitude)
     if factors.bias:
-        if factors.bias.shape != (outputs,):
-            raise damaged(adapter.file.path, f"the bias of {factors.module} has shape {list(factors.bias.shape)}")
         update[f"{name}{LORA_UP}.bias"] = scaled(factors.bias)
     return update
 
 
 def _foreign(base: Checkpoint, adapter: Adapter, cause: str) -> ModelFileError:
     cure = f"{adapter.base}, its own base" if adapter.base else "the base that it was trained on"
-    return ModelFileError(f"The adapter {adapter.folder} was not made for {base.path}: {cause}. Use it with {cure}.")
+    return ModelFileError(f"The adapter {adapter.path} was not made for {base.path}: {cause}. Use it with {cure}.")

@@ -14,9 +14,9 @@ from gemmule.core.errors import OptionError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.settings import Settings
 from gemmule.families import registry
+from gemmule.formats.adapter import Adapter
 from gemmule.formats.cache.container import read_index
 from gemmule.formats.gguf.model import read_model
-from gemmule.formats.hf.adapter import Adapter
 from gemmule.formats.hf.folder import read_folder
 from gemmule.formats.identify import identify
 from gemmule.formats.sbs.reader import read_sbs
@@ -71,8 +71,9 @@ def _open(
 ) -> Checkpoint:
     places = [tokenizer, config, mmproj, found.mmproj]
     processor = None
-    if fine_tune:  # it may have been trained with added tokens, a new template or other image settings
-        places.append(fine_tune.folder)
+    if fine_tune:
+        places.append(fine_tune.path)
+    if fine_tune and fine_tune.folder:  # it may have been trained with added tokens, a template or image settings
         tokenizer = tokenizer or find_tokenizer(fine_tune.folder)
         processor = fine_tune.folder if file_names.has_processor(fine_tune.folder) else None
     checkpoint = _read(found, read_config(config) if config else None, tokenizer, mmproj, processor)
@@ -100,23 +101,23 @@ def _locate(
     fine_tune = None if adapter is None else _open_adapter(locator.locate(adapter, "lora"))
 
     def check_headers(remote: Located) -> None:
-        if remote.path.name != file_names.ADAPTER_WEIGHTS:
+        if remote.path.name not in file_names.ADAPTER_WEIGHTS:
             opened = open_model(remote, fine_tune)
             if isinstance(opened, Checkpoint) and opened.format == "gguf":  # its vocabulary is in its header
                 opened.load_text()
 
     locator = replace(locator, check_headers=check_headers)
     found = locator.locate(source, "The model")
-    if found.path.name != file_names.ADAPTER_WEIGHTS:
+    if found.path.name not in file_names.ADAPTER_WEIGHTS:
         return found, fine_tune
     if fine_tune:
         raise OptionError(f"{source} is an adapter itself, so it takes no lora. Name its base as the model.")
     fine_tune = _open_adapter(found)
-    return locator.locate_base(fine_tune.folder, fine_tune.base), fine_tune
+    return locator.locate_base(fine_tune.path, fine_tune.base), fine_tune
 
 
 def _open_adapter(found: Located) -> Adapter:
-    return Adapter.open(found.open(found.path))
+    return lora.open_adapter(found.open(found.path))
 
 
 def _read(

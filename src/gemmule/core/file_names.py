@@ -14,7 +14,7 @@ SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
 GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")  # PEFT's and mlx-lm's
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "tokenizer.spm")
 TOKENIZER_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES)  # fine-tunes update the first, so it comes first

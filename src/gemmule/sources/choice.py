@@ -47,7 +47,7 @@ def choose_weights(
 
 
 def _choose_safetensors(place: str, files: Collection[str]) -> list[str]:
-    for name in (file_names.WEIGHTS, file_names.SHARD_INDEX, file_names.ADAPTER_WEIGHTS):
+    for name in (file_names.WEIGHTS, file_names.SHARD_INDEX, *file_names.ADAPTER_WEIGHTS):
         if name in files:
             return [name]
     others = [name for name in files if name.endswith(".safetensors") and "/" not in name]

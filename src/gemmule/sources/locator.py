@@ -52,7 +52,7 @@ class Locator:
             found = self.locate(next(filter(os.path.exists, nearby), base), "The base model")
         except GemmuleError as error:
             raise type(error)(f"The base of the adapter {adapter} cannot be opened. {error} Or: {cure}") from error
-        if found.path.name == file_names.ADAPTER_WEIGHTS:
+        if found.path.name in file_names.ADAPTER_WEIGHTS:
             raise ModelFileError(f"The base of the adapter {adapter} is an adapter too. {cure}")
         return found
 

@@ -1,1 +1,1 @@
-"""Hugging Face folders, and PEFT's adapters."""
+"""Hugging Face folders, and the adapters of PEFT and mlx-lm."""

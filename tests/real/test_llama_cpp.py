@@ -66,3 +66,12 @@ def test_the_real_gemma_by_way_of_sbs_and_a_folder(tmp_path):
     gemmule.convert(tmp_path / "folder", tmp_path / "m.gguf")
     assert_same_greedy_text(tmp_path / "m.gguf")
     assert gemmule.verify(tmp_path / "folder", max_tokens=2)
+
+
+def test_a_calibrated_mix_starts_alike(tiny, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("the keeper wrote down the weather three times a day " * 20)
+    gemmule.convert(tiny("gemma2-wide").folder, tmp_path / "m.gguf", quantize="q4_k_m", calibration=text)
+    model = gemmule.load(tmp_path / "m.gguf", precision="float32")
+    start = model.generate(PROMPT, max_tokens=4, temperature=0).text
+    assert start and their_text(tmp_path / "m.gguf").startswith(start)

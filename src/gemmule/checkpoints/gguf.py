@@ -152,7 +152,9 @@ def _tensors(request: WriteRequest, of_tower: bool) -> dict[str, Tensor]:
     """A matrix whose rows are no whole number of blocks keeps its precision."""
     checkpoint = request.checkpoint
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(VISION) == of_tower}
-    chosen = chosen_formats(tensors, request.quantize)
+    chosen = request.mixed
+    if chosen is None or of_tower:
+        chosen = chosen_formats(tensors, request.quantize if chosen is None else "q8_0")
     storable = sorted(FORMATS.keys() - {"sfp"})
     stored = {}
     for name, tensor in tensors.items():

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ class WriteRequest:
     out: Path
     quantize: str | None
     recoder: Recoder
+    mixed: Mapping[str, str] | None = None  # the formats of the decoder's matrices, if they are rounded already
 
     @property
     def vocabulary(self) -> Vocabulary:

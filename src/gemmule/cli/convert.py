@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -22,9 +24,12 @@ def convert(
     quantize: Annotated[
         str | None,
         Option(
-            help="sfp (.sbs), q4_0 or q8_0 (GGUF), bf16 or f32; by default as stored. "
+            help="sfp (.sbs); q3_k_m, q4_k_m, q5_k_m, q6_k, q4_0 or q8_0 (GGUF); bf16 or f32; by default as stored. "
             "For LiteRT: int8 (the default), int4 or f32."
         ),
+    ] = None,
+    calibration: Annotated[
+        str | None, Option(metavar="TEXT_FILE", help="GGUF: choose the types and the rounding that suit this text.")
     ] = None,
     metadata: Annotated[str | None, Option(metavar="F.csv", help="Also list the tensors, before and after.")] = None,
     sbs_layout: Annotated[str | None, Option(help="current, or no-toc for older builds of gemma.cpp.")] = None,
@@ -36,30 +41,52 @@ def convert(
     load_options: Annotated[dict[str, Any], load_flags("lora", "tokenizer", "mmproj", "config", "tuned", "threads")],
 ) -> None:
     """Write a model as .sbs, GGUF, a folder or for LiteRT, with any LoRA merged. Prints the command that runs it."""
-    from rich import progress  # slow to import
-    from rich.console import Console
-
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial file is removed
-    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    with progress.Progress(
-        "Converting", *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()
-    ) as bar:
-        task = bar.add_task("", total=None)
+    with _progress(is_slow=calibration is not None) as show:
         result = gemmule.convert(
             source,
             out,
             format=kind,
             quantize=quantize,
+            calibration=calibration,
             metadata=metadata,
             sbs_layout=sbs_layout,
             prefill=prefill,
             context=context,
             check=check,
             force=force,
-            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+            on_progress=lambda done, total: show("Converting", done / total, byte_size(total)),
+            on_calibration=show,
             **load_options,
         )
     if result.check:
         note(f"In LiteRT's interpreter, it agrees with its source: {result.check.summary()}.")
     note(f"Wrote {', '.join(result.files)} ({byte_size(result.byte_count)}). To run it:")
     write(result.command + "\n", sys.stdout)
+
+
+@contextmanager
+def _progress(is_slow: bool) -> Iterator[Callable[..., None]]:
+    """A bar for each stage. Without a terminal, slow work gets a line for each tenth instead."""
+    from rich import progress  # slow to import
+    from rich.console import Console
+
+    columns = (progress.BarColumn(), progress.TaskProgressColumn(), "{task.fields[size]}")
+    console = Console(stderr=True)
+    is_terminal = sys.stderr.isatty()
+    bars = progress.Progress(
+        "{task.description}", *columns, progress.TimeRemainingColumn(), console=console, disable=not is_terminal
+    )
+    tasks = {}
+    tenths: dict[str, int] = {}
+
+    def show(stage: str, share: float, size: str = "") -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage, total=1, size=size and f"of {size}")
+        bars.update(tasks[stage], completed=share)
+        if is_slow and not is_terminal and int(10 * share) > tenths.get(stage, -1):
+            tenths[stage] = int(10 * share)
+            note(f"{stage}: {share:.0%}")
+
+    with bars:
+        yield show

@@ -51,6 +51,9 @@ def verify(
     source: options.Source,
     against: Annotated[str | None, Option(metavar="MODEL", help="Compare with this, not with transformers.")] = None,
     prompt: Annotated[str | None, Option(help="A raw prompt.")] = None,
+    text_file: Annotated[
+        str | None, Option(metavar="F", help="With --against: measure over this text, not over a prompt.")
+    ] = None,
     images: options.Images = None,
     atol: Annotated[float | None, Option(help="The largest difference in a logit that passes. Default: 0.001.")] = None,
     max_tokens: Annotated[int | None, Option(help="The greedy answer's length. Default: 16; for LiteRT, 128.")] = None,
@@ -60,7 +63,14 @@ def verify(
 ) -> None:
     """Compare logits and a greedy answer with transformers or another file. A mismatch exits with 1."""
     result = gemmule.verify(
-        source, against=against, prompt=prompt, images=images or (), atol=atol, max_tokens=max_tokens, **load_options
+        source,
+        against=against,
+        prompt=prompt,
+        text_file=text_file,
+        images=images or (),
+        atol=atol,
+        max_tokens=max_tokens,
+        **load_options,
     )
     if as_json:
         print_json(result)
@@ -82,9 +92,14 @@ def verify(
                 "Relative RMS": f"{result.relative_rms:.2g}",
                 "Mean KL divergence": f"{result.mean_kl:.2g}",
                 "Same top token": f"{result.top1_agreement:.1%}",
-                "Answer": repr(result.text),
-                "Reference's answer": repr(result.reference_text),
-                "Result": "match" if result.ok else "MISMATCH",
+                **(
+                    {}
+                    if text_file
+                    else {"Answer": repr(result.text), "Reference's answer": repr(result.reference_text)}
+                ),
+                **(
+                    {} if text_file and atol is None and result.ok else {"Result": "match" if result.ok else "MISMATCH"}
+                ),
             }
         )
     raise Exit(0 if result.ok else 1)

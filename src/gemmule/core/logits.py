@@ -118,3 +118,13 @@ def largest(values: Floats, count: int) -> Ids:
     else:
         ids = np.arange(len(values))
     return ids[np.argsort(-values[ids], kind="stable")[:count]]
+
+
+def kl_divergences(reference: NDArray[np.float32], other: NDArray[np.float32]) -> NDArray[np.float64]:
+    """For each row of logits, that of the other's distribution from the reference's."""
+    divergences = np.empty(len(reference))
+    for index, rows in enumerate(zip(reference, other, strict=True)):
+        shifted = (row.astype(np.float64) - row.max() for row in rows)
+        p, q = (row - np.log(np.exp(row).sum()) for row in shifted)
+        divergences[index] = (np.exp(p) * (p - q)).sum()
+    return divergences

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.errors import OptionError
+from gemmule.core.logits import kl_divergences
 
 DEFAULT_ATOL = 1e-3
 IMAGE_PROMPT = "describe this image"
@@ -29,7 +30,7 @@ class Verification:
     ok: bool  # the logits and any image features agree within atol, and so do the greedy answers
     reference: str
     positions: int
-    atol: float | None  # None for a quantized export, which is held to limits on mean_kl and relative_rms instead
+    atol: float | None  # None for a text file, and for a quantized export, which has limits on mean_kl and relative_rms
     max_difference: float
     relative_rms: float  # of the difference, to the spread of the reference's logits
     image_difference: float | None = None  # in the image encoder's output, as a share of its largest value
@@ -67,7 +68,7 @@ def compare(
 
     def greedy(logits: NDArray[np.float32]) -> list[int]:
         """While the answers agree, a side's choice after the answer's tokens is its own greedy answer."""
-        own = logits[-len(answer) :].argmax(axis=1).tolist()
+        own = logits[len(logits) - len(answer) :].argmax(axis=1).tolist()
         return list(own[: next((index + 1 for index, token in enumerate(answer) if token != own[index]), None)])
 
     difference = float(np.abs(ours - theirs).max())
@@ -78,14 +79,8 @@ def compare(
         atol=atol,
         max_difference=difference,
         relative_rms=float(np.sqrt((ours - theirs).var(axis=1).mean() / max(theirs.var(axis=1).mean(), 1e-30))),
-        mean_kl=float(np.mean([_kl(p, q) for p, q in zip(theirs, ours, strict=True)])),
+        mean_kl=float(kl_divergences(theirs, ours).mean()),
         top1_agreement=float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))),
         text=detokenize(greedy(ours)),
         reference_text=detokenize(greedy(theirs)),
     )
-
-
-def _kl(reference: NDArray[np.float32], other: NDArray[np.float32]) -> float:
-    shifted = (logits.astype(np.float64) - logits.max() for logits in (reference, other))
-    p, q = (logits - np.log(np.exp(logits).sum()) for logits in shifted)
-    return float((np.exp(p) * (p - q)).sum())

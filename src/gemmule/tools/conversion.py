@@ -3,7 +3,9 @@
 import csv
 import io
 import shlex
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +20,10 @@ from gemmule.core.errors import OptionError, OutputError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.notices import notices
 from gemmule.formats.output import OutputFile, Written, byte_count
+from gemmule.quantization.mixes import MIXES
+from gemmule.quantization.requests import with_calibration, with_standard_mix
+from gemmule.quantization.rounding import Rounder
+from gemmule.quantization.text import calibration_windows
 from gemmule.runtime.loading import thread_count
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup
 from gemmule.tools.comparison import Verification
@@ -33,7 +39,7 @@ from gemmule.tools.exporting import (
 
 _TYPES: dict[str, tuple[str, ...]] = {
     "sbs": ("sfp", "bf16", "f32"),
-    "gguf": ("q4_0", "q8_0", "bf16", "f32"),
+    "gguf": (*MIXES, "q4_0", "q8_0", "bf16", "f32"),
     "hf": ("bf16", "f32"),
 }
 _TYPES |= dict.fromkeys(EXPORT_FORMATS, ("int8", "int4", "f32"))
@@ -55,6 +61,7 @@ def convert(
     *,
     format: str | None = None,
     quantize: str | None = None,
+    calibration: PathLike | None = None,
     lora: PathLike | None = None,
     tokenizer: PathLike | None = None,
     mmproj: PathLike | None = None,
@@ -68,14 +75,18 @@ def convert(
     force: bool = False,
     threads: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
+    on_calibration: Callable[[str, float], object] | None = None,
 ) -> Conversion:
     """Write `source` as "sbs", "gguf", "hf", "tflite" or "litertlm"; by default the suffix of `out` decides.
 
-    `prefill`, `context` and `check` are for the last two. `on_progress` counts bytes.
+    `prefill`, `context` and `check` are for the last two. `on_progress` counts bytes. `calibration` is a
+    text file for which a GGUF's rounding is optimised, and `on_calibration` gets each stage's name and share done.
     """
     out = as_path(out, "The output")
     table = None if metadata is None else as_path(metadata, "metadata")
     kind, quantize = _checked_choices(out, format, quantize, sbs_layout)
+    if calibration is not None and quantize not in (*MIXES, "q4_0"):
+        raise OptionError(f"calibration is for a GGUF with one of these as quantize: {', '.join(MIXES)}, q4_0.")
     prefills = checked_prefills(prefill, context)
     progress = on_progress or (lambda done, total: None)
     if kind in EXPORT_FORMATS:
@@ -83,7 +94,8 @@ def convert(
     elif prefills or context is not None:
         raise OptionError(f"prefill and context shape a LiteRT export, and {out} is {kind}. Leave them out.")
     check_free([out, *filter(None, [table])], force, folder=out if kind == "hf" else None)
-    coder = recoder(Compiler.from_environment(), thread_count(threads))
+    rounder = Rounder(Compiler.from_environment(), thread_count(threads))
+    coder = recoder(rounder.compiler, rounder.threads)
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
     if checkpoint.vision_fault:
         notices.warning("Leaving out the image encoder. %s", checkpoint.vision_fault)
@@ -99,18 +111,27 @@ def convert(
         options = {"tokenizer": tokenizer, "config": config, "mmproj": mmproj, "lora": lora}
         output = LiteRtOutput(request, kind, prefills, context)
         return _export(request, output, source, options, table, check, threads, progress)
-    files = _plan(kind, request, sbs_layout)
-    command = _command(kind, out, files, checkpoint, config or _config_of(checkpoint))
-    if table:
-        written = (part for file in files for part in file.parts if isinstance(part, Written))
-        files.append(OutputFile(table, [_metadata_csv(written)]))
+    files = _plan(kind, with_standard_mix(request, rounder) if quantize in MIXES else request, sbs_layout, table)
+    command = _command(kind, out, [file for file in files if file.path != table], checkpoint, config)
     targets = [out, *(file.path for file in files if file.path != out and (kind != "hf" or file.path == table))]
     check_apart_from_source(targets, checkpoint.places)
     check_free(targets, force, folder=out if kind == "hf" else None)
-    total = sum(byte_count(part) for file in files for part in file.parts)
-    with partial_outputs(targets, total) as partials:
-        write_files(files, partials, total, progress)
-    return Conversion(files=[str(file.path) for file in files], byte_count=total, command=command)
+    with ExitStack() as stack:
+        # Calibration is slow, so all that could refuse the conversion comes first. Its scratch file needs room too.
+        partials = stack.enter_context(partial_outputs(targets, _size(files) * (1 if calibration is None else 2)))
+        if calibration is not None:
+            windows = calibration_windows(calibration, request.text, checkpoint.spec)
+            scratch = stack.enter_context(tempfile.TemporaryFile(dir=out.absolute().parent))
+            request = with_calibration(
+                request, windows, rounder, scratch, on_calibration or (lambda stage, share: None)
+            )
+            files = _plan(kind, request, sbs_layout, table)
+        write_files(files, partials, _size(files), progress)
+    return Conversion(files=[str(file.path) for file in files], byte_count=_size(files), command=command)
+
+
+def _size(files: Sequence[OutputFile]) -> int:
+    return sum(byte_count(part) for file in files for part in file.parts)
 
 
 def _with_template(checkpoint: Checkpoint, source: str) -> TextSetup:
@@ -181,10 +202,10 @@ def _checked_choices(out: Path, format: str | None, quantize: str | None, layout
     return kind, quantize and quantize.lower()
 
 
-def _plan(kind: str, request: WriteRequest, layout: str | None) -> list[OutputFile]:
-    if kind == "sbs":
-        return sbs.plan(request, layout)
-    return gguf.plan(request) if kind == "gguf" else hf.plan(request)
+def _plan(kind: str, request: WriteRequest, layout: str | None, table: Path | None) -> list[OutputFile]:
+    files = sbs.plan(request, layout) if kind == "sbs" else gguf.plan(request) if kind == "gguf" else hf.plan(request)
+    written = (part for file in files for part in file.parts if isinstance(part, Written))
+    return [*files, OutputFile(table, [_metadata_csv(written)])] if table else files
 
 
 def _metadata_csv(written: Iterable[Written]) -> bytes:
@@ -215,7 +236,7 @@ def _command(kind: str, out: Path, files: Sequence[OutputFile], checkpoint: Chec
         words += [f"--{file.option}", str(file.path)] if file.option else []
     if kind == "sbs" and len(files) > 1:  # without a table of contents, the file describes nothing
         if not sbs.is_published(checkpoint.spec):
-            words += ["--config", str(config or "CONFIG.json")]
+            words += ["--config", str(config or _config_of(checkpoint) or "CONFIG.json")]
         if "chat" in checkpoint.capabilities:
             words.append("--tuned" if checkpoint.tuned else "--base")
     if "chat" not in checkpoint.capabilities:

@@ -28,6 +28,7 @@ from gemmule.tools.comparison import DEFAULT_ATOL, DEFAULT_PROMPT, IMAGE_PROMPT,
 from gemmule.tools.conversion import convert
 from gemmule.tools.exporting import export_format, require_litert
 from gemmule.tools.reference import Reference, import_reference
+from gemmule.tools.text_comparison import compare_on_text
 
 SHORT_ANSWER = 16
 LONG_ANSWER = 128
@@ -38,6 +39,7 @@ def verify(
     *,
     against: PathLike | None = None,
     prompt: str | list[int] | None = None,
+    text_file: PathLike | None = None,
     images: Sequence[Any] = (),
     atol: float | None = None,
     max_tokens: int | None = None,
@@ -46,11 +48,18 @@ def verify(
     """Compare the logits of a raw prompt and its greedy answer with transformers, or with another model's file.
 
     `options` are those of `load`, and apply to `source`. Both sides run in float32 unless `precision` says otherwise.
+    With `text_file`, the logits are those of that whole text, and nothing has to match unless `atol` is given.
     A LiteRT export runs in LiteRT's interpreter, and the options apply to `against`, its source.
     """
     atol = None if atol is None else number("atol", atol, 0, np.inf)
     max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
     kind = export_format(source)
+    if text_file is not None:
+        if against is None or kind or prompt is not None or image_list(images) or max_tokens:
+            raise OptionError("text_file needs against, and takes no prompt, images, max_tokens or LiteRT export.")
+        options.setdefault("precision", "float32")
+        result = compare_on_text(source, against, text_file, atol, options)
+        return replace(result, tensors=_tensor_errors(source, against, options))
     if kind:
         require_litert()
         from gemmule.tools.export_check import check_export

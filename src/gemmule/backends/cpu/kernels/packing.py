@@ -6,6 +6,7 @@ from functools import reduce
 
 from gemmule.backends.cpu.kernels import sfp
 from gemmule.backends.cpu.kernels.kernel import Bytes, Float, Int, Worker
+from gemmule.backends.cpu.kernels.lattice import trained_scale
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Fields, IntegerLayout, Layout, Panel
 from gemmule.backends.cpu.kernels.maths import nearest_bf16
 from gemmule.backends.cpu.lang import (
@@ -109,9 +110,11 @@ def _reciprocal(scale: Vec) -> Vec:
     return select(abs(scale) > 1e-37, 1.0 / scale, 0.0)
 
 
-def _centred_codes(columns: list[Vec], zero: int) -> tuple[Vec, list[Vec]]:
+def _centred_codes(columns: list[Vec], zero: int, may_be_trained: bool = False) -> tuple[Vec, list[Vec]]:
     """The scale that puts the largest magnitude on the lowest code, and the codes."""
     scale = reduce(lambda best, x: select(abs(x).view(I32) > abs(best).view(I32), x, best), columns) / -float(zero)
+    if may_be_trained:
+        scale = trained_scale(columns, scale)
     inverse = _reciprocal(scale)
     return scale, [minimum((x * inverse + (zero + 0.5)).to(I32), 2 * zero - 1) for x in columns]
 
@@ -122,7 +125,7 @@ def _nibbles(start: int, codes: list[Vec]) -> Fields:
 
 
 def _encode_q4_0(target: Target, columns: list[Vec]) -> Fields:
-    scale, codes = _centred_codes(columns, 8)
+    scale, codes = _centred_codes(columns, 8, may_be_trained=True)
     return {0: target.to_half(scale), **_nibbles(2, codes)}
 
 

@@ -1,0 +1,39 @@
+"""Two models' predictions over a whole text: what quantizing has cost."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gemmule.core.errors import OptionError
+from gemmule.core.files import PathLike
+from gemmule.core.options.loading import LoadOptions
+from gemmule.quantization.text import WINDOW, read_sample, windows_of
+from gemmule.runtime.loading import load
+from gemmule.tools.comparison import Verification, compare
+
+
+def compare_on_text(
+    source: PathLike, against: PathLike, path: PathLike, atol: float | None, options: LoadOptions
+) -> Verification:
+    text = read_sample(path, "text_file")
+    parts = []
+    with load(source, **options) as model, load(against, precision="float32", threads=options.get("threads")) as other:
+        tokens = model.tokenize(text)
+        if max(tokens) >= min(model.vocabulary_size, other.vocabulary_size):
+            raise OptionError(f"{path} holds a token that {source} or {against} lacks. Compare files of one model.")
+        start = model.tokenize("")
+        for window in windows_of(tokens[len(start) :], start, min(WINDOW, model.context, other.context)):
+            ours, theirs = (each.logits(window) for each in (model, other))
+            parts.append(compare(ours, theirs, [], model.detokenize, str(against), atol=0))
+    positions = [part.positions for part in parts]
+    difference = float(np.max([part.max_difference for part in parts]))
+    return replace(
+        parts[0],
+        ok=difference <= (np.inf if atol is None else atol),
+        positions=sum(positions),
+        atol=atol,
+        max_difference=difference,
+        relative_rms=float(np.average([part.relative_rms**2 for part in parts], weights=positions) ** 0.5),
+        mean_kl=float(np.average([part.mean_kl for part in parts], weights=positions)),
+        top1_agreement=float(np.average([part.top1_agreement for part in parts], weights=positions)),
+    )

@@ -1,26 +1,36 @@
 """Our small files against llama-quantize's: size, and mean KL divergence from the unquantized model on other text.
 
-    python benchmarks/quantizing.py MODEL CALIBRATION.txt OTHER.txt SCRATCH --llama-quantize PATH/llama-quantize
+    python benchmarks/quantizing.py MODEL CALIBRATION.txt SCRATCH OTHER.txt ... --llama-quantize PATH/llama-quantize
 
 llama-imatrix must lie beside it, and reads the same calibration text. Every file is run by gemmule in float32.
 Files that are already in SCRATCH are used again.
 """
 
 import argparse
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from common import output_of
 
 import gemmule
-from gemmule.tools.text_comparison import compare_on_text
+from gemmule.core.logits import kl_divergences
+from gemmule.quantization.text import WINDOW, windows_of
+
+
+def logits_of(path: Path, text: Path) -> Iterator[np.ndarray]:
+    """As `verify --text-file` reads it."""
+    with gemmule.load(path, precision="float32") as model:
+        start = model.tokenize("")
+        yield from map(model.logits, windows_of(model.tokenize(text.read_text())[len(start) :], start, WINDOW))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    for name in ("calibration", "other", "scratch"):
+    for name in ("calibration", "scratch"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("others", nargs="+", type=Path)
     parser.add_argument("--llama-quantize", type=Path, required=True)
     parser.add_argument("--mixes", nargs="+", default=["q3_k_m", "q4_k_m", "q5_k_m", "q6_k"])
     arguments = parser.parse_args()
@@ -40,18 +50,20 @@ def main() -> None:
             exact, out, quantize=mix, calibration=arguments.calibration
         ),
     }
-    print("| Mix | Made by | Bytes | Mean KL | Same top token | Seconds |")
+    references = {text: list(logits_of(exact, text)) for text in arguments.others}
+    print("| Mix | Made by | Bytes | For each text: mean KL, and the same top token |")
     for mix in arguments.mixes:
         for maker, make in makers.items():
             out = scratch / f"{mix}-{maker}.gguf"
-            seconds = ""
             if not out.exists():
-                start = time.perf_counter()
                 make(mix, out)
-                seconds = f"{time.perf_counter() - start:.0f}"
-            result = compare_on_text(out, exact, arguments.other, None, {"precision": "float32"})
-            figures = f"{out.stat().st_size:,} | {result.mean_kl:.5f} | {result.top1_agreement:.1%} | {seconds}"
-            print(f"| {mix} | {maker} | {figures} |", flush=True)
+            cells = [mix, maker, f"{out.stat().st_size:,}"]
+            for text, reference in references.items():
+                pairs = list(zip(reference, logits_of(out, text), strict=True))
+                divergence = np.concatenate([kl_divergences(p, q) for p, q in pairs]).mean()
+                same = np.concatenate([p.argmax(axis=1) == q.argmax(axis=1) for p, q in pairs]).mean()
+                cells.append(f"{divergence:.5f}, {same:.1%}")
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

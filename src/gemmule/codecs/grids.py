@@ -100,7 +100,7 @@ def _q4_k(blocks: Blocks) -> list[Bytes]:
     return [
         _half(blocks.units[:, :1]),
         _half(-blocks.units[:, 1:]),  # the file's offsets are subtracted
-        *(six[:, :4] | six[:, 4:] >> 4 << 6 for six in (scales, offsets)),
+        *((six[:, :4] | six[:, 4:] >> 4 << 6).astype(np.uint8) for six in (scales, offsets)),
         _bits(np.concatenate([scales[:, 4:], offsets[:, 4:]], axis=1), 0, 4, 4),
         _bits(blocks.codes, 0, 4, 32),
     ]

@@ -11,7 +11,7 @@ from gemmule.families.shared.decoder import with_scaled_embeddings
 from gemmule.families.shared.weights import HF_LAYER, MATRICES, less_one
 from gemmule.families.weights import WeightTable
 from gemmule.nn.blocks import pre_norm_decoder
-from gemmule.tokenizer.base import TextRules, Tokenizer
+from gemmule.tokenizer.base import PublishedVocabulary, TextRules, Tokenizer
 
 WEIGHTS = MATRICES | WeightTable(
     {
@@ -43,6 +43,13 @@ def read_gguf(metadata: Settings, stored: Tensors) -> ModelSpec:
 
 
 TURNS = ("<start_of_turn>", "<end_of_turn>")
+_ENCODINGS = {  # by its tokenizer.json
+    "Unbelievably photosynthesis works": (2331, 69866, 138773, 105156, 3598),
+    "a\n\n\n    b": (235250, 110, 141, 235268),
+    "東京𓀀": (19485, 457, 364, 345, 345),
+    "<table><tr><td>1</td>": (169, 174, 176, 235274, 184),
+    "<start_of_turn>user\n": (106, 1645, 108),
+}
 TEXT = TextRules(
     tokenizer_class="GemmaTokenizer",
     bos="<bos>",
@@ -51,6 +58,7 @@ TEXT = TextRules(
     turn_ends=("<end_of_turn>", "<|file_separator|>"),
     markers=(*TURNS, "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|file_separator|>"),
     control_pieces=TURNS,
+    published=PublishedVocabulary(_ENCODINGS, fixed=(range(5), range(106, 255999))),
 )
 TEMPLATE = (
     templates.text_macro("<start_of_image>")

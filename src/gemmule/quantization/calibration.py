@@ -68,7 +68,7 @@ class _CalibratingOps(TextOps):
         self.results = {name: replace(tensor, read=self._reader(name)) for name, tensor in tensors.items()}
 
     def multiply(self, x: Floats, matrices: Sequence[str], expert: int | None = None) -> list[Floats]:
-        products = {}
+        products: dict[str, Floats] = {}
         for shape, alike in itertools.groupby(sorted(matrices, key=self._block_shape), self._block_shape):
             names = list(alike)
             if not shape:

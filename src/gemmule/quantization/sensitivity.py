@@ -36,7 +36,7 @@ def sensitivities(
         return checkpoint.network.forward(_NoisyOps(checkpoint, probes, rounder, spreads))
 
     exact = logits(())
-    result = {}
+    result: dict[str, float] = {}
     for done, names in enumerate(groups.values(), 1):
         divergence = float(kl_divergences(exact, logits(names)).mean())
         result |= dict.fromkeys(names, divergence / _NOISE**2 / len(names))

@@ -149,6 +149,8 @@ def _warn(request: WriteRequest, kind: str, sbs_layout: str | None, source: str)
     caveat = checkpoint.family.sbs and checkpoint.family.sbs.caveat
     if kind == "sbs" and sbs_layout is None and caveat:
         notices.warning("%s", caveat)
+    if request.text.system or checkpoint.messages:
+        notices.warning("The SYSTEM and MESSAGE lines of %s are left out: %s has no place for them.", source, kind)
     if kind == "hf" and isinstance(request.text.tokenizer, MissingTokenizer):
         notices.warning("%s", request.text.tokenizer.message)
 

@@ -15,6 +15,7 @@ from helpers.packed import (
 )
 from helpers.tiny import reference_logits
 
+import gemmule
 from gemmule.formats.hf.names import usual_spelling
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -73,6 +74,14 @@ def test_blocks_that_run_across_rows(vision, tmp_path):
     tiny.processor.save_pretrained(tmp_path)
     ours = decoded(tmp_path)
     assert all(np.array_equal(ours[name].values(), expected) for name, expected in matrices.items())
+
+
+def test_a_stored_state_that_contradicts_the_sizes(source, tmp_path):
+    saved(source, tmp_path, **NF4)
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(b'"shape": [256, 128]', b'"shape": [128, 256]'))
+    with pytest.raises(gemmule.UnsupportedError, match=r"shape \[128, 256\] in blocks of 64, not \[256, 128\]"):
+        gemmule.load(tmp_path)
 
 
 def test_an_adapter_finds_its_packed_base(source, tmp_path):

@@ -16,8 +16,9 @@ from gemmule.formats.hf.safetensors import BYTES
 
 _STATE = "weight.quant_state.bitsandbytes__"
 _MOST_STATE_BYTES = 1 << 16
+_BLOCK_SIZES = (64, 32, 128, 256, 512, 1024, 2048, 4096)
 
-Scales = Callable[[NDArray[np.int64]], NDArray[np.float32]]  # of the blocks with these numbers
+Scales = Callable[[Settings, NDArray[np.int64]], NDArray[np.float32]]  # of the blocks with these numbers
 
 
 def read_int8(module: Module) -> Tensor:
@@ -25,41 +26,49 @@ def read_int8(module: Module) -> Tensor:
     if len(codes.shape) != 2 or codes.shape[1] != module.columns:
         raise module.unsupported(f"its codes have shape {list(codes.shape)}, for rows of {module.columns} weights")
     largest = module.take("SCB", FLOATS, codes.shape[:1])
-    if "weight_format" in module.parts and module.take("weight_format", ("u8",), ()).read(0, 1)[0]:
-        raise module.unsupported("its codes are in tiles for one kind of GPU")
-    scales = Tensor.computed((codes.rows, 1), lambda: largest.values() / np.float32(127), largest.origin)
-    return module.matrix(Codes("int8"), without_sign(codes), scales)
+    order = module.take("weight_format", ("u8",), ()) if "weight_format" in module.parts else None
+
+    def scales() -> NDArray[np.float32]:
+        if order and order.read(0, 1)[0]:
+            raise module.unsupported("its codes are in tiles for one kind of GPU")
+        return largest.values() / np.float32(127)
+
+    return module.matrix(Codes("int8"), without_sign(codes), Tensor.computed((codes.rows, 1), scales, largest.origin))
 
 
 def read_4bit(module: Module) -> Tensor:
-    """Its blocks run on from one row into the next."""
-    state = _read_state(module)
-    kind = state.get("quant_type", str)
-    shape = state.get("shape", list)
+    """Its blocks run on from one row into the next.
+
+    Sizes tell what its stored state says too. That is checked when the weights are read, since on the hub each
+    module's would cost a request.
+    """
+    part = next((part for part in module.parts if part.startswith(_STATE)), _STATE + "nf4")
+    text = module.take(part, ("u8",))
+    kind = part.removeprefix(_STATE)
     if kind not in ("nf4", "fp4"):
         raise module.unsupported(f"its type is {kind!r}")
-    # Training on several GPUs labels the same bytes as floats.
-    codes = module.take("weight", ("u8", "i8", *FLOATS))
-    rows, columns = codes.byte_count * 2 // module.columns, module.columns
-    if shape != [rows, columns] or (rows * columns + 1) // 2 != codes.byte_count:
-        raise module.unsupported(f"it has shape {shape} in {codes.byte_count} bytes, for rows of {columns} weights")
+    codes = module.take("weight", ("u8", "i8", *FLOATS))  # training on several GPUs labels the same bytes as floats
     module.take("weight.quant_map", FLOATS, (16,))  # its own kernels go by the type too
-    block = state.size("blocksize")
-    scales_of = _scales(module, state, -(-rows * columns // block))
+    rows, columns = codes.byte_count * 2 // module.columns, module.columns
+    blocks = module.parts["weight.absmax"].shape
+    block = next((size for size in _BLOCK_SIZES if blocks == (-(-rows * columns // size),)), None)
+    if block is None or (rows * columns + 1) // 2 != codes.byte_count:
+        raise module.unsupported(f"it has {codes.byte_count} bytes and {list(blocks)} scales, for rows of {columns}")
+    scales_of = _scales(module, blocks[0])
     size = math.gcd(block, columns)
 
     def scale_rows(start: int, stop: int) -> Bytes:
-        return scales_of(np.arange(start * columns, stop * columns, size) // block).view(np.uint8)
+        encoded = text.read(0, min(text.byte_count, _MOST_STATE_BYTES)).tobytes()
+        state = Settings(module.path, parse_json_object(module.path, encoded), f"{module.name}.{part}: ")
+        # A single block may be of any size that holds it.
+        stated_block = state.size("blocksize") if blocks[0] > 1 else block
+        if (state.get("shape", list), stated_block) != ([rows, columns], block):
+            found = f"shape {state.get('shape', list)} in blocks of {stated_block}"
+            raise module.unsupported(f"it has {found}, not {[rows, columns]} in blocks of {block}")
+        return scales_of(state, np.arange(start * columns, stop * columns, size) // block).view(np.uint8)
 
     scales = Tensor((rows, columns // size), FORMATS["f32"], codes.read).with_rows(FORMATS["f32"], scale_rows)
     return module.matrix(Codes(kind), _stream(codes, rows, columns), scales)
-
-
-def _read_state(module: Module) -> Settings:
-    part = next((part for part in module.parts if part.startswith(_STATE)), _STATE + "nf4")
-    text = module.take(part, ("u8",))
-    encoded = text.read(0, min(text.byte_count, _MOST_STATE_BYTES)).tobytes()
-    return Settings(module.path, parse_json_object(module.path, encoded), f"{module.name}.{part}: ")
 
 
 def _stream(codes: Tensor, rows: int, columns: int) -> Tensor:
@@ -80,13 +89,19 @@ def _swapped(pairs: Bytes) -> Bytes:
     return np.asarray(pairs << 4 | pairs >> 4, np.uint8)
 
 
-def _scales(module: Module, state: Settings, blocks: int) -> Scales:
-    if not state.has("nested_blocksize"):
-        plain = module.take("weight.absmax", FLOATS, (blocks,))
-        return lambda numbers: plain.values()[numbers]
-    size = state.size("nested_blocksize")
-    codes = module.take("weight.absmax", ("u8",), (blocks,))
+def _scales(module: Module, blocks: int) -> Scales:
+    if "weight.nested_absmax" not in module.parts:
+        plain = module.take("weight.absmax", FLOATS)
+        return lambda _, numbers: plain.values()[numbers]
+    codes = module.take("weight.absmax", ("u8",))
     table = module.take("weight.nested_quant_map", FLOATS, (256,))
-    largest = module.take("weight.nested_absmax", FLOATS, (-(-blocks // size),))
-    mean = np.float32(state.optional_number("nested_offset") or 0)
-    return lambda numbers: table.values()[codes.read(0, blocks)[numbers]] * largest.values()[numbers // size] + mean
+    largest = module.take("weight.nested_absmax", FLOATS)
+
+    def nested(state: Settings, numbers: NDArray[np.int64]) -> NDArray[np.float32]:
+        size = state.size("nested_blocksize")
+        if largest.shape != (-(-blocks // size),):
+            raise module.unsupported(f"its nested_absmax has shape {list(largest.shape)}, for {blocks} scales")
+        mean = np.float32(state.optional_number("nested_offset") or 0)
+        return table.values()[codes.read(0, blocks)[numbers]] * largest.values()[numbers // size] + mean
+
+    return nested

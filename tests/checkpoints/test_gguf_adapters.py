@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from helpers import random_ids, run_python
 from helpers.adapters import adapt
-from helpers.ggufs import finish
+from helpers.ggufs import finish, write_gguf
+from helpers.ollama import add_to_store
 from helpers.tiny import load_reference, reference_logits
 
 import gemmule
@@ -24,7 +25,7 @@ CASES = {
 
 
 @pytest.mark.skipif(not LLAMA_CPP, reason="GEMMULE_TEST_LLAMA_CPP is not set")
-def test_what_llama_cpp_converts(tiny, tmp_path):
+def test_what_llama_cpp_converts(tiny, tmp_path, monkeypatch):
     expected, commands = {}, []
     for name, options in CASES.items():
         adapted = adapt(load_reference(tiny(name).folder), tmp_path / name, **options)
@@ -37,6 +38,15 @@ def test_what_llama_cpp_converts(tiny, tmp_path):
         model = gemmule.load(tiny(name).folder, lora=tmp_path / f"{name}.gguf", precision="float32")
         np.testing.assert_allclose(model.logits(PROMPT), expected[name], rtol=0, atol=1e-3)
         assert np.abs(expected[name] - tiny(name).logits(PROMPT)).max() > 0.05
+
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    base = write_gguf(tmp_path / "base.gguf", tiny("llama").reference).read_bytes()
+    layers = {"model": base, "adapter": (tmp_path / "llama.gguf").read_bytes()}
+    add_to_store(tmp_path / "store", "registry.ollama.ai/library/tuned/latest", **layers)
+    logits = gemmule.load("ollama:tuned", precision="float32").logits(PROMPT)
+    np.testing.assert_allclose(logits, expected["llama"], rtol=0, atol=1e-3)
+    with pytest.raises(gemmule.OptionError, match="has an adapter already"):
+        gemmule.load("ollama:tuned", lora=tmp_path / "llama.gguf")
 
 
 @pytest.mark.parametrize(

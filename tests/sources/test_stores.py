@@ -103,7 +103,9 @@ def test_a_projector_layer(create, tmp_path):
 
 def test_bad_manifests(create):
     manifest = create("registry.ollama.ai/library/bad/latest", model=b"GGUF", adapter=b"x")
-    with pytest.raises(gemmule.UnsupportedError, match="ADAPTER"):
+    listed = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps(listed | {"layers": listed["layers"] * 2}))
+    with pytest.raises(gemmule.UnsupportedError, match="more than one ADAPTER"):
         gemmule.load("ollama:bad")
     manifest.write_text('{"layers": [{"mediaType": "x.model", "digest": "../../secret"}]}')
     with pytest.raises(gemmule.ModelFileError, match="malformed"):

@@ -108,6 +108,10 @@ def _locate(
 
     locator = replace(locator, check_headers=check_headers)
     found = locator.locate(source, "The model")
+    if found.adapter:
+        if fine_tune:
+            raise OptionError(f"{source} has an adapter already, so it takes no lora. Name its base as the model.")
+        return found, _open_adapter(Located(found.adapter))
     if found.path.name not in file_names.ADAPTER_WEIGHTS:
         return found, fine_tune
     if fine_tune:

@@ -35,6 +35,7 @@ class Located:
     fetch: Callable[[str], object] = _fetch_nothing  # brings a file of that name beside the main one, if there is one
     manifest: Manifest | None = None
     drafter: Path | None = None  # by its name alone
+    adapter: Path | None = None  # that a store keeps with the model
 
     @staticmethod
     def within(folder: Path, weights: str, mmproj: str | None, drafter: str | None) -> "Located":

@@ -30,14 +30,22 @@ _OPTIONS_UNLESS_NEGATIVE = {"num_predict": "max_tokens", "seed": "seed"}
 def find(name: str) -> Located:
     store, path = _find_manifest(name)
     listed = Settings.read(path)
-    layers = dict(_layer(store, path, layer) for layer in listed.get("layers", list) or [])
+    blobs = [_layer(store, path, layer) for layer in listed.get("layers", list) or []]
+    layers = dict(blobs)
     if listed.has("config"):
         _, layers["config"] = _layer(store, path, listed.values["config"])
-    if "model" not in layers or "adapter" in layers:
-        cause = "has an ADAPTER" if "adapter" in layers else "has no GGUF weights"
-        raise UnsupportedError(f"ollama:{name} {cause}. Use a plain GGUF model, and --lora for a PEFT adapter.")
+    if "model" not in layers:
+        raise UnsupportedError(f"ollama:{name} has no GGUF weights. Use a plain GGUF model.")
+    if sum(kind == "adapter" for kind, _ in blobs) > 1:
+        raise UnsupportedError(f"ollama:{name} has more than one ADAPTER. Merge all but one into the model.")
     manifest = _read_modelfile(path, layers)
-    return Located(layers["model"], layers.get("projector"), manifest=manifest, drafter=layers.get("draft"))
+    return Located(
+        layers["model"],
+        layers.get("projector"),
+        manifest=manifest,
+        drafter=layers.get("draft"),
+        adapter=layers.get("adapter"),
+    )
 
 
 def _layer(store: Path, manifest: Path, layer: object) -> tuple[str, Path]:

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import copy_of
+from helpers import DATA, copy_of
+from helpers.vision import picture
 from safetensors.torch import load_file, save_file
 
 import gemmule
@@ -21,6 +22,15 @@ def test_a_patch_kernel_with_its_channels_last(vision, tmp_path, name):
     source = vision(name).folder
     moved = with_tensor(source, tmp_path, "patch_embedding.weight", lambda kernel: kernel.permute(0, 2, 3, 1))
     ours, usual = (open_checkpoint(folder).tensors["vision.patches"].values() for folder in (moved, source))
+    assert np.array_equal(ours, usual)
+
+
+def test_a_folder_that_mlx_vlm_saved():
+    source = DATA / "sbs" / "tiny-paligemma2" / "hf"
+    ours, usual = (
+        gemmule.load(folder, tokenizer=source).logits("caption", images=[picture()])
+        for folder in (DATA / "mlx-vlm" / "paligemma2", source)
+    )
     assert np.array_equal(ours, usual)
 
 

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import copy_of
+from helpers import TOKENIZER, copy_of
 from helpers.gemma4 import TinyGemma4
 from helpers.packed import (
     PROMPT,
@@ -114,6 +114,8 @@ def test_converting_and_the_weights_cache(four_bits, tmp_path):
     expected = mlx_logits(four_bits)
     gemmule.convert(four_bits, tmp_path / "plain")
     np.testing.assert_allclose(reference_logits(load_reference(tmp_path / "plain"), PROMPT), expected, atol=1e-3)
+    gemmule.convert(four_bits, tmp_path / "plain.gguf", tokenizer=TOKENIZER)  # mlx-lm leaves that file out
+    assert_runs_as(tmp_path / "plain.gguf", expected)
     gemmule.load(four_bits, weights_cache=tmp_path / "cache").close()
     assert_runs_as(tmp_path / "cache", expected)
     assert gemmule.inspect(tmp_path / "cache").weight_bytes == gemmule.inspect(four_bits).weight_bytes

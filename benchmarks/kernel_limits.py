@@ -1,6 +1,6 @@
 """The matmul of each number format, and attention, beside the limits of memory and arithmetic.
 
-python benchmarks/kernels.py [FORMAT ...]
+python benchmarks/kernel_limits.py [FORMAT ...]
 
 Shapes are Gemma 2 2B's, and weights come from memory. Each figure is the best of its rounds, as the limits are.
 """

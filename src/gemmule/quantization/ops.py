@@ -12,7 +12,6 @@ from gemmule.backends.cpu.kernels import rows
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, padded
 from gemmule.backends.cpu.plan import Call, Plan
-from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.spec import EXPERT_MATRICES, Activation, AttentionSpec, ModelSpec
 from gemmule.nn.ops import DecoderOps, rope_frequencies
@@ -87,7 +86,10 @@ class TextOps(DecoderOps[Floats]):
         return self.scale(self.stored_rows(table), scale)
 
     def stored_rows(self, table: str) -> Floats:
-        return StoredTable(self._tensors[table], self._spec.pad_token).rows(self._ids)
+        tensor = self._tensors[table]
+        ids = [token if token < tensor.rows else self._spec.pad_token for token in self._ids]
+        found = {token: tensor.part(token, token + 1).values() for token in set(ids)}
+        return np.concatenate([found[token] for token in ids])
 
     def columns(self, x: Floats, start: int, count: int) -> Floats:
         return x[:, start : start + count]

@@ -34,7 +34,7 @@ class Rounder:
         return rows.view(np.float32)
 
     def to(self, tensor: Tensor, name: str) -> Tensor:
-        """Rounded as it is read, with every column as important as any other."""
+        """Rounded as it is read, with no knowledge of its inputs."""
         if tensor.format.name == name and tensor.scale == 1:
             return tensor
 

@@ -65,11 +65,13 @@ def round_span(
 
     Column j loses `feedback[k, j]` times the error of an earlier column k. `landings` and `moves` are the pairs that
     `_Search.fit` and `_Search.storable` try. `lines` is [groups, 2, rows], and `units` [blocks, 2, rows].
+    Without feedback nothing is known of the inputs, and large values count as more important, as they tend to be.
     """
     lanes = worker.target.lanes
     x = worker.scratch(F32, SPAN * lanes)
     trial = worker.scratch(F32, SPAN * lanes)
-    search = _Search(worker.target, grid, importance, feedback if with_feedback else None, span)
+    importances = worker.scratch(F32, SPAN * lanes)
+    search = _Search(worker.target, grid, importances, feedback if with_feedback else None, span)
     with worker.tiles(rows // lanes) as tile:
         row = tile * lanes
 
@@ -80,8 +82,15 @@ def round_span(
         def load(pairs: Buffer, index: Vec) -> _Line:
             return _Line(pairs.load(2 * index * rows + row, lanes), pairs.load((2 * index + 1) * rows + row, lanes))
 
+        squares = search.zero()
         with loop(0, span) as column:
-            x.store(column * lanes, values.load(column * rows + row, lanes))
+            value = values.load(column * rows + row, lanes)
+            x.store(column * lanes, value)
+            squares.value += value * value
+        inverse_spread = _reciprocal((squares.value / span.to(F32)).sqrt())
+        with loop(0, span) as column:
+            by_size = 1.0 + abs(x.load(column * lanes, lanes)) * inverse_spread
+            importances.store(column * lanes, importance.load(column).splat(lanes) if with_feedback else by_size)
         with loop(0, span, grid.block) as block:
             scale, offset = search.zero(), search.zero()
             with loop(block, block + grid.block, grid.group) as first:
@@ -118,7 +127,7 @@ def round_span(
 class _Search:
     target: Target
     grid: Grid
-    importance: Buffer
+    importances: Buffer  # [span, lanes]
     feedback: Buffer | None
     span: Vec
 
@@ -133,8 +142,8 @@ class _Search:
             value = x.load(column * lanes, lanes)
             lowest.value = minimum(value, lowest.value)
             highest.value = maximum(value, highest.value)
-            sum_w.value += self.importance.load(column)
-            sum_x.value = fma(self.importance.load(column), value, sum_x.value)
+            sum_w.value += self._importance(column)
+            sum_x.value = fma(self._importance(column), value, sum_x.value)
         best = _Best(lanes)
         with loop(0, count) as landing:
             low, high = landings.load(2 * landing), landings.load(2 * landing + 1)
@@ -148,7 +157,7 @@ class _Search:
             with loop(first, first + self.grid.group) as column:
                 value = x.load(column * lanes, lanes)
                 level = self._nearest(fma(value, inverse, shift))
-                weighted = level * self.importance.load(column)
+                weighted = level * self._importance(column)
                 sum_l.value += weighted
                 sum_ll.value = fma(weighted, level, sum_ll.value)
                 sum_lx.value = fma(weighted, value, sum_lx.value)
@@ -195,7 +204,7 @@ class _Search:
         stop = first + self.grid.group
         with loop(first, stop) as column:
             _, error = self.round(x, column, line, inverse, stop)
-            total.value = self.target.fma(error * self.importance.load(column), error, total.value)
+            total.value = self.target.fma(error * self._importance(column), error, total.value)
         return total.value
 
     def round(self, x: Buffer, column: Vec, line: _Line, inverse: Vec, stop: Index) -> tuple[Vec, Vec]:
@@ -225,6 +234,9 @@ class _Search:
         for below, above in pairwise(self.grid.levels):
             level = select(x > (below + above) / 2, float(above), level)
         return level
+
+    def _importance(self, column: Vec) -> Vec:
+        return self.importances.load(column * self.target.lanes, self.target.lanes)
 
     def _half(self, x: Vec) -> Vec:
         return self.target.from_half(self.target.to_half(x))

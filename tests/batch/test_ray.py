@@ -26,6 +26,8 @@ def cluster():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("RAY_USAGE_STATS_ENABLED", "RAY_memory_monitor_refresh_ms"):
             patch.setenv(name, "0")
+        # On a busy machine, Serve's proxy starts later than the default allows, and is killed.
+        patch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "50")
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20}

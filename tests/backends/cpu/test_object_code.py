@@ -18,6 +18,7 @@ from gemmule.backends.cpu.kernels import (
     rope,
     routing,
     rows,
+    scale_search,
     screening,
 )
 from gemmule.backends.cpu.kernels.activations import Bfloats, Record, rounding_for
@@ -27,6 +28,7 @@ from gemmule.backends.cpu.kernels.layouts import LAYOUTS
 from gemmule.backends.cpu.kernels.matmul import Gate
 from gemmule.backends.cpu.kernels.walk import Entry
 from gemmule.backends.cpu.targets import TARGETS
+from gemmule.codecs.grids import GRIDS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 HEADS = (Heads(8, 4, 256, half_cache=True), Heads(3, 1, 14, half_cache=False))
@@ -50,6 +52,9 @@ KERNELS = [
     *map(Kernel.of, (screening.ceilings, screening.soft_cap_picked)),
     Kernel.of(packing.pack, layout=LAYOUTS["q6_k"]),
     Kernel.of(rows.copy_columns, lanes=4),
+    *map(Kernel.of, (rows.round_to_steps, rows.scale_columns)),
+    Kernel.of(scale_search.round_span, grid=GRIDS["q4_k"], with_feedback=True),
+    Kernel.of(scale_search.round_span, grid=GRIDS["iq4_nl"], with_feedback=False),
     Kernel.of(
         rope.rotate_and_cache,
         heads=Heads(2, 2, 72, half_cache=True),
@@ -68,7 +73,7 @@ KERNELS = [
 def test_the_list_has_every_kernel():
     defined = {
         function
-        for module in (activations, attention, matmul, packing, patches, rope, routing, rows, screening)
+        for module in (activations, attention, matmul, packing, patches, rope, routing, rows, scale_search, screening)
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if not name.startswith("_") and "worker" in inspect.signature(function).parameters
     }

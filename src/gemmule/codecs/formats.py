@@ -52,6 +52,8 @@ class NumberFormat:
 INT32 = NumberFormat("i32", 1, 4)
 INT64 = NumberFormat("i64", 1, 8)
 
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
 FORMATS = {
     number_format.name: number_format
     for number_format in (

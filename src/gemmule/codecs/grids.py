@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.codecs.formats import FORMATS
+from gemmule.codecs.formats import FORMATS, IQ4_VALUES
 from gemmule.codecs.tensor import Bytes
-
-IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True)
@@ -125,9 +123,9 @@ GRIDS = {
     grid.name: grid
     for grid in (
         Grid("q3_k", -4, 3, _q3_k, group=16, multiples=(-32, 31)),
-        Grid("iq4_xs", -127, 113, _iq4_xs, multiples=(-32, 31), levels=IQ4_LEVELS),
+        Grid("iq4_xs", -127, 113, _iq4_xs, multiples=(-32, 31), levels=IQ4_VALUES),
         Grid("q4_k", 0, 15, _q4_k, has_offset=True, multiples=(0, 63)),
-        Grid("iq4_nl", -127, 113, _q4_0, levels=IQ4_LEVELS),
+        Grid("iq4_nl", -127, 113, _q4_0, levels=IQ4_VALUES),
         Grid("q4_0", -8, 7, _q4_0),
         Grid("q4_1", 0, 15, _q4_1, has_offset=True),
         Grid("q5_k", 0, 31, _q5_k, has_offset=True, multiples=(0, 63)),

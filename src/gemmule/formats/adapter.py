@@ -1,6 +1,9 @@
 """An adapter in any format: low-rank factors for a base's matrices, and whole weights that replace its own."""
 
+import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -63,3 +66,19 @@ class Adapter(ABC):
         if len(down.shape) == 3:
             raise self.config.unsupported(f"a LoRA on the experts {module}", self.merge_cure)
         return down, up
+
+
+def by_module(
+    tensors: Mapping[str, Tensor], pattern: re.Pattern[str]
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
+    """Each module's parts, and the other tensors. The pattern's first group is the module, and the rest its part."""
+    parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    others = {}
+    for key, tensor in tensors.items():
+        match = pattern.fullmatch(key)
+        if match:
+            module, *part = match.groups("")
+            parts[module]["".join(part)] = tensor
+        else:
+            others[key] = tensor
+    return parts, others

@@ -34,10 +34,7 @@ class Feedback:
         count, width = inputs.shape
         diagonal = np.einsum("ij,ij->j", inputs, inputs)
         order = _most_important_first(diagonal, grid)
-        hessian = inputs.T @ inputs
-        for row in hessian:  # in place: it is the largest thing in memory
-            row[:] = row[order]
-        hessian = hessian[order]
+        hessian = (inputs.T @ inputs)[np.ix_(order, order)]
         mean = diagonal.mean() or 1.0
         # Few inputs show correlations that other text does not have.
         shrinkage = _SHRINKAGE * width / max(count, 1)

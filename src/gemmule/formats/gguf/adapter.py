@@ -1,14 +1,13 @@
 """LoRA adapters in GGUF, as llama.cpp's convert_lora_to_gguf.py writes them."""
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import ModelFileError
 from gemmule.core.files import WeightFile
-from gemmule.formats.adapter import Adapter, Factors
+from gemmule.formats.adapter import Adapter, Factors, by_module
 from gemmule.formats.gguf.container import GgufFile, read_gguf
 
 _FACTOR = re.compile(r"(.+)\.lora_([ab])")
@@ -44,14 +43,7 @@ class GgufAdapter(Adapter):
         return self.config.get("general.architecture", str)
 
     def read(self) -> tuple[dict[str, Factors], dict[str, Tensor]]:
-        parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        replacements = {}
-        for key, tensor in self.contents.tensors().items():
-            match = _FACTOR.fullmatch(key)
-            if match:
-                parts[match[1]][match[2]] = tensor
-            else:
-                replacements[key] = tensor
+        parts, replacements = by_module(self.contents.tensors(), _FACTOR)
         return {name: self._factors(name, own) for name, own in parts.items()}, replacements
 
     def _factors(self, name: str, parts: dict[str, Tensor]) -> Factors:

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections import defaultdict
 
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.files import WeightFile, damaged
 from gemmule.core.settings import Settings
-from gemmule.formats.adapter import Adapter, Factors
+from gemmule.formats.adapter import Adapter, Factors, by_module
 from gemmule.formats.hf.names import HARMLESS, usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors, require_floats
 
-_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB]|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
+_FACTOR = re.compile(
+    r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB]|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?"
+)
 _WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 _VARIANTS = (
     "use_qalora",
@@ -56,15 +57,8 @@ class PeftAdapter(Adapter):
     def read(self) -> tuple[dict[str, Factors], dict[str, Tensor]]:
         tensors = read_safetensors(self.file, skip=HARMLESS)
         require_floats(self.file.path, tensors)
-        parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        replacements = {}
-        for key, tensor in tensors.items():
-            match = _FACTOR.fullmatch(key)
-            if match:
-                module, factor, bias = match.groups("")
-                parts[module.removeprefix("base_model.model.")][factor + bias] = tensor
-            else:
-                replacements[usual_spelling(_WRAPPED.sub("", key))] = tensor
+        parts, others = by_module(tensors, _FACTOR)
+        replacements = {usual_spelling(_WRAPPED.sub("", key)): tensor for key, tensor in others.items()}
         updates = {usual_spelling(f"{module}.weight"): self._factors(module, own) for module, own in parts.items()}
         return updates, replacements
 

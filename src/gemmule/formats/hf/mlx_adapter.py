@@ -1,10 +1,9 @@
 """The adapters that mlx-lm trains: LoRA, DoRA, or some layers in full."""
 
 import re
-from collections import defaultdict
 
 from gemmule.codecs.tensor import Tensor
-from gemmule.formats.adapter import Adapter, Factors
+from gemmule.formats.adapter import Adapter, Factors, by_module
 from gemmule.formats.hf.names import HARMLESS, usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors, require_floats
 
@@ -21,14 +20,8 @@ class MlxAdapter(Adapter):
     def read(self) -> tuple[dict[str, Factors], dict[str, Tensor]]:
         tensors = read_safetensors(self.file, skip=HARMLESS)
         require_floats(self.file.path, tensors)
-        parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        replacements = {}
-        for key, tensor in tensors.items():
-            match = _PART.fullmatch(key)
-            if match:
-                parts[match[1]][match[2]] = tensor
-            else:
-                replacements[usual_spelling(key)] = tensor
+        parts, others = by_module(tensors, _PART)
+        replacements = {usual_spelling(key): tensor for key, tensor in others.items()}
         updates = {usual_spelling(f"{module}.weight"): self._factors(module, own) for module, own in parts.items()}
         return updates, replacements
 

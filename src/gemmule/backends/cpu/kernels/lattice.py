@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
+from gemmule.backends.cpu.kernels.maths import reciprocal
 from gemmule.backends.cpu.lang import F32, I32, Var, Vec, loop, minimum, select, when
 
 _TOLERANCE = 0.06  # in levels: bfloat16 moves a weight, and the largest one, by up to 7 / 2^8 each
@@ -25,7 +26,7 @@ def trained_scale(columns: Sequence[Vec], usual: Vec) -> Vec:
 
 
 def _on_grid(columns: Sequence[Vec], scale: Vec) -> Vec:
-    inverse = select(abs(scale) > 1e-37, 1.0 / scale, 0.0)
+    inverse = reciprocal(scale)
     codes = (x * inverse + 8.5 for x in columns)
     misses = (abs(code - 0.5 - minimum(code.to(I32), 15).to(F32)) for code in codes)
     return reduce(operator.and_, (miss < _TOLERANCE for miss in misses))

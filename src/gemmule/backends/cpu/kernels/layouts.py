@@ -17,12 +17,11 @@ from gemmule.backends.cpu.kernels import fp4, grids, sfp, ternary
 from gemmule.backends.cpu.kernels.panel import BAND, Fields, Group, Panel, swapped_bits
 from gemmule.backends.cpu.lang import F32, I8, I32, U8, Buffer, Index, Vec, const, select
 from gemmule.backends.cpu.targets import Target
-from gemmule.codecs.formats import FORMATS
+from gemmule.codecs.formats import FORMATS, IQ4_VALUES
 
 __all__ = ["BAND", "LAYOUTS", "STRIP", "Fields", "FloatLayout", "IntegerLayout", "Layout", "Panel", "padded"]
 
 STRIP = 32
-IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def padded(size: int, multiple: int = STRIP) -> int:

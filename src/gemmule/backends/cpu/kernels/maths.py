@@ -73,3 +73,7 @@ def cos_sin(target: Target, angle: Vec) -> tuple[Vec, Vec]:
     cos, sin = select(odd, -sin, cos), select(odd, cos, sin)
     opposite = (quadrant & 2).differs(0)
     return select(opposite, -cos, cos), select(opposite, -sin, sin)
+
+
+def reciprocal(scale: Vec) -> Vec:
+    return select(abs(scale) > 1e-37, 1.0 / scale, 0.0)

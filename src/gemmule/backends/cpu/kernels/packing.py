@@ -8,7 +8,7 @@ from gemmule.backends.cpu.kernels import sfp
 from gemmule.backends.cpu.kernels.kernel import Bytes, Float, Int, Worker
 from gemmule.backends.cpu.kernels.lattice import trained_scale
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Fields, IntegerLayout, Layout, Panel
-from gemmule.backends.cpu.kernels.maths import nearest_bf16
+from gemmule.backends.cpu.kernels.maths import nearest_bf16, reciprocal
 from gemmule.backends.cpu.lang import (
     F32,
     I32,
@@ -106,16 +106,12 @@ def _words(start: int, codes: list[Vec]) -> Fields:
     }
 
 
-def _reciprocal(scale: Vec) -> Vec:
-    return select(abs(scale) > 1e-37, 1.0 / scale, 0.0)
-
-
 def _centred_codes(columns: list[Vec], zero: int, may_be_trained: bool = False) -> tuple[Vec, list[Vec]]:
     """The scale that puts the largest magnitude on the lowest code, and the codes."""
     scale = reduce(lambda best, x: select(abs(x).view(I32) > abs(best).view(I32), x, best), columns) / -float(zero)
     if may_be_trained:
         scale = trained_scale(columns, scale)
-    inverse = _reciprocal(scale)
+    inverse = reciprocal(scale)
     return scale, [minimum((x * inverse + (zero + 0.5)).to(I32), 2 * zero - 1) for x in columns]
 
 
@@ -140,7 +136,7 @@ def encode_q5_0(target: Target, columns: list[Vec]) -> Fields:
 
 def _encode_q8_0(target: Target, columns: list[Vec]) -> Fields:
     scale = reduce(maximum, (abs(x).view(I32) for x in columns)).view(F32) / 127.0
-    inverse = _reciprocal(scale)
+    inverse = reciprocal(scale)
     scaled = [x * inverse for x in columns]
     # Ties round away from zero: trunc(2x) - trunc(x).
     return {0: target.to_half(scale), **_words(2, [(x + x).to(I32) - x.to(I32) for x in scaled])}

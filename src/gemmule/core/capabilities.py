@@ -3,7 +3,9 @@
 from collections.abc import Collection
 from typing import Literal
 
-Capability = Literal["completion", "chat", "vision", "tools", "thinking", "detection"]
+Capability = Literal[
+    "completion", "chat", "vision", "audio", "video", "tools", "thinking", "insert", "detection", "embedding"
+]
 Capabilities = frozenset[Capability]
 
 

@@ -10,6 +10,7 @@ import pytest
 import transformers
 from helpers import FIXTURE, HARD_TEXTS, TOKENIZER, copy_of, random_ids
 from helpers.ollama import serving
+from helpers.specialists import FUNCTION_PIECES, with_pieces
 from helpers.tiny import reference_logits
 from helpers.vision import picture
 from safetensors.torch import load_file, save_file
@@ -122,3 +123,20 @@ def test_prompts_are_those_of_its_renderer(ollama, gemma4, tmp_path, name, size)
             expected = ollama.prompt(f"chat:{size}", messages, tools=offered, think=thinking)
             ids = model.tokenize_chat(messages, tools=offered, thinking=thinking)
             assert model.detokenize(ids, control_tokens=True) == expected
+
+
+def test_functiongemma_gets_the_prompts_of_its_renderer(ollama, tiny, tmp_path, caplog):
+    folder = with_pieces(tiny("gemma3-plain").folder, tmp_path / "m", FUNCTION_PIECES)
+    model = gemmule.load(ollama.create("caller", folder, "RENDERER functiongemma", "PARSER functiongemma"))
+    place = {"type": "object", "properties": {"city": {"type": "string", "description": "Name"}}, "required": ["city"]}
+    place["properties"]["days"] = {"type": "integer"}
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": place}}]
+    call = {"function": {"name": "weather", "arguments": {"days": 2, "city": "Paris"}}}
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Hi\n"}]
+    turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
+    turns += [{"role": "assistant", "content": "It rains."}, {"role": "user", "content": "Thanks"}]
+    for messages, offered in ((turns[1:2], None), (turns[1:2], tools), (turns[:2], None), (turns, tools)):
+        # It leaves out the key that the published template gives a result.
+        expected = ollama.prompt("caller", messages, tools=offered).replace("{<escape>Rain", "{value:<escape>Rain")
+        assert model.detokenize(model.tokenize_chat(messages, tools=offered), control_tokens=True) == expected
+    assert not caplog.records

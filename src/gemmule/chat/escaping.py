@@ -6,6 +6,7 @@ Markers inside messages are hidden from the template behind stand-ins, and spell
 import re
 import secrets
 from collections.abc import Mapping
+from typing import Any
 
 from gemmule.chat.messages import Mark, Part
 from gemmule.core.errors import PromptError
@@ -36,10 +37,24 @@ class Escaper:
     def hide(self, text: str) -> str:
         parts = []
         for part, is_marker in self._finder.split(checked_text(text)):
-            parts.append(f"{self._nonce}{len(self._hidden)}x" if is_marker else part)
-            if is_marker:
-                self._hidden.append(part)
+            parts.append(self._stand_in(part) if is_marker else part)
         return "".join(parts)
+
+    def hide_all(self, value: Any) -> Any:
+        """In every string of a JSON value, keys included."""
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide_all(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.hide_all(inner) for inner in value]
+        return self.hide(value) if isinstance(value, str) else value
+
+    def blank(self) -> str:
+        """Text to a template, and nothing to the model."""
+        return self._stand_in("")
+
+    def _stand_in(self, text: str) -> str:
+        self._hidden.append(text)
+        return f"{self._nonce}{len(self._hidden) - 1}x"
 
     def hide_part(self, part: Part) -> Part:
         """Our own marks are hidden too: a template would strip a thought that it could see."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -17,8 +17,8 @@ from gemmule.chat.image_format import Fragment, ImageFormat
 from gemmule.chat.messages import Turn
 from gemmule.chat.reply import Reply
 from gemmule.chat.schemas import Schema
-from gemmule.chat.tools import Toolbox
-from gemmule.core.errors import PromptError
+from gemmule.chat.tools import Tool, Toolbox
+from gemmule.core.errors import PromptError, UnsupportedError
 from gemmule.core.spec import ModelSpec
 from gemmule.media.views import Grid
 from gemmule.tokenizer.base import PieceFinder, TextSetup, Tokenizer
@@ -36,6 +36,8 @@ class Dialogue:
 
     turns: Sequence[Turn]
     open_end: str | None = None  # if the model's last turn goes on: the marker that would end it
+    tools: Sequence[Tool] = ()  # for a template that declares them itself
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the caller's, for the template
 
 
 class ChatFormat(ABC):
@@ -45,6 +47,8 @@ class ChatFormat(ABC):
     """
 
     template_takes_parts: ClassVar[bool] = True  # false if it must get each message's content as one string
+    takes_languages: ClassVar[bool] = False  # of messages that are to be translated
+    end_pieces: ClassVar[tuple[str, ...]] = ()  # each ends an answer, beside those of its family
 
     def __init__(self, setup: TextSetup, markers: Sequence[str], model: str, images: ImageFormat | None) -> None:
         """`markers` steer the model, though a tokenizer may type them as ordinary."""
@@ -72,6 +76,11 @@ class ChatFormat(ABC):
         """The tokens that stand for no text."""
         return dict(self.tokenizer.control_tokens)
 
+    def ids_of(self, pieces: Iterable[str]) -> dict[str, int]:
+        """Of those that the vocabulary has."""
+        candidates = {piece: self.tokenizer.token_id(piece) for piece in pieces}
+        return {piece: token for piece, token in candidates.items() if token is not None}
+
     def plain(self, text: str) -> list[int]:
         tokens = self.tokenizer.encode(checked_text(text))
         return self.with_one_bos(tokens) if self._setup.adds_bos else tokens
@@ -85,19 +94,31 @@ class ChatFormat(ABC):
         tokens = self._with_images(checked_text(text), grids, self.tokenizer.encode)
         return self.with_one_bos(tokens) if self._setup.adds_bos else tokens
 
+    def infill(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]]) -> list[int]:
+        """Asks for what lies between the two. `files` are others of the project, each with its path."""
+        raise UnsupportedError(
+            f"{self.model} cannot fill in the middle, so it does not support a suffix (insert). Use a CodeGemma."
+        )
+
+    def refuse_tools(self, toolbox: Toolbox | None) -> None:
+        if toolbox:
+            raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
+
     def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
         return Dialogue(tool_syntax.with_tools_as_text(turns, toolbox))
 
-    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = (), thinking: bool | None = None) -> list[int]:
+    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = ()) -> list[int]:
         escaper = self.escaper()
-        turns = [Turn.of(turn.role, *map(escaper.hide_part, turn.parts)) for turn in dialogue.turns]
-        variables = {} if thinking is None else {"enable_thinking": thinking}
-        text = self._renderer.render(turns, add_generation_prompt=not dialogue.open_end, **variables)
-        if dialogue.open_end:
-            text = text.rstrip().removesuffix(dialogue.open_end)
-        text = escaper.show_marks(text)
+        text = escaper.show_marks(self.render(dialogue, escaper))
         tokens = self._with_images(text, grids, escaper.encode) if grids else escaper.encode(text)
         return self.with_one_bos(tokens) if self._setup.chats_need_bos else tokens
+
+    def render(self, dialogue: Dialogue, escaper: Escaper) -> str:
+        """All that comes from the caller goes through the escaper."""
+        turns = [Turn.of(turn.role, *map(escaper.hide_part, turn.parts)) for turn in dialogue.turns]
+        variables = escaper.hide_all(dialogue.variables) | {"add_generation_prompt": not dialogue.open_end}
+        text = self.renderer.render(turns, variables)
+        return text.rstrip().removesuffix(dialogue.open_end) if dialogue.open_end else text
 
     def reply(
         self, decoder: TextDecoder, stops: Sequence[str], prompt: Sequence[int], toolbox: Toolbox | None
@@ -116,7 +137,7 @@ class ChatFormat(ABC):
 
     def template_tags(self) -> list[str]:
         """What the template writes that may be one control token."""
-        return _TAG.findall(self._source)
+        return _TAG.findall(self.source)
 
     def check_marker_count(self, count: int, grids: Sequence[Grid]) -> None:
         if self.images and count != len(grids):
@@ -148,20 +169,19 @@ class ChatFormat(ABC):
         return self.images.marker if self.images else ""
 
     @cached_property
-    def _source(self) -> str:
+    def source(self) -> str:
         return self._setup.template or self.default_template(self.tokenizer, self.model)
 
     @cached_property
-    def _renderer(self) -> ChatRenderer:
+    def renderer(self) -> ChatRenderer:
         from gemmule.chat.rendering import ChatRenderer  # Jinja is slow to import, and raw prompts need none
 
         only_text = not self.template_takes_parts
-        return ChatRenderer(self._source, self._setup, self._image_marker, self.model, only_text)
+        return ChatRenderer(self.source, self._setup, self._image_marker, self.model, only_text)
 
     @cached_property
     def _markers(self) -> dict[str, int]:
-        candidates = {piece: self.tokenizer.token_id(piece) for piece in (*self._known_markers, *self.template_tags())}
-        return {piece: token for piece, token in candidates.items() if token is not None} | self.hidden_pieces()
+        return self.ids_of((*self._known_markers, *self.template_tags())) | self.hidden_pieces()
 
     @cached_property
     def _marker_finder(self) -> PieceFinder:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemmule.core.errors import PromptError, UnsupportedError
 
 Messages = str | Sequence[Mapping[str, Any]]
+
+LANGUAGE_KEYS = ("source_lang_code", "target_lang_code")  # of a part or a message that is to be translated
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "model": "assistant", "function": "tool"}
@@ -41,6 +43,8 @@ class Turn:
     calls: tuple[ToolCall, ...] = ()
     answers: str | None = None  # the function whose result a tool turn holds
     thinking: str = ""
+    result: Mapping[str, Any] | None = None  # of a tool turn that was given as an object; its text is that in JSON
+    languages: Mapping[str, Any] = field(default_factory=dict)  # by LANGUAGE_KEYS
 
     @staticmethod
     def of(role: str, *parts: Part) -> "Turn":
@@ -77,17 +81,48 @@ def parse_messages(messages: Messages, images: Iterable[Any] = ()) -> list[Turn]
     if not isinstance(messages, Sequence) or not messages:
         raise PromptError("messages must be a string, or a list of at least one {'role': ..., 'content': ...}.")
     called: dict[str, str] = {}
-    turns = [_turn(message, f"messages[{index}]", called) for index, message in enumerate(messages)]
+    turns = [turn for index, message in enumerate(messages) for turn in _turns(message, f"messages[{index}]", called)]
     if attachments := [Attachment(image) for image in images]:
         if not (asked := [index for index, turn in enumerate(turns) if turn.role == "user"]):
             raise PromptError("There is no user message for the images to go with. Add one.")
-        turns[asked[-1]] = Turn.of("user", *attachments, *turns[asked[-1]].parts)
+        turns[asked[-1]] = replace(turns[asked[-1]], parts=(*attachments, *turns[asked[-1]].parts))
     return turns
 
 
 def image_list(images: Any) -> list[Any]:
     """A lone image counts as a list of one."""
     return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+
+
+def _turns(message: Any, where: str, called: dict[str, str]) -> list[Turn]:
+    """transformers' templates take a tool's result as an object, or several as {'name': ..., 'response': ...}."""
+    match message:
+        case {"role": "tool", "content": dict() as only}:
+            results = [only]
+        case {"role": "tool", "content": [{"name": _, "response": _}, *_] as listed}:
+            results = list(listed)
+        case _:
+            return [_turn(message, where, called)]
+    turns = []
+    for result in results:
+        is_named = isinstance(result, Mapping) and result.keys() == {"name", "response"}
+        value = result["response"] if is_named else result
+        try:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError):
+            raise PromptError(f"{where}.content must be text, or hold JSON values alone.") from None
+        named = {"tool_name": result["name"]} if is_named else {}
+        turn = _turn({**message, **named, "content": text}, where, called)
+        turns.append(replace(turn, result=json.loads(text) if isinstance(value, dict) else None))
+    return turns
+
+
+def _languages(holders: Sequence[Mapping[str, Any]], where: str) -> dict[str, Any]:
+    languages: dict[str, Any] = {}
+    for key, code in ((key, holder.get(key)) for holder in holders for key in LANGUAGE_KEYS):
+        if code is not None and languages.setdefault(key, code) != code:
+            raise PromptError(f"{where} has more than one {key}. Give each pair of languages its own message.")
+    return languages
 
 
 def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
@@ -120,7 +155,8 @@ def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
         next((each for each in thoughts if isinstance(each, str)), ""),
         name if isinstance(name, str) else None,
     )
-    return replace(Turn.of(_ROLES[role], *parts), calls=calls, answers=answers, thinking=thinking)
+    languages = _languages([message, *(content if isinstance(content, list | tuple) else ())], where)
+    return replace(Turn.of(_ROLES[role], *parts), calls=calls, answers=answers, thinking=thinking, languages=languages)
 
 
 def _call(call: Any, where: str, called: dict[str, str]) -> ToolCall:

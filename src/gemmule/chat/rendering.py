@@ -3,7 +3,7 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemmule.chat.messages import Turn, as_one_message, merge_neighbours, without_system_role
@@ -23,25 +23,32 @@ class ChatRenderer:
         }
         self._wants_parts = bool(image_marker) and not only_text and self._takes_parts()
 
-    def render(self, turns: Sequence[Turn], **variables: Any) -> str:
+    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         """Reshape the chat, as little as possible, until the template takes it and drops no message."""
         for reshape in (list, merge_neighbours, without_system_role):
             with contextlib.suppress(TemplateRefusal):
-                if self._keeps_every_message(attempt := reshape(turns)):
-                    return self._apply([self._message(turn) for turn in attempt], **variables)
-        return self._apply([self._message(turn) for turn in as_one_message(turns)], **variables)
+                if self._keeps_every_message(attempt := reshape(turns), variables):
+                    return self.apply([self._message(turn) for turn in attempt], variables)
+        return self.apply([self._message(turn) for turn in as_one_message(turns)], variables)
 
-    def _keeps_every_message(self, turns: Sequence[Turn]) -> bool:
+    def apply(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The template alone, on messages as they are."""
+        return self._template.render(
+            {"messages": messages, "add_generation_prompt": True, "tools": None, **self._pieces, **variables}
+        )
+
+    def _keeps_every_message(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> bool:
         if any(turn.images for turn in turns if turn.role == "system"):
             return False
         nonce = secrets.token_hex(8)
-        text = self._apply([self._message(Turn.of(turn.role, f"{nonce}{i}x")) for i, turn in enumerate(turns)])
+        probes = [self._message(Turn.of(turn.role, f"{nonce}{i}x")) for i, turn in enumerate(turns)]
+        text = self.apply(probes, {**variables, "add_generation_prompt": True})
         return len(set(re.findall(rf"{nonce}\d+x", text))) == len(turns)
 
     def _takes_parts(self) -> bool:
         """Templates of vision models write the image's marker themselves. For the others, it goes into the text."""
         try:
-            text = self._apply([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}])
+            text = self.apply([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}], {})
         except (TemplateRefusal, ModelFileError):
             return False
         return text.count(self._image_marker) == 1
@@ -57,8 +64,3 @@ class ChatRenderer:
         else:
             content = turn.text
         return {"role": turn.role, "content": content}
-
-    def _apply(self, messages: list[dict[str, Any]], **variables: Any) -> str:
-        return self._template.render(
-            {"messages": messages, "add_generation_prompt": True, "tools": None, **self._pieces, **variables}
-        )

@@ -18,6 +18,7 @@ class Tool:
     description: str
     parameters: Schema
     strict: bool  # refuse a schema that cannot be enforced whole
+    has_parameters: bool = True  # false if the caller gave no schema at all
 
     @property
     def takes_arguments(self) -> bool:
@@ -90,4 +91,4 @@ def _tool(described: Any, where: str) -> Tool:
     parameters = plain_schema(function.get("parameters") or {}, f"The parameters of {where}")
     if (parameters.get("type") or "object") != "object":
         raise OptionError(f"The parameters of {where} must be a JSON schema of type 'object'.")
-    return Tool(name, description, parameters | {"type": "object"}, function.get("strict") is True)
+    return Tool(name, description, parameters | {"type": "object"}, function.get("strict") is True, bool(parameters))

@@ -1,11 +1,13 @@
 """The arguments that several commands share, and the reading of those that are more than a value."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from gemmule import OptionError
+from gemmule.chat.messages import LANGUAGE_KEYS
 from gemmule.chat.schemas import MAX_CHARACTERS, Schema, plain_schema
 from gemmule.cli.flags import all_load_flags, sampling_flags
 from gemmule.core.text import decode_text
@@ -22,6 +24,18 @@ Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An 
 MaskDecoder = Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")]
 System = Annotated[str | None, Option(help="A system prompt.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
+Suffix = Annotated[
+    str | None, Option(metavar="TEXT", help="CodeGemma: fill in the middle, between the prompt and this text.")
+]
+SourceLanguage = Annotated[
+    str | None, Option("--source-lang", metavar="CODE", help="TranslateGemma: the prompt's language, such as en.")
+]
+TargetLanguage = Annotated[
+    str | None, Option("--target-lang", metavar="CODE", help="TranslateGemma: the language to translate into.")
+]
+TemplateVariables = Annotated[
+    str | None, Option("--chat-template-kwargs", metavar="JSON", help="An object of variables for the chat template.")
+]
 LoadFlags = Annotated[
     dict[str, Any], all_load_flags(first=("quantize", "precision", "context", "memory", "threads", "device", "draft"))
 ]
@@ -32,6 +46,18 @@ def read_sampling(flags: dict[str, Any]) -> dict[str, Any]:
     """As Python takes them."""
     biases = _biases(flags["logit_bias"] or [])
     return flags | {"logit_bias": biases or None, "json_schema": read_schema(flags["json_schema"])}
+
+
+def read_variables(argument: str | None, source_language: str | None, target_language: str | None) -> dict[str, Any]:
+    """For the chat template."""
+    try:
+        variables = json.loads(argument or "{}")
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        raise OptionError(f'--chat-template-kwargs takes a JSON object, such as {{"tone": "dry"}}, not {argument}.')
+    languages = zip(LANGUAGE_KEYS, (source_language, target_language), strict=True)
+    return variables | {key: code for key, code in languages if code is not None}
 
 
 def check_raw(raw: bool, system: str | None, thinking: bool | None) -> None:

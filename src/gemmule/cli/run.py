@@ -27,6 +27,10 @@ def run(
     images: options.Images = None,
     system: options.System = None,
     raw: options.Raw = False,
+    suffix: options.Suffix = None,
+    source_language: options.SourceLanguage = None,
+    target_language: options.TargetLanguage = None,
+    template_variables: options.TemplateVariables = None,
     as_json: options.Json = False,
     *,
     load_options: options.LoadFlags,
@@ -35,20 +39,32 @@ def run(
     """Answer a prompt or piped input and exit. On a terminal with no prompt, chat."""
     thinking = sampling.pop("thinking")
     sampling = options.read_sampling(sampling)
+    variables = options.read_variables(template_variables, source_language, target_language)
     options.check_raw(raw, system, thinking)
-    text = _prompt(prompt)
+    needs_template = system is not None or bool(thinking or variables)
+    if needs_template and (raw or suffix is not None):
+        raise gemmule.OptionError(
+            f"{'--raw' if raw else '--suffix'} turns the chat template off, so it goes with none of --system, "
+            "--thinking, --source-lang, --target-lang and --chat-template-kwargs."
+        )
+    if suffix is not None:
+        raw = True
+        sampling["suffix"] = suffix
+    text = read_prompt(prompt)
     pictures = [gemmule.open_image(path) for path in images or ()]
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
-        if not pictures:
+        if not pictures and suffix is None:
             raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
         text = ""
 
     with gemmule.load(source, **load_options) as model:
-        if runs_raw(model.tuned, model.capabilities) and system is None and not (raw or thinking):
+        if (source_language or target_language) and "translation" not in model.capabilities:
+            raise gemmule.UnsupportedError(f"{source} takes no --source-lang or --target-lang. Use a TranslateGemma.")
+        if runs_raw(model.tuned, model.capabilities) and not (raw or needs_template):
             raw = True
             note(f"{source} is a base model, so it continues the text. --tuned applies a chat template.")
         if not raw:
-            sampling["thinking"] = thinking
+            sampling |= {"thinking": thinking, "chat_template_kwargs": variables}
         if text is None:
             from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
 
@@ -69,7 +85,7 @@ def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_j
     print_figures(completion, model.context)
 
 
-def _prompt(argument: str | None) -> str | None:
+def read_prompt(argument: str | None) -> str | None:
     piped = _piped_text(patient=argument is None)
     if argument is None:
         return piped or None

@@ -4,7 +4,18 @@ from collections.abc import Collection
 from typing import Literal
 
 Capability = Literal[
-    "completion", "chat", "vision", "audio", "video", "tools", "thinking", "insert", "detection", "embedding"
+    "completion",
+    "chat",
+    "vision",
+    "audio",
+    "video",
+    "tools",
+    "thinking",
+    "insert",
+    "detection",
+    "embedding",
+    "translation",
+    "moderation",
 ]
 Capabilities = frozenset[Capability]
 

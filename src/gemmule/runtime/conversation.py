@@ -2,13 +2,15 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from gemmule.chat.messages import Attachment, Turn, image_list
+from gemmule.chat.variables import parse_variables
 from gemmule.core.errors import PromptError, StateError
 from gemmule.core.notices import notices
 from gemmule.core.options.sampling import SamplingOptions
+from gemmule.runtime.inputs import Variables
 from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion
 from gemmule.runtime.runner import Runner
@@ -45,10 +47,18 @@ class Conversation:
         *,
         images: Sequence[Any] = (),
         thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Completion:
-        return self.stream(text, images=images, thinking=thinking, image_tokens=image_tokens, **sampling).result()
+        return self.stream(
+            text,
+            images=images,
+            thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
+            image_tokens=image_tokens,
+            **sampling,
+        ).result()
 
     def stream(
         self,
@@ -56,6 +66,7 @@ class Conversation:
         *,
         images: Sequence[Any] = (),
         thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
@@ -64,6 +75,7 @@ class Conversation:
             raise PromptError(f"A conversation takes a string, not {type(text).__name__}.")
         model = self._model
         options = model._sampling(sampling)
+        variables = parse_variables(chat_template_kwargs, thinking)
         # The history keeps features, so that it depends on no file and nothing is encoded twice.
         encoder = model._reader.images.within(image_tokens)
         features = [encoder.encode(image) for image in encoder.open(image_list(images))]
@@ -71,9 +83,9 @@ class Conversation:
         self._wait_for_turn()
         try:
             reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))
-            first = self._first_kept(question, model.context - reserved)
-            prompt = model._reader.chat([*self._turns(first), question], thinking=thinking)
-            request = model._generation(prompt, options, is_reply=True, thinking=thinking)
+            first = self._first_kept(question, variables, model.context - reserved)
+            prompt = model._reader.chat([*self._turns(first), question], variables=variables)
+            request = model._generation(prompt, options, is_reply=True, variables=variables)
             if first:
                 notices.warning(
                     "The conversation has outgrown the context of %d tokens: dropped the oldest %s.",
@@ -103,15 +115,15 @@ class Conversation:
     def _turns(self, first: int) -> list[Turn]:
         return [*self._system, *(turn for exchange in self._exchanges[first:] for turn in exchange)]
 
-    def _first_kept(self, question: Turn, limit: int) -> int:
+    def _first_kept(self, question: Turn, variables: Variables, limit: int) -> int:
         reader = self._model._reader
 
         def fits(first: int, limit: int) -> bool:
-            return len(reader.chat_tokens([*self._turns(first), question])[0]) <= limit
+            return len(reader.chat_tokens([*self._turns(first), question], variables=variables)[0]) <= limit
 
         if not self._exchanges or "chat" not in self._model.capabilities:  # it reads the last question alone
             return 0
-        reader.chat([*self._system, question])  # too long by itself: refused before any more work
+        reader.chat([*self._system, question], variables=variables)  # too long by itself: refused before more work
         if fits(0, limit):
             return 0
         # Dropping changes the prefix and so costs a full prefill. Making some extra room spares the next turns that.

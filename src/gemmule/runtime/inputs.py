@@ -1,7 +1,7 @@
 """A caller's prompt, in any of its forms, checked against the model."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -21,6 +21,8 @@ from gemmule.media.views import Grid
 from gemmule.runtime.images import ImageEncoder
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[Any]
+Files: TypeAlias = Mapping[str, str] | Sequence[tuple[str, str]]  # texts, by their paths
+Variables: TypeAlias = Mapping[str, Any]  # for a chat template
 
 # Text past this cannot be worth tokenizing: real text has about four characters to a token.
 CHARACTERS_PER_TOKEN = 32
@@ -41,6 +43,10 @@ def token_list(ids: Any, size: int) -> list[int]:
                 "Use ids from this model's own tokenizer."
             )
     return [int(token) for token in tokens]
+
+
+def _is_file(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(each, str) for each in pair)
 
 
 @dataclass(frozen=True)
@@ -82,23 +88,37 @@ class InputReader:
             return self._input(self._in_table(self.format.raw(prompt, grids)), pictures, prefix_length)
         return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
 
-    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None) -> Input:
-        return self._input(*self.chat_tokens(turns, toolbox, thinking))
+    def infill(self, prefix: Any, suffix: Any, files: Any, images: Any) -> Input:
+        if image_list(images):
+            raise UnsupportedError("A prompt with a suffix takes no images. Leave them out.")
+        if not isinstance(prefix, str) or not isinstance(suffix, str):
+            raise PromptError("To fill in the middle, give both the prompt and suffix as text.")
+        pairs = list(files.items()) if isinstance(files, Mapping) else files
+        if not isinstance(pairs, list | tuple) or not all(map(_is_file, pairs)):
+            raise PromptError("files must be a dict from paths to their text, or a list of such pairs.")
+        self._check_characters(len(prefix) + len(suffix) + sum(len(path) + len(text) for path, text in pairs))
+        return self._input(self._in_table(self.format.infill(prefix, suffix, pairs)), [])
+
+    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None, variables: Variables | None = None) -> Input:
+        return self._input(*self.chat_tokens(turns, toolbox, variables))
 
     def chat_tokens(
-        self, turns: Sequence[Turn], toolbox: Toolbox | None = None, thinking: bool | None = None
+        self, turns: Sequence[Turn], toolbox: Toolbox | None = None, variables: Variables | None = None
     ) -> tuple[list[int], list[Any]]:
         """With the images opened, but not yet encoded."""
         turns = self._with_models_own(turns)
-        if thinking not in (None, True, False):
-            raise OptionError(f"thinking must be True, False or None, not {thinking!r}.")
-        if thinking and not self.format.can_think:
+        variables = variables or {}
+        if variables.get("enable_thinking") and not self.format.can_think:
             raise UnsupportedError(f"{self.model} does not support thinking. Leave the option out.")
-        dialogue = self.format.arrange(turns, toolbox)
+        if any(turn.languages for turn in turns) and not self.format.takes_languages:
+            raise UnsupportedError(
+                f"{self.model} takes no source_lang_code or target_lang_code. Use a TranslateGemma, or ask in words."
+            )
+        dialogue = replace(self.format.arrange(turns, toolbox), variables=variables)
         self._check_characters(sum(len(turn.text) for turn in dialogue.turns))
         pictures = self.images.open([image for turn in dialogue.turns for image in turn.images])
         grids = [self.images.grid(each) for each in pictures]
-        return self._in_table(self.format.chat(dialogue, grids, thinking)), pictures
+        return self._in_table(self.format.chat(dialogue, grids)), pictures
 
     def _with_models_own(self, turns: Sequence[Turn]) -> list[Turn]:
         if self.system and all(turn.role != "system" for turn in turns):

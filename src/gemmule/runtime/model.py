@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.judge import Content
 from gemmule.chat.messages import Messages, image_list, parse_messages
 from gemmule.chat.tools import parse_tools
+from gemmule.chat.variables import parse_variables
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.errors import OptionError, PromptError, StateError
 from gemmule.core.files import PathLike, as_path
@@ -27,7 +29,8 @@ from gemmule.runtime.detection import (
     task_prompt,
 )
 from gemmule.runtime.images import ImageFeatures
-from gemmule.runtime.inputs import Prompt, token_list
+from gemmule.runtime.inputs import Files, Prompt, token_list
+from gemmule.runtime.moderation import Policies, policy_scores
 from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion, Status
 from gemmule.runtime.runner import Runner
@@ -55,11 +58,13 @@ class Model(Runner):
         images: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
         thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
     ) -> list[int]:
         """The ids that `chat` would read, image slots included."""
         turns = parse_messages(messages, image_list(images))
-        tokens, _ = self._reader.within(image_tokens).chat_tokens(turns, parse_tools(tools, None, None), thinking)
+        variables = parse_variables(chat_template_kwargs, thinking)
+        tokens, _ = self._reader.within(image_tokens).chat_tokens(turns, parse_tools(tools, None, None), variables)
         return [self._reader.slot_id if token == EMBEDDED else token for token in tokens]
 
     def token_bytes(self, token: int, *, control_tokens: bool = False) -> bytes:
@@ -92,22 +97,31 @@ class Model(Runner):
         prompt: Prompt,
         *,
         images: Sequence[Any] = (),
+        suffix: str | None = None,
+        files: Files = (),
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Completion:
-        """Continue a prompt, with no chat template."""
-        return self.stream(prompt, images=images, image_tokens=image_tokens, **sampling).result()
+        """Continue a prompt, with no chat template. With `suffix`, fill in the middle, in view of other `files`."""
+        return self.stream(
+            prompt, images=images, suffix=suffix, files=files, image_tokens=image_tokens, **sampling
+        ).result()
 
     def stream(
         self,
         prompt: Prompt,
         *,
         images: Sequence[Any] = (),
+        suffix: str | None = None,
+        files: Files = (),
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
         options = self._sampling(sampling)
-        read = self._reader.within(image_tokens).raw(prompt, images)
+        reader = self._reader.within(image_tokens)
+        read = (
+            reader.raw(prompt, images) if suffix is None and not files else reader.infill(prompt, suffix, files, images)
+        )
         return self._start([self._generation(read, options, is_reply=False)])[0]
 
     def chat(
@@ -119,6 +133,7 @@ class Model(Runner):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Completion:
@@ -130,6 +145,7 @@ class Model(Runner):
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
             image_tokens=image_tokens,
             **sampling,
         ).result()
@@ -143,14 +159,30 @@ class Model(Runner):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
         options = self._sampling(sampling)
         toolbox = parse_tools(tools, tool_choice, parallel_tool_calls)
+        variables = parse_variables(chat_template_kwargs, thinking)
         reader = self._reader.within(image_tokens)
-        prompt = reader.chat(parse_messages(messages, image_list(images)), toolbox, thinking)
-        return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox, thinking=thinking)])[0]
+        prompt = reader.chat(parse_messages(messages, image_list(images)), toolbox, variables)
+        return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox, variables=variables)])[0]
+
+    def moderate(
+        self,
+        text: str | None = None,
+        *,
+        response: str | None = None,
+        image: Any = None,
+        policies: Policies | None = None,
+    ) -> dict[str, float]:
+        """For each policy, the probability that the text, the response to it, or the image breaks it.
+
+        `policies` are names of the model's own, or a dict of guidelines by name. It must be capable of "moderation".
+        """
+        return policy_scores(self, Content(text, response, image), policies)
 
     def encode_image(self, image: Any, *, image_tokens: int | None = None) -> ImageFeatures:
         images = self._reader.images.within(image_tokens)

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,9 @@ from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input
 from gemmule.families import registry
 from gemmule.runtime.images import ImageEncoder
-from gemmule.runtime.inputs import InputReader
+from gemmule.runtime.inputs import InputReader, Variables
 from gemmule.runtime.requests import Generation, Scoring
+from gemmule.runtime.specialists import capabilities_of, chat_type, judge_of
 from gemmule.runtime.stream import Stream
 from gemmule.tokenizer.base import TextSetup
 
@@ -45,11 +47,13 @@ class Runner:
         self.tuned = checkpoint.tuned  # None: neither the files nor the caller said
         self.takes_images = "vision" in checkpoint.capabilities
         self.can_think = chat_format.can_think
-        self.capabilities: Capabilities = checkpoint.capabilities
+        self.capabilities: Capabilities = capabilities_of(name, checkpoint, text)
         if not self.can_think:  # its vocabulary may lack the marks
             self.capabilities -= {"thinking"}
 
+        text = replace(text, end_tokens=text.end_tokens.union(chat_format.ids_of(chat_format.end_pieces).values()))
         self._text = text
+        self._judge = judge_of(name, checkpoint, text)
         self._engine = engine
         self._tuned_is_guess = "chat" in self.capabilities and (checkpoint.tuned_is_guess or self.tuned is None)
         self._hidden_tokens = frozenset(chat_format.hidden_pieces().values()) | text.end_tokens
@@ -65,7 +69,7 @@ class Runner:
         sampling: Sampling,
         is_reply: bool,
         toolbox: Toolbox | None = None,
-        thinking: bool | None = None,
+        variables: Variables | None = None,
     ) -> Generation:
         room = self.context - len(prompt.tokens)
         if room < 1 and sampling.max_tokens != 0:
@@ -87,7 +91,8 @@ class Runner:
             chat_format = self._reader.format
             reply = chat_format.reply(decoder, sampling.stop, prompt.tokens, toolbox)
             if schema is not None or toolbox is not None:
-                grammar = chat_format.grammar(self._grammars, schema, toolbox, prompt.tokens, bool(thinking))
+                thinking = bool(variables and variables.get("enable_thinking"))
+                grammar = chat_format.grammar(self._grammars, schema, toolbox, prompt.tokens, thinking)
         else:
             reply = Reply(decoder, sampling.stop, may_call=False)
             if schema is not None:
@@ -141,7 +146,7 @@ def _chat_format(name: str, checkpoint: Checkpoint, text: TextSetup) -> ChatForm
     images = None
     if family.tower and checkpoint.images and vision:
         images = family.tower.image_format(checkpoint.images, vision.tokens, text.tokenizer, name)
-    return family.chat(text, registry.text_rules(family).markers, name, images)
+    return chat_type(name, checkpoint, text)(text, registry.text_rules(family).markers, name, images)
 
 
 def _why_no_images(name: str, checkpoint: Checkpoint) -> str:

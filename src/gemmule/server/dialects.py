@@ -8,7 +8,7 @@ from fastapi import APIRouter
 
 from gemmule.server import geometry
 from gemmule.server.errors import ApiError, Json
-from gemmule.server.llama_server import tokens
+from gemmule.server.llama_server import infill, tokens
 from gemmule.server.ollama import errors as ollama_errors
 from gemmule.server.ollama import generation
 from gemmule.server.ollama import models as ollama_models
@@ -26,7 +26,7 @@ class Dialect:
 DIALECTS = (
     Dialect([chat.router, completions.router, responses.router, models.router, geometry.router]),
     Dialect([generation.router, ollama_models.router], "/api/", ollama_errors.error_body),
-    Dialect([tokens.router]),
+    Dialect([tokens.router, infill.router]),
 )
 
 

@@ -16,15 +16,26 @@ class ChatPrompt:
     parallel_tool_calls: bool | None = None
     thinking: bool | None = None
     must_think: bool = False  # otherwise a model that cannot just answers
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     @property
     def images(self) -> list[Any]:
         return [part["image"] for message in self.messages for part in message["content"] if part["type"] == "image"]
 
     def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
-        tools: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
-        thinking = self.thinking if model.can_think or self.must_think else None
-        return model.stream_chat(self.messages, tools=self.tools, thinking=thinking, **tools, **sampling)
+        choice: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        return model.stream_chat(self.messages, **self._for_template(model), **choice, **sampling)
+
+    def tokens(self, model: Model) -> list[int]:
+        return model.tokenize_chat(self.messages, **self._for_template(model))
+
+    def _for_template(self, model: Model) -> dict[str, Any]:
+        variables = dict(self.variables)
+        stated = variables.pop("enable_thinking", None)
+        thinking = self.thinking if stated is None else stated
+        if not (model.can_think or self.must_think):
+            thinking = None
+        return {"tools": self.tools, "thinking": thinking, "chat_template_kwargs": variables}
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,20 @@ class RawPrompt:
         return model.stream(self.prompt, images=self.images, **sampling)
 
 
+@dataclass(frozen=True)
+class InfillPrompt:
+    prefix: Any
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()
+    images: Sequence[bytes] = ()  # for the model to refuse
+
+    def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
+        return model.stream(self.prefix, suffix=self.suffix, files=self.files, images=self.images, **sampling)
+
+
+AnyPrompt = ChatPrompt | RawPrompt | InfillPrompt
+
+
 def message(role: str, text: str, images: Sequence[Any] = (), **more: Any) -> dict[str, Any]:
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     return {"role": role, "content": parts, **more}
@@ -44,6 +69,6 @@ def message(role: str, text: str, images: Sequence[Any] = (), **more: Any) -> di
 @dataclass(frozen=True)
 class GenerationRequest:
     model: str | None
-    prompts: Sequence[ChatPrompt | RawPrompt]
+    prompts: Sequence[AnyPrompt]
     sampling: Mapping[str, Any] = field(default_factory=dict)  # None is unset
     copies: int = 1  # answers to each prompt

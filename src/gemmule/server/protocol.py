@@ -11,6 +11,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 from starlette.responses import StreamingResponse
 
+from gemmule.chat.messages import LANGUAGE_KEYS
 from gemmule.core.text import decode_text
 from gemmule.server.errors import ApiError
 from gemmule.server.request_state import RequestState
@@ -20,7 +21,9 @@ Item = TypeVar("Item")
 
 MAX_ITEMS = 10_000  # of messages, of one message's parts, and of calls
 MAX_COMMAS = 4_000_000  # bounds the values in a body, without parsing it
-_MAY_BE_EMPTY = frozenset({"content", "text", "prompt", "input", "output", "arguments", "refusal"})
+_MAY_BE_EMPTY = frozenset(
+    {"content", "text", "prompt", "input", "output", "arguments", "refusal", "input_prefix", "input_suffix"}
+)
 
 
 class Body(BaseModel):
@@ -39,6 +42,31 @@ class Body(BaseModel):
 
     def fields(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
+
+
+class TemplateOptions(Body):
+    """Any other field reaches the chat template too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    enable_thinking: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, given: Any) -> Any:
+        """A template may tell null and "" from a variable that is not there."""
+        return given
+
+    def variables(self) -> dict[str, Any]:
+        return {"enable_thinking": self.enable_thinking, **(self.model_extra or {})}
+
+
+class Translatable(Body):
+    source_lang_code: str | None = None
+    target_lang_code: str | None = None
+
+    def languages(self) -> dict[str, Any]:
+        return self.fields(*LANGUAGE_KEYS)
 
 
 def as_whole(value: Any) -> Any:

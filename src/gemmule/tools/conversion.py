@@ -25,6 +25,7 @@ from gemmule.quantization.requests import with_calibration, with_standard_mix
 from gemmule.quantization.rounding import Rounder
 from gemmule.quantization.text import calibration_windows
 from gemmule.runtime.loading import thread_count
+from gemmule.runtime.specialists import chat_type
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup
 from gemmule.tools.comparison import Verification
 from gemmule.tools.destinations import Progress, check_apart_from_source, check_free, partial_outputs, write_files
@@ -138,7 +139,7 @@ def _with_template(checkpoint: Checkpoint, source: str) -> TextSetup:
     """Other engines know an instruction-tuned model by its template."""
     text = checkpoint.load_text()
     if "chat" in checkpoint.capabilities and checkpoint.tuned and not text.template and text.tokenizer.size:
-        return replace(text, template=checkpoint.family.chat.default_template(text.tokenizer, source))
+        return replace(text, template=chat_type(source, checkpoint, text).default_template(text.tokenizer, source))
     return text
 
 

@@ -10,6 +10,7 @@ from gemmule.core.options.loading import checked_option
 from gemmule.runtime.devices import open_device
 from gemmule.runtime.drafts import choose_draft
 from gemmule.runtime.footprint import Footprint, check_formats
+from gemmule.runtime.specialists import capabilities_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +110,7 @@ def inspect(
         memory_bytes=footprint.total_bytes(context) + draft_bytes,
         available_bytes=place.available_memory(),
         tensors=described,
-        capabilities=sorted(checkpoint.capabilities),
+        capabilities=sorted(capabilities_of(str(source), checkpoint)),
         draft=chosen.name if chosen else None,
         draft_bytes=draft_bytes,
     )

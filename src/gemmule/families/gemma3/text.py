@@ -84,6 +84,14 @@ _FUNCTION_MARKERS = (  # FunctionGemma's
     "<escape>",
 )
 
+
+class Gemma3Chat(gemma.GemmaChat):
+    @staticmethod
+    def template_of_renderer(renderer: str, spec: ModelSpec) -> str | None:
+        """FunctionGemma is known by its vocabulary, and its own format then brings a template."""
+        return "" if renderer == "functiongemma" else None
+
+
 GEMMA3 = Family(
     name="gemma3",
     title="Gemma 3",
@@ -93,6 +101,6 @@ GEMMA3 = Family(
     gguf=GgufConfig(architecture="gemma3", read=read_gguf, write=write_gguf, write_tensors=gguf_config.write_divisors),
     sbs=published.SBS,
     text=replace(gemma.TEXT, markers=gemma.TEXT.markers + _FUNCTION_MARKERS, sampling=SAMPLING, published=VOCABULARY),
-    chat=gemma.GemmaChat,
+    chat=Gemma3Chat,
     presets=published.PRESETS,
 )

@@ -19,6 +19,7 @@ from gemmule.media.views import Grid
 BEGIN = "<start_of_image>"
 END = "<end_of_image>"
 SLOT = "<image_soft_token>"
+SHIELD_TYPE = "shieldgemma2"  # the same network, under a `model_type` of its own
 
 
 class Transposed(Layout):
@@ -66,7 +67,7 @@ class Gemma3Tower(siglip.SiglipTower):
     markers = (BEGIN, END, SLOT)
     is_optional = True
 
-    hf_types: ClassVar[Mapping[str, str]] = {"gemma3": "gemma3_text"}
+    hf_types: ClassVar[Mapping[str, str]] = {"gemma3": "gemma3_text", SHIELD_TYPE: "gemma3_text"}
     hf_tokens: ClassVar[Mapping[str, str]] = {"boi_token": BEGIN, "eoi_token": END, "image_token": SLOT}
     hf_class = "Gemma3"
     hf_image_processor = "Gemma3"

@@ -82,15 +82,11 @@ class MarkedChat(ChatFormat):
     ) -> Grammar:
         if not self.marks:
             return super().grammar(grammars, schema, toolbox, prompt, thinking)
-        from gemmule.families.gemma4.rules import mark_rules, reply_rules  # most programs need none
+        from gemmule.families.gemma4.rules import marked_grammar  # most programs need none
 
         # Unasked, the model may still write an empty thought. Only a forced answer must come at once.
         may_think = thinking or bool(toolbox and not toolbox.required and schema is None)
-        answer = None if schema is None else grammars.json_rule(schema)
-        rules = reply_rules(toolbox, answer, may_think, self._opens_thought(prompt))
-        if toolbox:
-            grammars.check_tools(rules + mark_rules(None))
-        return grammars.start(rules + mark_rules(self.marks))
+        return marked_grammar(grammars, schema, toolbox, self.marks, may_think, self._opens_thought(prompt))
 
     def _opens_thought(self, prompt: Sequence[int]) -> bool:
         opening = self.marks[THOUGHT]

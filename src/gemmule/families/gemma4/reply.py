@@ -9,10 +9,21 @@ from gemmule.families.gemma4.syntax import CALL, CALL_END, QUOTE, QUOTED, THOUGH
 
 
 class MarkedReply(Reply):
-    def __init__(self, decoder: TextDecoder, stops: Sequence[str], ids: Mapping[Mark, int], thinking: bool) -> None:
-        """With `thinking`, the prompt has opened a thought. Stop strings act on the answer alone."""
+    def __init__(
+        self,
+        decoder: TextDecoder,
+        stops: Sequence[str],
+        ids: Mapping[Mark, int],
+        thinking: bool,
+        spellings: Mapping[Mark, str] | None = None,
+    ) -> None:
+        """With `thinking`, the prompt has opened a thought. Stop strings act on the answer alone.
+
+        `spellings` are for a model that has this syntax with other tokens.
+        """
         super().__init__(decoder, stops, may_call=False)
         self._marks = {token: mark for mark, token in ids.items()}
+        self._pieces = spellings or {mark: mark.piece for mark in ids}
         self._inside = THOUGHT if thinking else None
         self._held = ""
         self._named = thinking  # the channel's name is past
@@ -23,9 +34,9 @@ class MarkedReply(Reply):
             return self._route(self._decoder.add(token))
         text = self._route(self._decoder.finish())
         if mark == QUOTE:
-            return text + self._route(QUOTED if self._inside == CALL else mark.piece)
+            return text + self._route(QUOTED if self._inside == CALL else self._pieces[mark])
         if mark in (CALL, THOUGHT) or (self._inside, mark) in ((CALL, CALL_END), (THOUGHT, THOUGHT_END)):
-            text += self._close(CALL_END.piece if mark == CALL_END else "")
+            text += self._close(self._pieces[mark] if mark == CALL_END else "")
             self._inside = mark if mark in (CALL, THOUGHT) else None
             self._named = False
         return text
@@ -55,4 +66,4 @@ class MarkedReply(Reply):
             self.tool_calls.append(call)
             return ""
         before, self._stops.held = self._stops.held, ""
-        return before + CALL.piece + held.replace(QUOTED, QUOTE.piece) + ending
+        return before + self._pieces[CALL] + held.replace(QUOTED, self._pieces[QUOTE]) + ending

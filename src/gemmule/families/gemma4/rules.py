@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 from urllib.parse import unquote
 
+from gemmule.chat.grammar import Grammar, Grammars
 from gemmule.chat.messages import Mark, Part
 from gemmule.chat.schemas import Schema, closed
 from gemmule.chat.tools import Tool, Toolbox
@@ -25,7 +26,6 @@ _NAMES = {
     THOUGHT_END: "thought_end",
 }
 _COMMON = r"""
-thought: thought_start TEXT thought_end
 talk: TEXT
 any: any_object | "[" (any ("," any)*)? "]" | string | number | "true" | "false" | "null"
 any_object: "{" (key ":" any ("," key ":" any)*)? "}"
@@ -36,13 +36,23 @@ TEXT: /(?s:.*)/
 """
 
 
-def mark_rules(ids: Mapping[Mark, int] | None) -> str:
-    """Without ids, text stands in for the marks, for a trial that has no vocabulary."""
-    return "\n".join(f"{name}: " + (f"<[{ids[mark]}]>" if ids else f'"<{name}>"') for mark, name in _NAMES.items())
+def marked_grammar(
+    grammars: Grammars,
+    schema: Schema | None,
+    toolbox: Toolbox | None,
+    ids: Mapping[Mark, int],
+    may_think: bool,
+    opened: bool,
+) -> Grammar:
+    """A thought may come first, and with `opened` it has begun. A model that never thinks needs no ids for that."""
+    rules = _reply_rules(toolbox, None if schema is None else grammars.json_rule(schema), may_think, opened)
+    if toolbox:  # the trial has no vocabulary, so text stands in for the marks
+        grammars.check_tools(rules + "\n".join(f'{name}: "<{name}>"' for name in _NAMES.values()))
+    return grammars.start(rules + "\n".join(f"{name}: <[{ids[mark]}]>" for mark, name in _NAMES.items() if mark in ids))
 
 
-def reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, opened: bool) -> str:
-    """`answer` is the rule of a JSON answer. A thought may come first, and with `opened` it has begun."""
+def _reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, opened: bool) -> str:
+    """`answer` is the rule of a JSON answer."""
     lines = [_COMMON]
     choices = []
     if answer:
@@ -57,7 +67,7 @@ def reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, op
             functions.append(f"{_literal([f'call:{tool.name}'])} {rules.start}")
             lines += rules.lines
         lines.append(f"calls: (call_start ({' | '.join(functions)}) call_end){{1,{toolbox.most_calls}}}")
-    thought = "TEXT thought_end" if opened else "thought?" if may_think else ""
+    thought = "TEXT thought_end" if opened else "(thought_start TEXT thought_end)?" if may_think else ""
     return "\n".join([f"start: {thought} ({' | '.join(choices)})", *lines, ""])
 
 

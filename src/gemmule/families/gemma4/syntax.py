@@ -54,9 +54,12 @@ def written_key(key: str) -> list[Part]:
     return [key] if re.fullmatch(BARE_KEY, key) else [QUOTE, key, QUOTE]
 
 
+def arguments_of(call: ToolCall) -> Mapping[str, Any]:
+    return call.arguments if isinstance(call.arguments, Mapping) else {"value": call.arguments}
+
+
 def written_call(call: ToolCall) -> list[Part]:
-    arguments = call.arguments if isinstance(call.arguments, Mapping) else {"value": call.arguments}
-    return [CALL, f"call:{call.name}", *written(arguments), CALL_END]
+    return [CALL, f"call:{call.name}", *written(arguments_of(call)), CALL_END]
 
 
 def _declaration(tool: Tool) -> list[Part]:
@@ -93,7 +96,7 @@ def with_tools_as_marks(turns: Sequence[Turn], toolbox: Toolbox | None) -> tuple
         if turn.role == "tool" and result and result[-1].role == "assistant" and (unanswered or goes_on):
             name = turn.answers or (unanswered[0] if unanswered else "unknown")
             unanswered = unanswered[1:]
-            response = (RESULT, f"response:{name}", *written({"value": turn.text}), RESULT_END)
+            response = (RESULT, f"response:{name}", *written(turn.result or {"value": turn.text}), RESULT_END)
             result[-1] = Turn.of("assistant", *result[-1].parts, *response, *map(Attachment, turn.images))
             goes_on = True
             continue

@@ -6,7 +6,7 @@ from gemmule.chat.escaping import checked_text
 from gemmule.chat.format import ChatFormat, Dialogue
 from gemmule.chat.messages import Attachment, Turn
 from gemmule.chat.tools import Toolbox
-from gemmule.core.errors import PromptError, UnsupportedError
+from gemmule.core.errors import PromptError
 from gemmule.families.paligemma.geometry import GEOMETRY
 from gemmule.media.views import Grid
 from gemmule.tokenizer.base import Tokenizer
@@ -29,8 +29,7 @@ class PrefixFormat(ChatFormat):
 
     def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
         """The last user text, about the latest images."""
-        if toolbox:
-            raise UnsupportedError(f"{self.model} is no chat model, and does not support tools. Leave them out.")
+        self.refuse_tools(toolbox)
         asked = [turn for turn in turns if turn.role == "user"]
         if not asked:
             raise PromptError("There is no user message to answer. Add one.")
@@ -38,7 +37,7 @@ class PrefixFormat(ChatFormat):
         text = next((turn.text for turn in reversed(asked) if turn.text.strip()), "")
         return Dialogue([Turn.of("user", *map(Attachment, images), text)])
 
-    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = (), thinking: bool | None = None) -> list[int]:
+    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = ()) -> list[int]:
         escaper = self.escaper()
         return self._prefix(escaper.hide(dialogue.turns[-1].text).strip(), grids, escaper.encode)
 

@@ -45,9 +45,6 @@ async def apply_template(body: ChatRequest, service: ServiceDep, state: StateDep
     chat = body.chat()
 
     def prompt() -> str:
-        return model.detokenize(
-            model.tokenize_chat(chat.messages, tools=chat.tools, thinking=chat.thinking if model.can_think else None),
-            control_tokens=True,
-        )
+        return model.detokenize(chat.tokens(model), control_tokens=True)
 
     return Json({"prompt": await service.compute(prompt, bool(chat.images))})

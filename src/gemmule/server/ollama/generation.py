@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from gemmule.runtime.results import Completion, Piece
 from gemmule.server.errors import ApiError, Json, as_json
-from gemmule.server.generation_request import ChatPrompt, GenerationRequest, RawPrompt, message
+from gemmule.server.generation_request import AnyPrompt, ChatPrompt, GenerationRequest, InfillPrompt, RawPrompt, message
 from gemmule.server.logprobs import described_logprobs
 from gemmule.server.ollama import OPTION_NAMES, timestamp
 from gemmule.server.ollama.errors import error_body
@@ -24,6 +24,8 @@ from gemmule.server.protocol import (
     Route,
     ServiceDep,
     StateDep,
+    TemplateOptions,
+    Translatable,
     Whole,
     streamed,
 )
@@ -76,12 +78,18 @@ class Request(Body):
     think: Any = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
 
-    def generation_request(self, prompt: ChatPrompt | RawPrompt) -> GenerationRequest:
+    def generation_request(self, prompt: AnyPrompt) -> GenerationRequest:
         if isinstance(prompt, ChatPrompt):
-            prompt = replace(prompt, thinking=None if self.think is None else bool(self.think), must_think=True)
+            thinking = None if self.think is None else bool(self.think)
+            prompt = replace(
+                prompt, thinking=thinking, must_think=True, variables=self.chat_template_kwargs.variables()
+            )
         elif self.think:
-            raise ApiError(400, "A raw prompt, or one with a context, does not support thinking. Leave think out.")
+            raise ApiError(
+                400, "A raw prompt, or one with a context or a suffix, does not support thinking. Leave think out."
+            )
         scores = self.top_logprobs if self.logprobs or self.top_logprobs else None
         return GenerationRequest(
             self.model, [prompt], self.options.sampling() | {"json_schema": self.format, "logprobs": scores}
@@ -92,7 +100,7 @@ def _lower(role: Any) -> Any:
     return role.lower() if isinstance(role, str) else role
 
 
-class Message(Body):
+class Message(Translatable):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
@@ -102,9 +110,8 @@ class Message(Body):
     tool_call_id: str | None = None
 
     def plain(self) -> dict[str, Any]:
-        return message(
-            self.role, self.content, self.images, **self.fields("tool_calls", "tool_name", "tool_call_id", "thinking")
-        )
+        fields = self.fields("tool_calls", "tool_name", "tool_call_id", "thinking")
+        return message(self.role, self.content, self.images, **fields, **self.languages())
 
 
 class ChatRequest(Request):
@@ -154,34 +161,34 @@ async def chat(body: ChatRequest, service: ServiceDep, state: StateDep) -> Respo
 
 @router.post("/api/generate")
 async def generate(body: GenerateRequest, service: ServiceDep, state: StateDep) -> Response:
-    for name in ("suffix", "template"):
-        if getattr(body, name):
-            raise ApiError(400, f"gemmule does not support {name}. Write the whole prompt, and set raw.")
+    if body.template:
+        raise ApiError(400, "gemmule does not support template. Write the whole prompt, and set raw.")
+    if body.suffix and (body.system or body.context):
+        raise ApiError(400, "suffix takes no system or context. Write them into the prompt.")
     if body.raw and (body.system or body.context):
         raise ApiError(400, "raw takes no system or context. Write them into the prompt.")
-    if not (body.prompt or body.images):
+    if not (body.prompt or body.images or body.suffix):
         return await _load_or_unload(body, _as_response, service, state)
     running = await _start(body, await _prompt(body, service, state), service, state)
     return await _answer(body, running, _as_response, state, with_context=not body.raw)
 
 
-async def _prompt(body: GenerateRequest, service: InferenceService, state: RequestState) -> ChatPrompt | RawPrompt:
+async def _prompt(body: GenerateRequest, service: InferenceService, state: RequestState) -> AnyPrompt:
+    if body.suffix:
+        return InfillPrompt(body.prompt, body.suffix, images=body.images)
     served = service.manager.find(body.model)
     messages = [*([message("system", body.system)] if body.system else []), message("user", body.prompt, body.images)]
     plain = body.raw or (served.runs_raw and not body.system and not body.images)
     if not body.context or "chat" not in served.capabilities:
         return RawPrompt(body.prompt, body.images) if plain else ChatPrompt(messages)
     _, model = await service.use(body.model, state)
-    ids = await service.compute(
-        lambda: model.tokenize(body.prompt) if plain else model.tokenize_chat(messages), bool(body.images)
-    )
+    chat = ChatPrompt(messages, variables=body.chat_template_kwargs.variables())
+    ids = await service.compute(lambda: model.tokenize(body.prompt) if plain else chat.tokens(model), bool(body.images))
     bos = await service.compute(lambda: model.tokenize(""))
     return RawPrompt(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), body.images)
 
 
-async def _start(
-    body: Request, prompt: ChatPrompt | RawPrompt, service: InferenceService, state: RequestState
-) -> RunningRequest:
+async def _start(body: Request, prompt: AnyPrompt, service: InferenceService, state: RequestState) -> RunningRequest:
     running = await service.start(body.generation_request(prompt), state)
     if body.unloads:
         state.cleanup.callback(service.manager.unload_when_idle, running.served)

@@ -12,13 +12,13 @@ from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.logprobs import described_logprobs
 from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, thinks, usage
 from gemmule.server.openai.messages import Content, plain_parts
-from gemmule.server.protocol import Alternatives, Body, Items, Route, ServiceDep, StateDep
+from gemmule.server.protocol import Alternatives, Items, Route, ServiceDep, StateDep, TemplateOptions, Translatable
 from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
 
 
-class Message(Body):
+class Message(Translatable):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
     name: str | None = None
@@ -39,10 +39,6 @@ class Message(Body):
         return vars(self) | {"content": plain_parts(self.content)}
 
 
-class TemplateOptions(Body):
-    enable_thinking: bool | None = None
-
-
 class ChatRequest(ChoiceOptions):
     messages: Annotated[Items[Message], Field(min_length=1)]
     tools: Items[dict[str, Any]] | None = None
@@ -61,12 +57,13 @@ class ChatRequest(ChoiceOptions):
 
     def chat(self) -> ChatPrompt:
         messages = [message.plain() for message in self.messages]
-        thinking = self.chat_template_kwargs.enable_thinking
-        if thinking is None:
-            thinking = thinks(self.reasoning_effort)
+        thinking = thinks(self.reasoning_effort)
+        variables = self.chat_template_kwargs.variables()
         if self.wants_function_call:
-            return ChatPrompt(messages, self.functions, self.function_call, False, thinking)
-        return ChatPrompt(messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking)
+            return ChatPrompt(messages, self.functions, self.function_call, False, thinking, variables=variables)
+        return ChatPrompt(
+            messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking, variables=variables
+        )
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None}

@@ -8,7 +8,7 @@ from pydantic import PlainValidator
 
 from gemmule.runtime.results import Completion, Piece
 from gemmule.server.errors import ApiError, Json
-from gemmule.server.generation_request import GenerationRequest, RawPrompt
+from gemmule.server.generation_request import GenerationRequest, InfillPrompt, RawPrompt
 from gemmule.server.logprobs import LogprobColumns
 from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, usage
 from gemmule.server.protocol import Alternatives, Image, Items, Route, ServiceDep, StateDep
@@ -57,13 +57,14 @@ class _Choice:
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, service: ServiceDep, state: StateDep) -> Response:
-    if body.suffix:
-        raise ApiError(
-            400, "suffix is not supported. Write the model's own fill-in tokens into prompt.", param="suffix"
-        )
+    if body.suffix and body.echo:
+        raise ApiError(400, "echo does not go with suffix, since the answer does not follow the prompt.", param="echo")
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of is not supported. Ask for n answers with logprobs, and choose.", param="best_of")
-    prompts = [RawPrompt(prompt, body.images) for prompt in body.prompt]
+    prompts = [
+        InfillPrompt(prompt, body.suffix, images=body.images) if body.suffix else RawPrompt(prompt, body.images)
+        for prompt in body.prompt
+    ]
     running = await service.start(GenerationRequest(body.model, prompts, body.sampling(), body.n), state)
     head = envelope("cmpl-", "text_completion", body, running)
     choices = [_Choice(body, running, index) for index in range(len(running.streams))]

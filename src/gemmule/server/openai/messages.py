@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from gemmule.server.protocol import Body, Image, Items
+from gemmule.server.protocol import Body, Image, Items, Translatable
 
 _FIELD_OF_TYPE = {
     "text": "text",
@@ -25,7 +25,7 @@ def _as_object(url: Any) -> Any:
     return {"url": url} if isinstance(url, str) else url
 
 
-class Part(Body):
+class Part(Translatable):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -44,8 +44,8 @@ class Part(Body):
 
     def plain(self) -> dict[str, Any]:
         if self.image_url and "image" in self.type:
-            return {"type": "image", "image": self.image_url.url}
-        return {"type": "text", "text": self.refusal if self.type == "refusal" else self.text}
+            return {"type": "image", "image": self.image_url.url, **self.languages()}
+        return {"type": "text", "text": self.refusal if self.type == "refusal" else self.text, **self.languages()}
 
 
 def _as_parts(content: Any) -> Any:

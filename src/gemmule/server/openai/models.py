@@ -10,7 +10,7 @@ from gemmule.server.protocol import ServiceDep
 
 router = APIRouter()
 
-_CAPABILITIES = ("completion", "vision", "tools", "thinking", "chat", "detection")  # in the order that clients see
+_CAPABILITIES = ("completion", "vision", "tools", "thinking", "chat", "detection")  # clients see these first
 
 
 @router.get("/v1/models")
@@ -27,6 +27,9 @@ def _described(served: ServedModel) -> dict[str, Any]:
     standard = {"id": served.name, "object": "model", "created": int(served.modified), "owned_by": "gemmule"}
     return standard | {
         "family": served.info.family,
-        "capabilities": [each for each in _CAPABILITIES if each in served.capabilities],
+        "capabilities": [
+            *(each for each in _CAPABILITIES if each in served.capabilities),
+            *sorted(served.capabilities.difference(_CAPABILITIES)),
+        ],
         "context_length": served.context,
     }

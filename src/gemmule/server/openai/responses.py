@@ -14,7 +14,7 @@ from gemmule.server.generation_request import ChatPrompt, GenerationRequest, mes
 from gemmule.server.logprobs import described_logprobs
 from gemmule.server.openai.common import Format, Options, event_stream, new_id, thinks
 from gemmule.server.openai.messages import Content, plain_parts
-from gemmule.server.protocol import Alternatives, Body, Count, Items, Route, ServiceDep, StateDep
+from gemmule.server.protocol import Alternatives, Body, Count, Items, Route, ServiceDep, StateDep, TemplateOptions
 from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
@@ -75,6 +75,7 @@ class ResponseRequest(Options):
     top_logprobs: Alternatives = 0
     include: Items[str] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     @model_validator(mode="before")
     @classmethod
@@ -103,8 +104,10 @@ class ResponseRequest(Options):
                 thought = ""
         if not messages:
             raise ApiError(400, "input should have at least one message.", param="input")
+        thinking = thinks(self.reasoning.effort)
+        variables = self.chat_template_kwargs.variables()
         return ChatPrompt(
-            messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinks(self.reasoning.effort)
+            messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking, variables=variables
         )
 
     def sampling(self) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""`gemmule moderate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import gemmule
+from gemmule.cli import options
+from gemmule.cli.flags import all_load_flags, with_flags
+from gemmule.cli.run import read_prompt
+
+_UNUSED_OPTIONS = ("draft", "tuned", "pan_and_scan", "image_tokens")
+_POLICY_HELP = "One of the model's own, or a name with your guideline. Repeatable. Default: all of its own."
+
+
+@with_flags
+def moderate(
+    source: options.Source,
+    text: Annotated[str | None, Argument(metavar="[TEXT]", help="Piped input is added after it.")] = None,
+    response: Annotated[str | None, Option(metavar="TEXT", help="Judge this answer to TEXT instead.")] = None,
+    image: Annotated[Path | None, Option(metavar="FILE", help="An image to judge.")] = None,
+    policy: Annotated[list[str] | None, Option(metavar="NAME[=TEXT]", help=_POLICY_HELP)] = None,
+    *,
+    load_options: Annotated[dict[str, Any], all_load_flags(without=_UNUSED_OPTIONS)],
+) -> None:
+    """Score a text or an image with ShieldGemma, and print as JSON how likely it is to break each policy."""
+    picture = None if image is None else gemmule.open_image(image)
+    if picture is None:
+        text = read_prompt(text)
+        if text is None:
+            raise gemmule.PromptError("There is nothing to judge. Give a text after MODEL, pipe it in, or use --image.")
+    entries = (entry.partition("=") for entry in policy or ())
+    policies = {name: guideline if equals else None for name, equals, guideline in entries}
+    with gemmule.load(source, **load_options) as model:
+        print(json.dumps(model.moderate(text, response=response, image=picture, policies=policies or None)))

@@ -1,0 +1,126 @@
+"""FunctionGemma: Gemma 3 270M, whose template declares the tools. Its calls are Gemma 4's, with other tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.escaping import Escaper
+from gemmule.chat.format import Dialogue
+from gemmule.chat.messages import Mark, ToolCall, Turn, merge_neighbours
+from gemmule.chat.reply import Reply
+from gemmule.chat.schemas import Schema
+from gemmule.chat.tool_syntax import with_tools_as_text
+from gemmule.chat.tools import Tool, Toolbox
+from gemmule.families.gemma import GemmaChat
+from gemmule.families.gemma3.text import GEMMA3
+from gemmule.families.gemma4.reply import MarkedReply
+from gemmule.families.gemma4.syntax import CALL, CALL_END, QUOTE, arguments_of
+from gemmule.families.specialists.functiongemma_template import TEMPLATE
+from gemmule.families.specialists.specialist import Evidence, Specialist
+from gemmule.tokenizer.base import Tokenizer
+
+if TYPE_CHECKING:
+    from gemmule.chat.grammar import Grammar, Grammars
+
+SPELLINGS = {QUOTE: "<escape>", CALL: "<start_function_call>", CALL_END: "<end_function_call>"}
+RESULT = "<start_function_response>"
+_UNPARSED = (RESULT, "<end_function_response>", "<start_function_declaration>", "<end_function_declaration>")
+# The published template takes a parameter with such a name for a keyword of the schema, and skips it.
+_SKIPPED_NAMES = ("description", "type", "properties", "required", "nullable")
+
+
+class FunctionFormat(GemmaChat):
+    end_pieces = (RESULT,)  # or it goes on to invent the result
+
+    @staticmethod
+    def default_template(tokenizer: Tokenizer, model: str) -> str:
+        return TEMPLATE
+
+    @cached_property
+    def marks(self) -> dict[Mark, int]:
+        ids = {mark: self.tokenizer.token_id(piece) for mark, piece in SPELLINGS.items()}
+        return {mark: token for mark, token in ids.items() if token is not None}
+
+    def hidden_pieces(self) -> dict[str, int]:
+        return super().hidden_pieces() | self.ids_of((*SPELLINGS.values(), *_UNPARSED))
+
+    def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
+        """The template knows one leading system message, and results only between two turns of the model's."""
+        system = merge_neighbours([turn for turn in turns if turn.role == "system"])
+        arranged: list[Turn] = []
+        unanswered: list[str] = []
+        for turn in (turn for turn in turns if turn.role != "system"):
+            after_result = bool(arranged) and arranged[-1].role == "tool"
+            if turn.role == "tool" and (unanswered or after_result):
+                arranged.append(replace(turn, answers=turn.answers or next(iter(unanswered), "unknown")))
+                unanswered = unanswered[1:]
+                continue
+            if after_result and turn.role == "user":
+                arranged.append(Turn.of("assistant", ""))
+            arranged += with_tools_as_text([turn], None) if turn.role == "tool" else [turn]
+            unanswered = [call.name for call in turn.calls]
+        return Dialogue([*system, *arranged], tools=toolbox.offered if toolbox else ())
+
+    def render(self, dialogue: Dialogue, escaper: Escaper) -> str:
+        messages = [self._message(turn, escaper) for turn in dialogue.turns]
+        tools = [_declaration(tool, escaper) for tool in dialogue.tools]
+        return self.renderer.apply(messages, escaper.hide_all(dialogue.variables) | {"tools": tools or None})
+
+    def reply(
+        self, decoder: TextDecoder, stops: Sequence[str], prompt: Sequence[int], toolbox: Toolbox | None
+    ) -> Reply:
+        return MarkedReply(decoder, stops, self.marks, thinking=False, spellings=SPELLINGS)
+
+    def grammar(
+        self, grammars: Grammars, schema: Schema | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
+    ) -> Grammar:
+        from gemmule.families.gemma4.rules import marked_grammar  # most programs need none
+
+        return marked_grammar(grammars, schema, toolbox, self.marks, may_think=False, opened=False)
+
+    def _message(self, turn: Turn, escaper: Escaper) -> dict[str, Any]:
+        text = escaper.hide(turn.text)
+        if turn.role == "tool":
+            result = escaper.hide_all(turn.result) or text or escaper.blank()  # the template skips an empty one
+            return {"role": "tool", "name": escaper.hide(turn.answers or ""), "content": result}
+        role = "developer" if turn.role == "system" and "developer" in self.source else turn.role
+        calls = {"tool_calls": [_call(call, escaper) for call in turn.calls]} if turn.calls else {}
+        return {"role": role, "content": text, **calls}
+
+
+def _call(call: ToolCall, escaper: Escaper) -> dict[str, Any]:
+    return {"type": "function", "function": escaper.hide_all({"name": call.name, "arguments": arguments_of(call)})}
+
+
+def _declaration(tool: Tool, escaper: Escaper) -> dict[str, Any]:
+    function = escaper.hide_all({"name": tool.name, "description": tool.description})
+    if tool.has_parameters:
+        function["parameters"] = _with_every_name(escaper.hide_all(tool.parameters), escaper.blank())
+    return {"type": "function", "function": function}
+
+
+def _with_every_name(schema: Any, blank: str) -> Any:
+    if not isinstance(schema, Mapping):
+        return schema
+    changed = dict(schema)
+    if "items" in schema:
+        changed["items"] = _with_every_name(schema["items"], blank)
+    if isinstance(schema.get("properties"), Mapping):
+        changed["properties"] = {
+            name + blank if name in _SKIPPED_NAMES else name: _with_every_name(child, blank)
+            for name, child in schema["properties"].items()
+        }
+    return changed
+
+
+def _recognises(evidence: Evidence) -> bool:
+    """A fine-tune may have gone over to another format, and kept the tokens."""
+    template = evidence.template()
+    return (not template or "<start_function_" in template) and evidence.has_pieces(*SPELLINGS.values())
+
+
+FUNCTIONGEMMA = Specialist(decoder=GEMMA3, recognises=_recognises, chat=FunctionFormat)

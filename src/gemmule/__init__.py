@@ -1,6 +1,7 @@
 """Run Gemma on your own machine. The names listed here are the public interface; every submodule is private."""
 
 from gemmule.core.errors import (
+    AudioError,
     ContextError,
     GemmuleError,
     HubError,
@@ -12,6 +13,7 @@ from gemmule.core.errors import (
     PromptError,
     StateError,
     UnsupportedError,
+    VideoError,
 )
 from gemmule.core.options.loading import LoadOptions
 from gemmule.core.options.sampling import SamplingOptions
@@ -33,6 +35,7 @@ from gemmule.tools.inspection import ModelInfo, inspect
 from gemmule.tools.verification import verify
 
 __all__ = [
+    "AudioError",
     "Benchmark",
     "Completion",
     "ContextError",
@@ -61,6 +64,7 @@ __all__ = [
     "TokenLogprob",
     "UnsupportedError",
     "Verification",
+    "VideoError",
     "asgi_app",
     "bench",
     "convert",

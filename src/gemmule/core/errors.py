@@ -35,6 +35,14 @@ class ImageError(PromptError):
     """An image cannot be read, or is too large."""
 
 
+class AudioError(PromptError):
+    """A sound cannot be read, or is too long."""
+
+
+class VideoError(PromptError):
+    """A video cannot be read, or is too large."""
+
+
 class ContextError(PromptError):
     """A prompt is longer than the context."""
 

@@ -1,32 +1,27 @@
 """An image in any of its forms, as the RGB pixels that a viewer would show."""
 
-import base64
-import binascii
 import contextlib
 import io
-import os
-import re
 import warnings
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from gemmule.core.errors import GemmuleError, ImageError
+from gemmule.media.sources import Medium
 
 MAX_PIXELS = 128_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF")  # some others would start helper programs
 _KINDS = "JPEG, PNG, WebP, GIF, TIFF, BMP, PPM or AVIF"
+_IMAGE = Medium("image", ImageError, "An image must be a path, bytes, a PIL image or an array")
 _ARRAY_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 def open_picture(source: Any) -> Image.Image:
     """A path, a data URL, bytes, a binary file, a PIL image or an array."""
-    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not source.startswith("data:"))
-    name = os.fspath(source)[:200] if is_path else "The image"
+    name = _IMAGE.name(source)
     try:
         with warnings.catch_warnings(), contextlib.ExitStack() as opened:
             warnings.simplefilter("ignore")  # Pillow's own pixel limit, and its remarks on odd metadata
@@ -35,7 +30,7 @@ def open_picture(source: Any) -> Image.Image:
             elif hasattr(source, "__array__"):
                 image = _from_array(np.asarray(source))
             else:
-                image = opened.enter_context(Image.open(_file(source, is_path), formats=FORMATS))
+                image = opened.enter_context(Image.open(_IMAGE.file(source), formats=FORMATS))
             _check_size(name, *image.size)
             return _as_shown(image)
     except GemmuleError:
@@ -53,25 +48,6 @@ def open_picture(source: Any) -> Image.Image:
 def _check_size(name: str, width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise ImageError(f"{name} is {width} by {height} pixels, and must have from 1 to {MAX_PIXELS:,}. Resize it.")
-
-
-def _file(source: Any, is_path: bool) -> Any:
-    if is_path:
-        if re.match(r"https?://", str(source)):
-            raise ImageError(f"gemmule fetches no URLs. Download {str(source)[:200]}, and give its path or its bytes.")
-        return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if isinstance(source, str):
-        header, _, payload = source.partition(",")
-        data = unquote_to_bytes(payload)
-        try:
-            return io.BytesIO(base64.b64decode(data + b"==", altchars=b"-_") if ";base64" in header else data)
-        except binascii.Error as error:
-            raise ImageError(f"The image's data URL is not valid base64: {error}.") from error
-    if isinstance(source, bytes | bytearray | memoryview):
-        return io.BytesIO(source)
-    if hasattr(source, "read"):
-        return io.BytesIO(source.read())
-    raise ImageError(f"An image must be a path, bytes, a PIL image or an array, not {type(source).__name__}.")
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:

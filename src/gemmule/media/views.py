@@ -68,8 +68,12 @@ def views_of(image: Image, setup: ImageSetup, side: int) -> Iterator[NDArray[np.
         across, down = within_budget(image.size, setup.token_budget, setup.token_pixels)
         size = (across * setup.token_pixels, down * setup.token_pixels)
     for view in [*parts, image] if setup.tiles else [image, *parts]:
-        pixels = (np.asarray(view.resize(size, setup.resample)) * setup.rescale).astype(np.float32)
-        yield (pixels - np.asarray(setup.mean, np.float32)) / np.asarray(setup.std, np.float32)
+        yield normalised(np.asarray(view.resize(size, setup.resample)), setup)
+
+
+def normalised(colours: NDArray[np.uint8], setup: ImageSetup) -> NDArray[np.float32]:
+    pixels: NDArray[np.float32] = (colours * setup.rescale).astype(np.float32)
+    return np.asarray((pixels - np.asarray(setup.mean, np.float32)) / np.asarray(setup.std, np.float32), np.float32)
 
 
 def within_budget(size: Size, budget: int, pixels: int) -> Size:

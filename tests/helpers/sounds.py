@@ -1,0 +1,51 @@
+"""Sounds and videos for tests, written by FFmpeg's encoders."""
+
+import io
+
+import av
+import numpy as np
+
+RATE = 16_000
+
+
+def babble(seconds, seed=0):
+    """Gliding tones over noise, with a changing loudness, so that every frame and band differs."""
+    generator = np.random.default_rng(seed)
+    time = np.arange(round(seconds * RATE)) / RATE
+    tones = sum(np.sin(2 * np.pi * (pitch * time + 40 * np.sin(3 * time))) for pitch in generator.uniform(200, 5000, 4))
+    return (0.1 * tones * np.sin(7 * time) ** 2 + 0.02 * generator.normal(size=len(time))).astype(np.float32)
+
+
+def sound_file(channels, rate=RATE, container="wav", codec="pcm_f32le", **options):
+    """The bytes of a file of [samples], or of [channel, samples]."""
+    channels = np.atleast_2d(channels).astype(np.float32)
+    layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(channels)]
+    file = io.BytesIO()
+    with av.open(file, "w", container, options=options) as output:
+        stream = output.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(channels.T.reshape(1, -1).copy(), "flt", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def moving_frames(count, width=64, height=48):
+    """[frame, y, x, channel], with no symmetry, and no two alike."""
+    frame, y, x = np.ogrid[:count, :height, :width]
+    waves = np.broadcast_arrays(np.sin((x + 3 * frame) / 9), np.sin((y - 2 * frame) / 7), x / width - y / height / 2)
+    return (128 + 100 * np.stack(waves, axis=-1)).astype(np.uint8)
+
+
+def video_file(frames, fps=10, container="mp4", codec="libx264", prepare=None, **options):
+    """With a key frame at every twelfth, and frames that are decoded out of order between them."""
+    file = io.BytesIO()
+    with av.open(file, "w", container, options=options) as output:
+        stream = output.add_stream(codec, fps, options={"g": "12", "bf": "2"})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+        if prepare:
+            prepare(stream)
+        for frame in frames:
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        output.mux(stream.encode(None))
+    return file.getvalue()

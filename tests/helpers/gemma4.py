@@ -10,6 +10,12 @@ from helpers import FIXTURE
 from helpers.tiny import COMMON, randomise
 
 NAMED_TOKENS = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+SOUND_TOKENS = {
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "audio_token": "<|audio|>",
+    "video_token": "<|video|>",
+}
 MARKS = ['<|"|>', "<|think|>"]
 MARKS += [
     mark for name in ("turn", "channel", "tool", "tool_call", "tool_response") for mark in (f"<|{name}>", f"<{name}|>")
@@ -33,6 +39,8 @@ VARIANTS = {
     ),
     "unified": (LARGE, {"patch_size": 2, "mm_embed_dim": 50, "output_proj_dims": 50, "mm_posemb_size": 100}),
 }
+CONFORMER = {"hidden_size": 44, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 38}
+CONFORMER |= {"subsampling_conv_channels": [128, 6]}
 
 
 def _randomise(model):
@@ -41,7 +49,7 @@ def _randomise(model):
         noise = torch.randn(weight.shape, generator=generator)
         if "q_norm" in name:  # the scores have no other scale
             weight *= 0.3
-        elif weight.ndim == 3:
+        elif weight.ndim == 3 and "audio" not in name:
             weight.copy_(noise * (1.5 * weight.shape[-1] ** -0.5 if "experts" in name else 0.5))
         elif name.endswith(("_scalar", "scale", "std_bias")):
             weight.copy_(1 + 0.2 * noise)
@@ -60,8 +68,11 @@ class TinyGemma4:
     tokenizer: object
 
     @staticmethod
-    def build(name, folder, **changes):
-        tokenizer = transformers.GemmaTokenizer.from_pretrained(FIXTURE, extra_special_tokens=NAMED_TOKENS)
+    def build(name, folder, sound=None, **changes):
+        """`sound` is True, or changes to the audio config. Such a model has the tokens for sound and video."""
+        named = NAMED_TOKENS | (SOUND_TOKENS if sound else {})
+        audio = ({} if name == "unified" else CONFORMER) | ({} if sound in (None, True) else sound)
+        tokenizer = transformers.GemmaTokenizer.from_pretrained(FIXTURE, extra_special_tokens=named)
         tokenizer.add_tokens(MARKS, special_tokens=True)
         (text, tower), size = VARIANTS[name], len(tokenizer)
         sizes = {"vocab_size": size} | ({} if name == "unified" else {"vocab_size_per_layer_input": size})
@@ -69,7 +80,8 @@ class TinyGemma4:
             "gemma4_unified" if name == "unified" else "gemma4",
             text_config=TEXT | text | sizes | changes,
             vision_config=dict(tower),
-            **{f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in NAMED_TOKENS.items()},
+            audio_config=audio if sound else None,
+            **{f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in named.items()},
         )
         model = transformers.AutoModelForImageTextToText.from_config(
             config, attn_implementation="eager", experts_implementation="eager"
@@ -88,10 +100,22 @@ class TinyGemma4:
             first += f"<|image>{'<|image|>' * int(count)}<image|>{after}"
         return self.tokenizer.encode("<bos>" + first, add_special_tokens=False), dict(pixels)
 
+    def sound_inputs(self, samples):
+        """What transformers' model takes for one sound, and the number of its slots."""
+        is_direct = self.name == "unified"
+        extractor = getattr(transformers, f"Gemma4{'Unified' * is_direct}AudioFeatureExtractor")()
+        inputs = dict(extractor([samples], return_tensors="pt"))
+        return inputs, int(inputs["input_features_mask"][0, :: 1 if is_direct else 4].sum())
+
+    def sound_rows(self, samples, model=None):
+        inputs, count = self.sound_inputs(samples)
+        with torch.inference_mode():
+            return (model or self.reference).model.get_audio_features(**inputs).pooler_output[0, :count].numpy()
+
     def logits(self, ids, pixels=None, model=None):
         """With the masks of `generate`: the unified model's `forward` alone lets global layers see ahead too."""
         model, ids = model or self.reference, torch.tensor([ids])
-        slots = (ids == model.config.image_token_id).long()
+        slots = ((ids == model.config.image_token_id) | (ids == model.config.video_token_id)).long()
         with torch.inference_mode():
             masks = model.create_masks_for_generate(model.config, torch.zeros(*ids.shape, 1), None, None, None, slots)
             return model(input_ids=ids, attention_mask=masks, **pixels or {}).logits[0].numpy()

@@ -5,6 +5,10 @@ import io
 import av
 import numpy as np
 
+import gemmule
+from gemmule.checkpoints.opening import open_checkpoint
+from gemmule.runtime.sounds import SoundEncoder
+
 RATE = 16_000
 
 
@@ -49,3 +53,14 @@ def video_file(frames, fps=10, container="mp4", codec="libx264", prepare=None, *
             output.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         output.mux(stream.encode(None))
     return file.getvalue()
+
+
+def encoder_of(kind, source, device="cpu", precision="float32", **files):
+    """A SoundEncoder or a VideoEncoder, on a loaded model's backend."""
+    model = gemmule.load(source, device=device, precision=precision, context=256, **files)
+    return kind.of(str(source), open_checkpoint(source, **files), lambda: model._engine.backend())
+
+
+def rows_of(samples, source, **options):
+    sounds = encoder_of(SoundEncoder, source, **options)
+    return sounds.encode(*sounds.open([samples]))

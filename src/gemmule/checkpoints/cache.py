@@ -11,6 +11,7 @@ from gemmule.formats.cache import container
 from gemmule.sources.located import Located
 
 _MESSAGES = "messages"  # in the recipe, the one part of the index where every release passes over keys that it lacks
+_BEFORE_SOUND = "An earlier gemmule left it out of this weights cache. Delete the cache, and load the model's source."
 
 
 def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
@@ -21,8 +22,12 @@ def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
     if family and vision:
         tower = registry.tower_where(lambda each: (each.name, each.design) == (model.tower, vision.design))
         family = tower.family(family) if tower else None
+    if family and model.spec.sound:
+        sound_tower = registry.sound_tower_where(lambda each: each.name == model.sound_tower)
+        family = sound_tower.family(family) if sound_tower else None
     if family is None:
         raise container.written_later(file.path)
+    could_hear = registry.sound_tower_where(lambda each: family.decoder in each.decoders)
     return Checkpoint(
         path=file.path,
         format="cache",
@@ -33,6 +38,9 @@ def read(file: WeightFile, index: Mapping[str, Any], check: bool) -> Checkpoint:
         tuned=model.tuned,
         images=model.images,
         vision_fault=model.vision_fault,
+        videos=model.videos or (family.tower.videos if family.tower else None),
+        sounds=model.sounds,
+        sound_fault=_BEFORE_SOUND if could_hear and container.is_from_before_sound(index) else model.sound_fault,
         tuned_is_guess=model.tuned_is_guess,
         drafter=Located(model.drafter) if model.drafter else None,
         messages=tuple((role, text) for role, text in index.get("recipe", {}).get(_MESSAGES, ())),
@@ -52,6 +60,10 @@ def write(path: Path, checkpoint: Checkpoint, recipe: Mapping[str, Any]) -> None
         tuned=checkpoint.tuned,
         tuned_is_guess=checkpoint.tuned_is_guess,
         vision_fault=checkpoint.vision_fault,
+        videos=checkpoint.videos,
+        sound_tower=family.sound_tower.name if family.sound_tower else None,
+        sounds=checkpoint.sounds,
+        sound_fault=checkpoint.sound_fault,
         drafter=checkpoint.drafter.path if checkpoint.drafter else None,
     )
     container.write_cache(path, model, {**recipe, _MESSAGES: checkpoint.messages}, checkpoint.places)

@@ -10,7 +10,8 @@ import numpy as np
 
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.capabilities import Capabilities
-from gemmule.core.spec import VISION, ImageSetup, ModelSpec
+from gemmule.core.media_setup import SoundSetup, VideoSetup
+from gemmule.core.spec import SOUND, ImageSetup, ModelSpec, tower_of
 from gemmule.families.family import Family, Tower
 from gemmule.nn.network import Network
 from gemmule.sources.located import Located
@@ -28,6 +29,9 @@ class Checkpoint:
     tuned: bool | None  # None: the files do not say
     images: ImageSetup | None = None
     vision_fault: str | None = None  # why a tower that text can do without was left out
+    videos: VideoSetup | None = None
+    sounds: SoundSetup | None = None
+    sound_fault: str | None = None
     tuned_is_guess: bool = False  # `tuned` comes from a file's name, or is None
     messages: tuple[tuple[str, str], ...] = ()  # that lead every chat, each with its role
     adapter: Path | None = None
@@ -42,18 +46,35 @@ class Checkpoint:
     @property
     def network(self) -> Network:
         tower = self.family.tower
-        return Network(self.spec, self.family.forward, tower.forward if tower else None)
+        sound = self.family.sound_tower
+        return Network(
+            self.spec,
+            self.family.forward,
+            tower.forward if tower else None,
+            sound_tower=sound.forward if sound else None,
+        )
 
     def with_tower(
         self, tower: Tower, spec: ModelSpec, images: ImageSetup, tensors: Mapping[str, Tensor]
     ) -> "Checkpoint":
         family = tower.family(self.family)
-        return replace(self, family=family, spec=spec, images=images, tensors={**self.tensors, **tensors})
+        tensors = {**self.tensors, **tensors}
+        return replace(self, family=family, spec=spec, images=images, videos=tower.videos, tensors=tensors)
 
     def without_tower(self) -> "Checkpoint":
-        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(VISION)}
-        spec = replace(self.spec, vision=None, two_way=None)
-        return replace(self, family=self.family.decoder, spec=spec, images=None, tensors=tensors)
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not tower_of(name)}
+        spec = replace(self.spec, vision=None, two_way=None, sound=None)
+        return replace(
+            self, family=self.family.decoder, spec=spec, images=None, videos=None, sounds=None, tensors=tensors
+        )
+
+    def without_sound(self) -> "Checkpoint":
+        if self.spec.sound is None:
+            return self
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(SOUND)}
+        decoder = self.family.decoder
+        family = self.family.tower.family(decoder) if self.family.tower else decoder
+        return replace(self, family=family, spec=replace(self.spec, sound=None), sounds=None, tensors=tensors)
 
     def without_duplicate_head(self) -> "Checkpoint":
         """Fine-tunes often store a tied head twice. A stored head that differs from the table is used."""

@@ -9,7 +9,7 @@ from gemmule.core.errors import ModelFileError, OptionError
 from gemmule.core.settings import Settings
 from gemmule.core.spec import ModelSpec
 from gemmule.families import registry
-from gemmule.families.family import Family, Tower
+from gemmule.families.family import Family, SoundTower, Tower
 from gemmule.formats.hf.packed.config import check_quantization
 
 
@@ -19,6 +19,7 @@ class ModelConfig:
     text: Settings  # the decoder's part
     decoder: Family
     tower: Tower | None
+    sound_tower: SoundTower | None = None
 
     @staticmethod
     def of(config: Settings) -> "ModelConfig":
@@ -28,7 +29,9 @@ class ModelConfig:
             raise config.invalid("model_type", "the name of an architecture")
         refuse_drafter(config.path, model_type)
         tower = registry.tower_where(lambda each: model_type in each.hf_types)
-        text = _text_config(config, tower.hf_types[model_type]) if tower else config
+        sound_tower = registry.sound_tower_where(lambda each: model_type in each.hf_types)
+        outer = tower or sound_tower
+        text = _text_config(config, outer.hf_types[model_type]) if outer else config
         decoder_type = text.values["model_type"]
         decoder = registry.family_where(lambda each: decoder_type in each.hf.model_types)
         if decoder is None:
@@ -37,7 +40,8 @@ class ModelConfig:
         is_two_way = text.values.get("use_bidirectional_attention") in (True, "all")
         if is_two_way and not (tower and tower.has_two_way_prefix):
             raise config.unsupported("a two-way embedding model", "Use a model that generates text.")
-        return ModelConfig(config, text, decoder, tower if tower and tower.is_in(config) else None)
+        tower = tower if tower and tower.is_in(config) else None
+        return ModelConfig(config, text, decoder, tower, sound_tower if config.has("audio_config") else None)
 
     def decoder_spec(self, has_head: bool = False) -> ModelSpec:
         """A head that is stored counts, whatever the config says."""

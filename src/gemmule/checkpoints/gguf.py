@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmule.checkpoints import sound
 from gemmule.checkpoints.checkpoint import Checkpoint, tuned_by_name
 from gemmule.checkpoints.config import refuse_drafter
 from gemmule.checkpoints.quantizing import chosen_formats
@@ -18,17 +19,18 @@ from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import GemmuleError, ModelFileError
 from gemmule.core.files import WeightFile
 from gemmule.core.settings import Settings
-from gemmule.core.spec import VISION
+from gemmule.core.spec import VISION, tower_of
 from gemmule.families import registry
 from gemmule.families.family import Tensors, Tower
 from gemmule.formats.gguf.container import GgufFile, read_gguf
-from gemmule.formats.gguf.model import ROPE_DIVISORS, TOWER_PREFIXES, GgufModel
+from gemmule.formats.gguf.model import ROPE_DIVISORS, SOUND_PREFIXES, TOWER_PREFIXES, GgufModel
 from gemmule.formats.gguf.text import PREFIX, TEMPLATE, read_text_setup, text_keys
 from gemmule.formats.identify import identify
 from gemmule.formats.output import OutputFile, lossless_type
 
 _MMPROJ = "clip"  # the architecture of every mmproj file
 _MMPROJ_KEYS = {"general.type": "mmproj", "clip.has_vision_encoder": True, "clip.use_gelu": True}
+_OF_TOWERS = (*TOWER_PREFIXES, *SOUND_PREFIXES)
 _ALWAYS_F32 = ("patches", "positions", ".router")
 
 
@@ -43,7 +45,7 @@ def read(
     if family is None or family.gguf is None:
         raise metadata.unsupported(f"the architecture {architecture!r}", registry.supported())
     stored = dict(family.gguf.complete(model.tensors(), metadata))
-    of_tower = {name: stored.pop(name) for name in list(stored) if name.startswith(TOWER_PREFIXES)}
+    of_towers = {name: stored.pop(name) for name in list(stored) if name.startswith(_OF_TOWERS)}
     spec = family.gguf.read(metadata, stored)
     stored.pop(ROPE_DIVISORS, None)
     names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
@@ -57,20 +59,28 @@ def read(
         tuned=True if metadata.has(TEMPLATE) else tuned_by_name(*names),
         places=tuple(part.file.path for part in model.parts),
     )
+    of_sound: Tensors = {}
     try:
         if mmproj:
             file = open_file(mmproj)
             identify(file)  # which names what a wrong file is
             projector = read_gguf(file)
-            return _with_tower(decoder, projector.metadata, _of_tower(projector))
-        return _with_tower(decoder, metadata, of_tower) if of_tower else decoder
+            metadata = projector.metadata
+            of_towers = _of_towers(projector)
+        of_sound = {name: of_towers.pop(name) for name in list(of_towers) if name.startswith(SOUND_PREFIXES)}
+        if of_towers or (mmproj and not of_sound):
+            decoder = _with_tower(decoder, metadata, of_towers)
     except GemmuleError as error:
         if asked:
             raise
-        return replace(decoder, vision_fault=str(error))
+        decoder = replace(decoder, vision_fault=str(error))
+    checkpoint = sound.from_gguf(decoder, metadata, of_sound)
+    if asked and checkpoint.sound_fault and not of_towers:
+        raise ModelFileError(checkpoint.sound_fault)
+    return checkpoint
 
 
-def _of_tower(file: GgufFile) -> Tensors:
+def _of_towers(file: GgufFile) -> Tensors:
     """A whole model of Ollama's may be named as the mmproj, as Ollama itself does."""
     stored = file.tensors()
     if "token_embd.weight" not in stored:
@@ -79,7 +89,7 @@ def _of_tower(file: GgufFile) -> Tensors:
     family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
     if family and family.gguf:
         stored = family.gguf.complete(stored, file.metadata)
-    return {name: tensor for name, tensor in stored.items() if name.startswith(TOWER_PREFIXES)}
+    return {name: tensor for name, tensor in stored.items() if name.startswith(_OF_TOWERS)}
 
 
 def _with_tower(decoder: Checkpoint, metadata: Settings, stored: Tensors) -> Checkpoint:
@@ -141,8 +151,10 @@ def plan(request: WriteRequest) -> list[OutputFile]:
             raise request.cannot("GGUF", "the image encoder's activation or preprocessing")
         of_tower = _tensors(request, of_tower=True)
         read_back, _ = tower.read_gguf(read_back, _as_read(path, _MMPROJ, keys), of_tower)
+        if checkpoint.family.sound_tower and checkpoint.sounds:
+            keys |= checkpoint.family.sound_tower.write_gguf(spec, checkpoint.sounds) or {}
         beside.append(OutputFile(path, gguf_parts(_MMPROJ, _MMPROJ_KEYS | keys, of_tower), "mmproj"))
-    request.require_same("GGUF", read_back)
+    request.require_same("GGUF", read_back, ignore=["sound"])
     request.require_plain_weights("GGUF")
     parts = gguf_parts(config.architecture, metadata | text_keys(request.vocabulary), stored)
     return [OutputFile(request.out, parts), *beside]
@@ -151,7 +163,7 @@ def plan(request: WriteRequest) -> list[OutputFile]:
 def _tensors(request: WriteRequest, of_tower: bool) -> dict[str, Tensor]:
     """A matrix whose rows are no whole number of blocks keeps its precision."""
     checkpoint = request.checkpoint
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(VISION) == of_tower}
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if bool(tower_of(name)) == of_tower}
     chosen = request.mixed
     if chosen is None or of_tower:
         chosen = chosen_formats(tensors, request.quantize if chosen is None else "q8_0")

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gemmule.checkpoints import sound
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.config import ModelConfig
 from gemmule.checkpoints.writing import WriteRequest
@@ -15,9 +16,10 @@ from gemmule.core.errors import GemmuleError
 from gemmule.core.file_names import PROCESSOR_FILES
 from gemmule.core.settings import Settings
 from gemmule.families import registry
-from gemmule.families.family import Tower
-from gemmule.formats.hf.folder import DTYPES, Folder, folder_files, read_processor
-from gemmule.formats.hf.names import HEAD, TOWER_PREFIXES
+from gemmule.families.family import Tensors, Tower
+from gemmule.families.shared import media_processor
+from gemmule.formats.hf.folder import DTYPES, Folder, folder_files, read_processor, read_video_processor
+from gemmule.formats.hf.names import HEAD, SOUND_PREFIXES, TOWER_PREFIXES
 from gemmule.formats.hf.text import read_text_setup, text_files
 from gemmule.formats.output import OutputFile, lossless_type
 from gemmule.formats.tokenizer_files import read_template
@@ -32,7 +34,8 @@ def read(folder: Folder, tokenizer: Path | None, processor: Path | None) -> Chec
     spec = config.decoder_spec(has_head=HEAD in folder.tensors)
     stored = family.hf.split(folder.tensors)
     of_tower = {name: stored[name] for name in stored if config.tower and name.startswith(TOWER_PREFIXES)}
-    of_decoder = {name: stored[name] for name in stored if name not in of_tower}
+    of_sound = {name: stored[name] for name in stored if name.startswith(SOUND_PREFIXES)}
+    of_decoder = {name: stored[name] for name in stored if name not in of_tower and name not in of_sound}
     rules = registry.text_rules(family)
     decoder = Checkpoint(
         path=folder.path,
@@ -44,16 +47,27 @@ def read(folder: Folder, tokenizer: Path | None, processor: Path | None) -> Chec
         tuned=True if read_template(folder.path) else None,
         places=(folder.weights, folder.path),
     )
+    processor = processor or folder.path
+    model = _with_tower(decoder, config, of_tower, folder.weights, processor)
+    return sound.from_folder(model, config, of_sound, folder.weights, processor)
+
+
+def _with_tower(
+    decoder: Checkpoint, config: ModelConfig, stored: Tensors, weights: Path, processor: Path
+) -> Checkpoint:
     tower = config.tower
     if tower is None:
         return decoder
     try:
-        spec = tower.read_hf(spec, config.whole, config.text)
+        spec = tower.read_hf(decoder.spec, config.whole, config.text)
         assert spec.vision
-        images = tower.read_processor(read_processor(processor or folder.path), config.whole, spec.vision)
+        images = tower.read_processor(read_processor(processor), config.whole, spec.vision)
         shapes = spec.vision.weight_shapes(spec.hidden_size)
-        return decoder.with_tower(
-            tower, spec, images, tower.weights.claim("hf", of_tower, shapes, spec, folder.weights)
+        model = decoder.with_tower(tower, spec, images, tower.weights.claim("hf", stored, shapes, spec, weights))
+        if tower.videos is None:
+            return model
+        return replace(
+            model, videos=media_processor.read_video(read_video_processor(processor), config.whole, tower.videos)
         )
     except GemmuleError as error:
         if not tower.is_optional:
@@ -67,11 +81,35 @@ def plan(request: WriteRequest) -> list[OutputFile]:
     request.require_plain_weights(_TARGET)
     config = _config(request)
     read_back = ModelConfig.of(Settings(request.out, config)).spec(has_head="head" in checkpoint.tensors)
-    request.require_same(_TARGET, read_back)
+    request.require_same(_TARGET, read_back, ignore=["sound"])
     others = text_files(request.vocabulary, tower.hf_tokens if tower else {})
     if tower and checkpoint.images and checkpoint.spec.vision:
         others |= zip(PROCESSOR_FILES, tower.write_processor(checkpoint.images, checkpoint.spec.vision), strict=True)
+        _add_sound_and_video(request, config, others[PROCESSOR_FILES[1]])
     return folder_files(request.out, config, _tensors(request), others)
+
+
+def _add_sound_and_video(request: WriteRequest, config: dict[str, Any], processor: dict[str, Any]) -> None:
+    checkpoint = request.checkpoint
+    tokenizer = request.text.tokenizer
+    if checkpoint.videos and checkpoint.family.tower:
+        processor["video_processor"] |= media_processor.write_video(checkpoint.videos)
+        slot = tokenizer.token_id(checkpoint.family.tower.video_format.marker) or checkpoint.videos.slot_token
+        config |= {} if slot is None else {"video_token_id": slot}
+    tower = checkpoint.family.sound_tower
+    setup = checkpoint.sounds
+    written = tower.write_hf(checkpoint.spec.sound, setup) if tower and setup and checkpoint.spec.sound else None
+    if not (tower and setup and written):
+        return
+    config["audio_config"], extractor = written
+    processor["feature_extractor"] |= extractor
+    for key, name, stated in (
+        ("audio_token_id", "audio_token", setup.slot_token),
+        ("boa_token_id", "boa_token", setup.begin_token),
+        ("eoa_token_index", "eoa_token", setup.end_token),
+    ):
+        token = tokenizer.token_id(tower.hf_tokens[name]) or stated
+        config |= {} if token is None else {key: token}
 
 
 def _tensors(request: WriteRequest) -> dict[str, Tensor]:
@@ -83,7 +121,9 @@ def _tensors(request: WriteRequest) -> dict[str, Tensor]:
         tensor = with_shift(tensor, place.shift)
         tensor = request.recoder.to(tensor, request.quantize or lossless_type(tensor, list(DTYPES)))
         stored[place.name] = place.layout.store(tensor, spec)
-    prefixes = family.tower.hf_prefixes if family.tower else {}
+    prefixes: dict[str, str] = {}
+    for tower in (family.tower, family.sound_tower):
+        prefixes |= tower.hf_prefixes if tower else {}
     return {_as_published(name, prefixes): each for name, each in family.hf.fuse(stored, spec, request.recoder).items()}
 
 

@@ -8,7 +8,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.spec import LORA_DOWN, LORA_UP, VISION
+from gemmule.core.spec import LORA_DOWN, LORA_UP, VISION, tower_of
 
 _SENSITIVE = (LORA_DOWN, LORA_UP, VISION + "patches", VISION + "positions", ".router")
 _FUSED_WITH = {"key": "query", "value": "query", "up": "gate"}
@@ -17,7 +17,7 @@ _FUSED_WITH = {"key": "query", "value": "query", "up": "gate"}
 def chosen_formats(tensors: Mapping[str, Tensor], quantize: str | None) -> dict[str, str]:
     """The new format of each matrix that gets one.
 
-    Small, sensitive matrices stay as they are, and the image encoder keeps eight bits. SFP is for the decoder's layers
+    Small, sensitive matrices stay as they are, and the encoders keep eight bits. SFP is for the decoder's layers
     alone, as in gemma.cpp.
     """
     formats = {}
@@ -25,7 +25,7 @@ def chosen_formats(tensors: Mapping[str, Tensor], quantize: str | None) -> dict[
         if quantize is None or len(tensor.shape) != 2 or name.endswith(_SENSITIVE):
             continue
         if quantize != "sfp" or name.startswith("layers."):
-            formats[name] = "q8_0" if quantize == "q4_0" and name.startswith(VISION) else quantize
+            formats[name] = "q8_0" if quantize == "q4_0" and tower_of(name) else quantize
         elif tensor.format.name == "f32":
             formats[name] = "bf16"
     return formats

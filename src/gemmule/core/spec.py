@@ -7,6 +7,7 @@ Activation = Literal["gelu_tanh", "gelu", "silu"]
 Shape = tuple[int, ...]
 
 VISION = "vision."  # starts the name of every weight of the image encoder
+SOUND = "sound."  # and of the sound encoder
 # A matrix W with a LoRA acts as W + up · down; a table, whose rows are looked up, as W + down · upᵀ.
 LORA_DOWN, LORA_UP = ".lora_down", ".lora_up"
 LORA_GAIN = ".lora_gain"  # DoRA's factor for each output of an adapted matrix, before the bias
@@ -15,6 +16,7 @@ INPUT_STEP, OUTPUT_STEP = ".input_step", ".output_step"
 LAYER_TABLE = "layer_embedding"  # a row for each token, with a part for each layer. It stays on disk
 EXPERT_MATRICES = ("expert_gate", "expert_up", "expert_down")  # each holds all experts' rows, one after another
 MAX_EXPERTS = 4096
+MAX_SOUND_WINDOW = 1024
 CLAMPS = ("input_min", "input_max", "output_min", "output_max")
 IMAGE_BUDGETS = (70, 140, 280, 560, 1120)  # tokens, for encoders that keep the aspect ratio
 
@@ -28,6 +30,11 @@ def biases_of(shapes: dict[str, Shape]) -> dict[str, Shape]:
 
 def in_layers(count: int, shapes: dict[str, Shape]) -> dict[str, Shape]:
     return {f"layers.{index}.{name}": shape for index in range(count) for name, shape in shapes.items()}
+
+
+def tower_of(weight: str) -> str | None:
+    """VISION or SOUND, or None for the decoder's weights."""
+    return next((tower for tower in (VISION, SOUND) if weight.startswith(tower)), None)
 
 
 def is_table(weight: str) -> bool:
@@ -228,6 +235,68 @@ class VisionSpec:
         return shapes
 
 
+@dataclass(frozen=True, kw_only=True)
+class SoundSpec:
+    """A sound encoder and its projector. The direct design is the projector alone.
+
+    In a conformer, two convolutions leave a quarter of the frames, and each layer has local attention and a causal
+    convolution between two MLPs.
+    """
+
+    design: Literal["direct", "conformer"] = "direct"
+    features: int  # of a frame: mel bands, or samples
+    norm_epsilon: float
+    hidden_size: int = 0
+    layers: int = 0
+    heads: int = 0
+    activation: Activation = "silu"
+    channels: tuple[int, ...] = ()  # of those two convolutions
+    subsampling_epsilon: float = 0.0
+    taps: int = 0
+    residual_weight: float = 0.5  # of each MLP
+    chunk: int = 0  # these three are the frames of a block of attention, and those before and after it
+    past: int = 0
+    future: int = 0
+    soft_cap: float = 0.0
+    clamps: bool = False
+    output_size: int = 0  # of a last matrix before the projector
+
+    def token_count(self, frames: int) -> int:
+        return frames if self.design == "direct" else -(-frames // 4)
+
+    def weight_shapes(self, output_size: int) -> dict[str, Shape]:
+        shapes = {} if self.design == "direct" else self._conformer_shapes()
+        if self.output_size:
+            shapes |= {"output": (self.output_size, self.hidden_size), "output.bias": (self.output_size,)}
+        shapes["projector"] = (output_size, self.output_size or self.hidden_size or self.features)
+        return {SOUND + name: shape for name, shape in shapes.items()}
+
+    def _conformer_shapes(self) -> dict[str, Shape]:
+        """A convolution's kernels are one vector."""
+        width = self.hidden_size
+        layer: dict[str, Shape] = {}
+        for mlp in ("first", "second"):
+            layer |= {f"{mlp}_up": (4 * width, width), f"{mlp}_down": (width, 4 * width)}
+        layer |= dict.fromkeys(("query", "key", "value", "attention_out", "convolution_out"), (width, width))
+        layer["convolution_in"] = (2 * width, width)
+        if self.clamps:
+            layer |= {f"{name}.{end}": (1,) for name in layer for end in CLAMPS}
+        norms = "first first_out attention attention_out convolution convolution_inner second second_out out"
+        layer |= {f"{name}_norm": (width,) for name in norms.split()}
+        layer["relative_key"] = (width, width)
+        layer["query_scales"] = (width // self.heads,)
+        layer["convolution_taps"] = (width * self.taps,)
+        first, second = self.channels
+        return {
+            "subsample_0": (9 * first,),
+            "subsample_0_norm": (first,),
+            "subsample_1": (9 * first * second,),
+            "subsample_1_norm": (second,),
+            "input": (width, -(-self.features // 4) * second),
+            **in_layers(self.layers, layer),
+        }
+
+
 @dataclass(frozen=True)
 class ImageSetup:
     """How a model wants images prepared, and placed in its prompts."""
@@ -264,6 +333,7 @@ class ModelSpec:
     vision: VisionSpec | None = None
     layer_table_rows: int = 0
     pad_token: int = 0  # whose row of that table an image's tokens get
+    sound: SoundSpec | None = None
 
     def weight_shapes(self) -> dict[str, Shape]:
         """Every weight by its name inside gemmule. Matrices are [outputs, inputs]; norms are plain multipliers."""
@@ -279,7 +349,9 @@ class ModelSpec:
         shapes["final_norm"] = (self.hidden_size,)
         if not self.tied_head:
             shapes["head"] = table
-        return shapes | (self.vision.weight_shapes(self.hidden_size) if self.vision else {})
+        for tower in (self.vision, self.sound):
+            shapes |= tower.weight_shapes(self.hidden_size) if tower else {}
+        return shapes
 
     def unused_weights(self) -> list[str]:
         """What files may hold for the layers that share another's keys and values."""

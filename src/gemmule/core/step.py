@@ -73,7 +73,10 @@ class Backend(Protocol):
         """The decoder's input for these ids."""
 
     def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
-        """The image tokens of normalised [y, x, channel] arrays, one after another. One thread at a time."""
+        """The image tokens of normalised [y, x, channel] arrays, one after another."""
+
+    def encode_sound(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The tokens of one sound's [frame, feature] array."""
 
 
 def flattened(segments: Sequence[Segment]) -> tuple[list[int], list[int], list[int]]:

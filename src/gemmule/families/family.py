@@ -10,18 +10,21 @@ from typing import Any, ClassVar
 
 from gemmule.chat.format import ChatFormat
 from gemmule.chat.image_format import ImageFormat
+from gemmule.chat.media_format import SoundFormat, VideoFormat
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.capabilities import Capabilities
 from gemmule.core.drafter import DrafterSpec
+from gemmule.core.media_setup import SoundSetup, VideoSetup
 from gemmule.core.settings import Settings
-from gemmule.core.spec import ImageSetup, ModelSpec, VisionSpec
+from gemmule.core.spec import ImageSetup, ModelSpec, SoundSpec, VisionSpec
 from gemmule.families.reference import ReferenceOutput, ReferenceRun
 from gemmule.families.weights import WeightTable
 from gemmule.formats.sbs.records import LayerRecord, ModelRecord
 from gemmule.nn.drafter import DrafterForward
 from gemmule.nn.network import Forward
 from gemmule.nn.ops import Rows, VisionOps
+from gemmule.nn.sound_ops import Floats, SoundOps
 from gemmule.tokenizer.base import TextRules
 
 Tensors = dict[str, Tensor]  # under a format's names
@@ -112,13 +115,14 @@ class Family:
     chat: type[ChatFormat]
     capabilities: Capabilities = frozenset({"completion", "chat", "tools"})
     presets: Mapping[str, Preset] = field(default_factory=dict)
-    # `Tower.family` sets these two.
+    # `Tower.family` and `SoundTower.family` set these three.
     tower: Tower | None = None
+    sound_tower: SoundTower | None = None
     text_family: Family | None = None
 
     @property
     def decoder(self) -> Family:
-        """Without its tower."""
+        """Without its towers."""
         return self.text_family or self
 
 
@@ -132,6 +136,8 @@ class Tower(ABC):
     weights: ClassVar[WeightTable]
     images: ClassVar[ImageSetup]  # unless the files say otherwise
     image_format: ClassVar[type[ImageFormat]]
+    videos: ClassVar[VideoSetup | None] = None  # if it was trained on frames too
+    video_format: ClassVar[type[VideoFormat]] = VideoFormat
     options: ClassVar[tuple[str, ...]] = ()  # that only models with this tower take
     markers: ClassVar[tuple[str, ...]] = ()  # as in `TextRules`
     turn_ends: ClassVar[tuple[str, ...]] = ()
@@ -144,7 +150,7 @@ class Tower(ABC):
         return replace(
             decoder,
             weights=decoder.weights | self.weights,
-            capabilities=decoder.capabilities | {"vision"},
+            capabilities=decoder.capabilities | ({"vision", "video"} if self.videos else {"vision"}),
             tower=self,
             text_family=decoder,
         )
@@ -195,3 +201,56 @@ class Tower(ABC):
     @abstractmethod
     def write_gguf(self, spec: ModelSpec, images: ImageSetup) -> Keys | None:
         """The mmproj's keys. None if they cannot express this tower."""
+
+
+class SoundTower(ABC):
+    """A sound encoder with its projector. It is joined to a model after any image encoder."""
+
+    name: ClassVar[str]  # weights caches store it
+    decoders: ClassVar[tuple[Family, ...]]
+    weights: ClassVar[WeightTable]
+    setup: ClassVar[SoundSetup]  # unless the files say otherwise
+    sound_format: ClassVar[type[SoundFormat]]
+
+    def family(self, model: Family) -> Family:
+        return replace(
+            model,
+            weights=model.weights | self.weights,
+            capabilities=model.capabilities | {"audio"},
+            sound_tower=self,
+            text_family=model.decoder,
+        )
+
+    @abstractmethod
+    def forward(self, ops: SoundOps[Rows], spec: SoundSpec, features: Floats) -> Floats:
+        """From a sound's frames to the decoder's input."""
+
+    # In a Hugging Face folder. The three tables are as a `Tower`'s.
+
+    hf_types: ClassVar[Mapping[str, str]]
+    hf_prefixes: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    hf_tokens: ClassVar[Mapping[str, str]] = MappingProxyType({})
+
+    @abstractmethod
+    def read_hf(self, config: Settings) -> SoundSpec:
+        """From the whole config."""
+
+    def write_hf(self, sound: SoundSpec, setup: SoundSetup) -> tuple[Keys, Keys] | None:
+        """The audio_config, and the settings of the feature extractor. None if it is not written."""
+        return None
+
+    # In GGUF, where `stored` has the encoder's tensors alone.
+
+    @abstractmethod
+    def recognises(self, stored: Tensors) -> bool: ...
+
+    def complete(self, stored: Tensors) -> Tensors:
+        """Evens out what converters do differently."""
+        return stored
+
+    @abstractmethod
+    def read_gguf(self, metadata: Settings, stored: Tensors) -> SoundSpec: ...
+
+    def write_gguf(self, spec: ModelSpec, setup: SoundSetup) -> Keys | None:
+        """Its keys in an mmproj. None if they cannot express it."""
+        return None

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from gemmule.families.family import Family, Preset, Tower
+from gemmule.families.family import Family, Preset, SoundTower, Tower
 from gemmule.families.gemma import GEMMA
 from gemmule.families.gemma2 import GEMMA2
 from gemmule.families.gemma3.text import GEMMA3
 from gemmule.families.gemma3.vision import Gemma3Tower
+from gemmule.families.gemma4.sound import ConformerTower, DirectSound
 from gemmule.families.gemma4.text import GEMMA4
 from gemmule.families.gemma4.towers import DirectTower, RotaryTower
 from gemmule.families.llama import LLAMA
@@ -21,6 +22,7 @@ from gemmule.tokenizer.base import TextRules
 FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA4, VAULTGEMMA, LLAMA)
 # Of two that recognise a file, the first gets it.
 TOWERS: tuple[Tower, ...] = (Gemma3Tower(), RotaryTower(), DirectTower(), PaliGemmaTower(), SmolVlmTower())
+SOUND_TOWERS: tuple[SoundTower, ...] = (ConformerTower(), DirectSound())
 DETECTOR: Detector = PaliGemmaDetector()  # for the models that are capable of "detection"
 
 _ALL: tuple[Family | Tower, ...] = (*FAMILIES, *TOWERS)
@@ -33,6 +35,10 @@ def family_where(fits: Callable[[Family], object]) -> Family | None:
 
 def tower_where(fits: Callable[[Tower], object]) -> Tower | None:
     return next(filter(fits, TOWERS), None)
+
+
+def sound_tower_where(fits: Callable[[SoundTower], object]) -> SoundTower | None:
+    return next(filter(fits, SOUND_TOWERS), None)
 
 
 def drafted_by(kind: str | None) -> Family | None:

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from gemmule.core.spec import ModelSpec, VisionSpec
+from gemmule.core.spec import ModelSpec, SoundSpec, VisionSpec
 from gemmule.nn.ops import DecoderOps, Rows, VisionOps
+from gemmule.nn.sound_ops import Floats, SoundOps
 
 Forward = Callable[[DecoderOps[Any], ModelSpec], Any]
 TowerForward = Callable[[VisionOps[Any], VisionSpec], Any]
+SoundForward = Callable[[SoundOps[Any], SoundSpec, Floats], Floats]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Network:
     decoder: Forward
     tower: TowerForward | None = None
     has_drafter: bool = False  # which needs the final hidden states of each step
+    sound_tower: SoundForward | None = None
 
     def forward(self, ops: DecoderOps[Rows]) -> Rows:
         """From the step's tokens to the logits that are wanted."""
@@ -26,3 +29,7 @@ class Network:
         """These enter the decoder as they are: only text is scaled."""
         assert self.tower and self.spec.vision
         return cast(Rows, self.tower(ops, self.spec.vision))
+
+    def sound_tokens(self, ops: SoundOps[Rows], features: Floats) -> Floats:
+        assert self.sound_tower and self.spec.sound
+        return self.sound_tower(ops, self.spec.sound, features)

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmule.core.spec import Activation, RopeSpec
+from gemmule.core.spec import CLAMPS, Activation, RopeSpec
 
 Rows = TypeVar("Rows")
 
@@ -43,6 +43,14 @@ class Ops(ABC, Generic[Rows]):
 
     def scale(self, x: Rows, factor: float) -> Rows:
         raise NotImplementedError
+
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        raise NotImplementedError
+
+    def clamped_linear(self, x: Rows, matrix: str) -> Rows:
+        """Within the stored bounds on its input and its output."""
+        input_min, input_max, output_min, output_max = (self.number(f"{matrix}.{end}") for end in CLAMPS)
+        return self.clamp(self.linear(self.clamp(x, input_min, input_max), matrix), output_min, output_max)
 
 
 class DecoderOps(Ops[Rows]):
@@ -127,9 +135,6 @@ class VisionOps(Ops[Rows]):
 
     def rotary_attention(self, query: Rows, key: Rows, value: Rows, norms: tuple[str, str]) -> Rows:
         """`open_attention` with a scale of 1, on normalised heads, of which queries and keys turn by `patch_angles`."""
-        raise NotImplementedError
-
-    def clamp(self, x: Rows, low: float, high: float) -> Rows:
         raise NotImplementedError
 
     def standardise(self, x: Rows, centre: str, spread: str) -> Rows:

@@ -14,12 +14,7 @@ def direct_tokens(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
 
 
 def rotary_tokens(ops: VisionOps[Rows], spec: VisionSpec) -> Rows:
-    def clamp(x: Rows, side: str) -> Rows:
-        return ops.clamp(x, ops.number(f"{side}_min"), ops.number(f"{side}_max")) if spec.clamps else x
-
-    def linear(x: Rows, matrix: str) -> Rows:
-        return clamp(ops.linear(clamp(x, f"{matrix}.input"), matrix), f"{matrix}.output")
-
+    linear = ops.clamped_linear if spec.clamps else ops.linear
     residual = _with_positions(ops, ops.linear(ops.patches(), "vision.patches"))
     for index in range(spec.layers):
         at = f"vision.layers.{index}."

@@ -10,7 +10,7 @@ from gemmule.core.drafter import TOKEN_ORDER
 from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import byte_count, checked_option
-from gemmule.core.spec import EXPERT_MATRICES, VISION
+from gemmule.core.spec import EXPERT_MATRICES, tower_of
 from gemmule.core.step import Capacity
 from gemmule.engine.capacity import CacheShape
 from gemmule.runtime.devices import open_device
@@ -43,7 +43,7 @@ class Footprint:
     name: str
     own_context: int
     weight_bytes: int
-    image_encoder_bytes: int  # among those
+    image_encoder_bytes: int  # among those, with the sound encoder's
     token_bytes: int  # those that one token of text reads
     working_bytes: int
     cache: CacheShape
@@ -54,7 +54,7 @@ class Footprint:
         spec = checkpoint.spec
         sizes = device.weight_bytes(checkpoint.tensors, chosen_formats(checkpoint.tensors, quantize))
         working = device.working_bytes(spec)
-        encoder = sum(size for weight, size in sizes.items() if weight.startswith(VISION))
+        encoder = sum(size for weight, size in sizes.items() if tower_of(weight))
         if spec.vision:  # the float32 rows of one MLP, for a whole image
             rows = [(spec.vision.patches, spec.vision.mlp_size, spec.vision.hidden_size)]
             rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
-from gemmule.checkpoints import gguf, hf, sbs
+from gemmule.checkpoints import gguf, hf, sbs, sound
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.merging import merged
 from gemmule.checkpoints.opening import open_checkpoint
@@ -100,6 +100,11 @@ def convert(
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
     if checkpoint.vision_fault:
         notices.warning("Leaving out the image encoder. %s", checkpoint.vision_fault)
+    if checkpoint.sound_fault:
+        notices.warning("Leaving out the sound encoder. %s", checkpoint.sound_fault)
+    elif checkpoint.sounds and not sound.fits_format(checkpoint, kind):
+        notices.warning("Leaving out the sound encoder: gemmule cannot write this one as %s.", kind)
+        checkpoint = checkpoint.without_sound()
     if kind in EXPORT_FORMATS:
         checkpoint = exportable(checkpoint)
         prefills, context = lengths_for(checkpoint, prefills, context)
@@ -112,7 +117,9 @@ def convert(
         options = {"tokenizer": tokenizer, "config": config, "mmproj": mmproj, "lora": lora}
         output = LiteRtOutput(request, kind, prefills, context)
         return _export(request, output, source, options, table, check, threads, progress)
-    files = _plan(kind, with_standard_mix(request, rounder) if quantize in MIXES else request, sbs_layout, table)
+    deaf = replace(request, checkpoint=checkpoint.without_sound())  # the mixes are for a decoder
+    mixed = _with_sound(with_standard_mix(deaf, rounder), checkpoint) if quantize in MIXES else request
+    files = _plan(kind, mixed, sbs_layout, table)
     command = _command(kind, out, [file for file in files if file.path != table], checkpoint, config)
     targets = [out, *(file.path for file in files if file.path != out and (kind != "hf" or file.path == table))]
     check_apart_from_source(targets, checkpoint.places)
@@ -123,12 +130,14 @@ def convert(
         if calibration is not None:
             windows = calibration_windows(calibration, request.text, checkpoint.spec)
             scratch = stack.enter_context(tempfile.TemporaryFile(dir=out.absolute().parent))
-            request = with_calibration(
-                request, windows, rounder, scratch, on_calibration or (lambda stage, share: None)
-            )
-            files = _plan(kind, request, sbs_layout, table)
+            mixed = with_calibration(deaf, windows, rounder, scratch, on_calibration or (lambda stage, share: None))
+            files = _plan(kind, _with_sound(mixed, checkpoint), sbs_layout, table)
         write_files(files, partials, _size(files), progress)
     return Conversion(files=[str(file.path) for file in files], byte_count=_size(files), command=command)
+
+
+def _with_sound(rounded: WriteRequest, whole: Checkpoint) -> WriteRequest:
+    return replace(rounded, checkpoint=replace(whole, tensors={**whole.tensors, **rounded.checkpoint.tensors}))
 
 
 def _size(files: Sequence[OutputFile]) -> int:

@@ -20,6 +20,7 @@ from gemmule.backends.cpu.kernels import (
     rows,
     scale_search,
     screening,
+    sound,
 )
 from gemmule.backends.cpu.kernels.activations import Bfloats, Record, rounding_for
 from gemmule.backends.cpu.kernels.kernel import Kernel
@@ -51,7 +52,7 @@ KERNELS = [
     Kernel.of(screening.shrink_input, seen_as=Bfloats(), rounding=Record(1, 8)),
     *map(Kernel.of, (screening.ceilings, screening.soft_cap_picked)),
     Kernel.of(packing.pack, layout=LAYOUTS["q6_k"]),
-    Kernel.of(rows.copy_columns, lanes=4),
+    *(Kernel.of(body, lanes=4) for body in (rows.copy_columns, sound.gated_convolution, sound.local_attention)),
     *map(Kernel.of, (rows.round_to_steps, rows.scale_columns)),
     Kernel.of(scale_search.round_span, grid=GRIDS["q4_k"], with_feedback=True),
     Kernel.of(scale_search.round_span, grid=GRIDS["iq4_nl"], with_feedback=False),
@@ -73,7 +74,19 @@ KERNELS = [
 def test_the_list_has_every_kernel():
     defined = {
         function
-        for module in (activations, attention, matmul, packing, patches, rope, routing, rows, scale_search, screening)
+        for module in (
+            activations,
+            attention,
+            matmul,
+            packing,
+            patches,
+            rope,
+            routing,
+            rows,
+            scale_search,
+            screening,
+            sound,
+        )
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if not name.startswith("_") and "worker" in inspect.signature(function).parameters
     }

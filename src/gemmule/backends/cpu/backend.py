@@ -1,6 +1,7 @@
 """The `Backend` that runs a model on the CPU."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -18,12 +19,13 @@ from gemmule.backends.cpu.ops import Machine, Rows
 from gemmule.backends.cpu.plan import Plan, Temporary
 from gemmule.backends.cpu.pool import shared_pool
 from gemmule.backends.cpu.screen import Head
+from gemmule.backends.cpu.sound_ops import SoundRunner
 from gemmule.backends.cpu.vision_ops import RecordingVisionOps
 from gemmule.backends.cpu.weights import Weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.logits import Exp, HostLogits, Logits
-from gemmule.core.spec import LAYER_TABLE, VISION
+from gemmule.core.spec import LAYER_TABLE, VISION, tower_of
 from gemmule.core.step import Capacity, Segment
 from gemmule.nn.network import Network
 
@@ -82,7 +84,9 @@ class CpuBackend:
         self._table = StoredTable(tensors[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         self._machine = machine
         self._formats = formats
-        self._weights = self._load(vision=False)
+        self._weights = self._load(None)
+        self._seeing = threading.Lock()
+        self._sounds = SoundRunner(network, tensors, formats, machine)
         self._states = room_for_states(spec, capacity) if network.has_drafter else None
         self._caches = allocate_cache(spec, capacity, machine)
         self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
@@ -128,13 +132,18 @@ class CpuBackend:
         assert spec is not None
         results = []
         for shape, alike in itertools.groupby(views, np.shape):
-            ops = RecordingVisionOps(spec, self._vision_weights, self._machine, shape)
+            with self._seeing:  # the weights load once, though an image and a video come together
+                weights = self._vision_weights
+            ops = RecordingVisionOps(spec, weights, self._machine, shape)
             plan, tokens = ops.plan(self._network.image_tokens(ops))
             for pixels in alike:
                 ops.set_image(pixels)
                 plan.run_in_pieces()
                 results.append(tokens.copy())
         return np.concatenate(results)
+
+    def encode_sound(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self._sounds.encode(features)
 
     def for_drafter(self) -> DraftedModel:
         assert self._states is not None
@@ -143,10 +152,10 @@ class CpuBackend:
 
     @cached_property
     def _vision_weights(self) -> Weights:
-        return self._load(vision=True)
+        return self._load(VISION)
 
-    def _load(self, vision: bool) -> Weights:
-        tensors = {name: tensor for name, tensor in self._tensors.items() if name.startswith(VISION) == vision}
+    def _load(self, tower: str | None) -> Weights:
+        tensors = {name: tensor for name, tensor in self._tensors.items() if tower_of(name) == tower}
         return self._machine.load(tensors, self._formats)
 
     def _program(self, tokens: int, outputs: int) -> _Program:

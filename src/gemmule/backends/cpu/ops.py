@@ -199,6 +199,9 @@ class RecordingOps(Ops[Rows]):
     def scale(self, x: Rows, factor: float) -> Rows:
         return self._copy(x, 0, x.width, factor)
 
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        return self._copy(x, 0, x.width, low=low, high=high)
+
     def _copy(
         self, x: Rows, start: int, width: int, factor: float = 1.0, low: float = -math.inf, high: float = math.inf
     ) -> Rows:
@@ -210,9 +213,12 @@ class RecordingOps(Ops[Rows]):
         return out
 
     def rms_norm(self, x: Rows, weight: str | None) -> Rows:
+        return self._rms_norm(x, weight, self._epsilon)
+
+    def _rms_norm(self, x: Rows, weight: str | None, epsilon: float) -> Rows:
         out = x.like()
         vector = self._weights.vectors[weight] if weight else np.ones(x.stride, np.float32)
-        self._call(rows.rms_norm, x.memory, vector, out.memory, x.count, x.stride, x.width, self._epsilon)
+        self._call(rows.rms_norm, x.memory, vector, out.memory, x.count, x.stride, x.width, epsilon)
         return out
 
     def add(self, x: Rows, y: Rows) -> Rows:

@@ -57,9 +57,6 @@ class RecordingVisionOps(RecordingOps, VisionOps[Rows]):
         self._call(patches.layer_norm, *arguments, epsilon)
         return out
 
-    def clamp(self, x: Rows, low: float, high: float) -> Rows:
-        return self._copy(x, 0, x.width, low=low, high=high)
-
     def standardise(self, x: Rows, centre: str, spread: str) -> Rows:
         out, vectors = x.like(), self._weights.vectors
         self._call(patches.standardise, x.memory, vectors[centre], vectors[spread], out.memory, x.count, x.stride)

@@ -18,14 +18,16 @@ from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.logits import StepLogits, TorchLogits
 from gemmule.backends.torch.ops import TorchOps
 from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.sound_ops import TorchSoundOps
 from gemmule.backends.torch.vision_ops import TorchVisionOps
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.logits import Floats, Logits
-from gemmule.core.spec import LAYER_TABLE, ModelSpec
+from gemmule.core.spec import LAYER_TABLE, SOUND, VISION, ModelSpec
 from gemmule.core.step import PAGE_TOKENS, Capacity, Segment
 from gemmule.nn.network import Network
 from gemmule.nn.ops import rope_frequencies
+from gemmule.nn.sound_ops import NORM_EPSILON
 
 if TYPE_CHECKING:
     from gemmule.backends.torch.cuda.graphs import Graphs
@@ -38,10 +40,11 @@ class TorchBackend:
         self._spec = spec
         self._weights = weights
         self._place = place
+        self._encoding = threading.Lock()
         self._output_rows: list[int] = []  # of the latest step
         self._table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         with place.working():
-            weights.load(vision=False)
+            weights.load()
             ropes = {(layer.attention.rope, layer.attention.head_size) for layer in spec.layers}
             frequencies = {key: place.put(rope_frequencies(*key)) for key in ropes}
             caches = _caches(spec, capacity, place)
@@ -81,11 +84,16 @@ class TorchBackend:
     def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
         spec = self._spec.vision
         assert spec is not None
-        with self._place.working():
-            self._weights.load(vision=True)
+        with self._encoding, self._place.working():
+            self._weights.load(VISION)
             ops = (TorchVisionOps(spec, self._weights, self._place, view) for view in views)
             tokens = [self._network.image_tokens(each) for each in ops]
             return np.asarray(torch.cat(tokens).cpu().numpy())
+
+    def encode_sound(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
+        with self._encoding, self._place.working():
+            self._weights.load(SOUND)
+            return self._network.sound_tokens(TorchSoundOps(self._weights, self._place, NORM_EPSILON), features)
 
     def for_drafter(self) -> DraftedModel:
         return DraftedModel(self._decoder, self._state, self._attends)

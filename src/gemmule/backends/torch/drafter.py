@@ -57,7 +57,7 @@ class TorchDrafter:
         attentions = [layer.attention for layer in spec.layers]
         caches = [model.decoder.caches[each.reads_layer] for each in attentions if each.reads_layer is not None]
         with place.working():
-            weights.load(vision=False)
+            weights.load()
             ropes = {(each.rope, each.head_size) for each in attentions}
             frequencies = {key: place.put(rope_frequencies(*key)) for key in ropes}
         self._decoder = Decoder(spec, weights, place, caches, frequencies, threading.Event())

@@ -80,6 +80,9 @@ class TorchOps(Ops[torch.Tensor]):
     def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
         return x * factor
 
+    def clamp(self, x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+        return x.clamp(low, high)
+
     def look_up(self, table: str, ids: torch.Tensor) -> torch.Tensor:
         rows = self._tensors[table].index_select(0, ids).float()
         if table + LORA_DOWN in self._tensors:

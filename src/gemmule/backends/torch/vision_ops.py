@@ -34,9 +34,6 @@ class TorchVisionOps(TorchOps, VisionOps[torch.Tensor]):
     def layer_norm(self, x: torch.Tensor, weight: str, epsilon: float) -> torch.Tensor:
         return functional.layer_norm(x, x.shape[-1:], self._tensors[weight], self._tensors[f"{weight}.bias"], epsilon)
 
-    def clamp(self, x: torch.Tensor, low: float, high: float) -> torch.Tensor:
-        return x.clamp(low, high)
-
     def standardise(self, x: torch.Tensor, centre: str, spread: str) -> torch.Tensor:
         return (x - self._tensors[centre]) * self._tensors[spread]
 

@@ -9,7 +9,7 @@ from gemmule.backends.tables import loaded_names
 from gemmule.backends.torch.place import Place
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.spec import LAYER_TABLE, VISION
+from gemmule.core.spec import LAYER_TABLE, tower_of
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -33,10 +33,11 @@ class Weights:
         self.numbers: dict[str, float] = {}  # on the host, so that using one waits for nothing
         self._joined: dict[tuple[str, ...], torch.Tensor] = {}
 
-    def load(self, vision: bool) -> None:
+    def load(self, tower: str | None = None) -> None:
+        """The decoder's, or those of VISION or SOUND."""
         loaded: dict[int, torch.Tensor] = {}
         for name, tensor in self.stored.items():
-            if name.startswith(VISION) == vision and name != LAYER_TABLE and name not in self.tensors:
+            if tower_of(name) == tower and name != LAYER_TABLE and name not in self.tensors:
                 self.tensors[name] = loaded[id(tensor)] if id(tensor) in loaded else self._load(name, tensor)
                 loaded[id(tensor)] = self.tensors[name]
                 if tensor.shape == (1,):

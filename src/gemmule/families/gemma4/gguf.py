@@ -15,16 +15,12 @@ from gemmule.formats.gguf.model import ROPE_DIVISORS
 STILL = 1e30  # the divisor of a frequency that does not turn
 
 
-def without_audio(stored: Tensors) -> Tensors:
-    return {name: tensor for name, tensor in stored.items() if not name.startswith(("a.", "mm.a."))}
-
-
 def complete(stored: Tensors, metadata: Settings) -> Tensors:
     """Converters may leave out gains of one, and may fuse the experts' matrices."""
     count = gguf_config.layer_count(metadata.under("gemma4."))
     gains = (weights.WEIGHTS.stored(f"layers.{index}.gain", "gguf").name for index in range(count))
     ones = {name: gguf_config.vector([1.0]) for name in gains}
-    return ones | weights.split_experts(ollama.with_usual_names(without_audio(stored)), weights.GGUF_EXPERTS)
+    return ones | weights.split_experts(ollama.with_usual_names(stored), weights.GGUF_EXPERTS)
 
 
 def read(metadata: Settings, stored: Tensors) -> ModelSpec:

@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import ClassVar
 
 from gemmule.chat.image_format import Fragment, ImageFormat
+from gemmule.chat.media_format import VideoFormat
+from gemmule.core.media_setup import VideoSetup
 from gemmule.core.settings import Settings
 from gemmule.core.spec import IMAGE_BUDGETS, ImageSetup, ModelSpec, VisionSpec
 from gemmule.families.family import Keys, Tensors, Tower
-from gemmule.families.gemma4 import gguf, hf, ollama, tower_weights
+from gemmule.families.gemma4 import gguf, hf, ollama, sound, tower_weights
 from gemmule.families.gemma4.text import GEMMA4
 from gemmule.families.reference import ReferenceOutput, ReferenceRun
 from gemmule.families.shared import decoder as limits
@@ -27,7 +29,7 @@ SLOT_TOKEN = 258880
 BEGIN = "<|image>"
 END = "<image|>"
 SLOT = "<|image|>"
-_AUDIO_TOKENS = {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+_AUDIO_TOKENS = sound.ConformerTower.hf_tokens
 # llama.cpp has no keys for these two, and ignores ours.
 _TWO_WAY = "gemmule.two_way_images"
 _BUDGET = "gemmule.image_tokens"
@@ -41,14 +43,20 @@ class Gemma4Images(ImageFormat):
         return [self.enclosed(BEGIN, grid, END)]
 
 
+class Gemma4Videos(VideoFormat):
+    marker = "<|video|>"
+
+
 class _Gemma4Tower(Tower):
     name = "gemma4"
     title = "Gemma 4"
     decoders = (GEMMA4,)
     images = ImageSetup(slot_token=None, resample=processor.BICUBIC, mean=(0.0,) * 3, std=(1.0,) * 3)
     image_format = Gemma4Images
+    videos = VideoSetup(token_budget=70)
+    video_format = Gemma4Videos
     options = ("image_tokens",)
-    markers = (BEGIN, END, SLOT, *_AUDIO_TOKENS.values(), "<|video|>")
+    markers = (BEGIN, END, SLOT, *_AUDIO_TOKENS.values(), Gemma4Videos.marker)
     is_optional = True
 
     hf_prefixes: ClassVar[Mapping[str, str]] = {
@@ -57,7 +65,12 @@ class _Gemma4Tower(Tower):
         "embed_vision.": "model.embed_vision.",
         "vision_embedder.": "model.vision_embedder.",
     }
-    hf_tokens: ClassVar[Mapping[str, str]] = {"boi_token": BEGIN, "eoi_token": END, "image_token": SLOT} | _AUDIO_TOKENS
+    hf_tokens: ClassVar[Mapping[str, str]] = {
+        "boi_token": BEGIN,
+        "eoi_token": END,
+        "image_token": SLOT,
+        **_AUDIO_TOKENS,
+    }
     hf_class: ClassVar[str]
     projector_type: ClassVar[str]
     own_tensor: ClassVar[str]  # that the other design lacks
@@ -136,7 +149,7 @@ class _Gemma4Tower(Tower):
 
     def complete(self, stored: Tensors, metadata: Settings) -> Tensors:
         keys = _vision_keys(metadata)
-        stored = ollama.with_usual_names(gguf.without_audio(stored))
+        stored = ollama.with_usual_names(stored)
         return ollama.with_unpacked_clamps(ollama.without_tower_gains(stored, keys), keys)
 
     def read_gguf(self, decoder: ModelSpec, metadata: Settings, stored: Tensors) -> tuple[ModelSpec, ImageSetup]:

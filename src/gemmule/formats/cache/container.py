@@ -16,6 +16,7 @@ from gemmule.codecs.tensor import Tensor
 from gemmule.core.atomic import replacing
 from gemmule.core.errors import UnsupportedError
 from gemmule.core.files import MAX_TEXT_FILE_BYTES, WeightFile, damaged, parse_json_object
+from gemmule.core.media_setup import SoundSetup, VideoSetup
 from gemmule.core.spec import ImageSetup, ModelSpec
 from gemmule.formats.cache import schema
 from gemmule.formats.identify import CACHE_MAGIC
@@ -50,6 +51,10 @@ class CachedModel:
     tuned: bool | None
     tuned_is_guess: bool
     vision_fault: str | None
+    videos: VideoSetup | None
+    sound_tower: str | None
+    sounds: SoundSetup | None
+    sound_fault: str | None
     drafter: Path | None  # its weights stay in its own file
 
 
@@ -70,6 +75,10 @@ def write_cache(path: Path, model: CachedModel, recipe: Mapping[str, Any], sourc
         "drafter": model.drafter and str(model.drafter.absolute()),
         "spec": schema.encode(model.spec),
         "images": model.images and {"style": model.tower, **schema.encode(model.images)},
+        "videos": schema.encode(model.videos),
+        "sound_tower": model.sound_tower,
+        "sounds": schema.encode(model.sounds),
+        "sound_fault": model.sound_fault,
         "text": schema.encode(text) | {"tokenizer": state},
     }
     with replacing(path) as unfinished, unfinished.open("wb") as file:
@@ -125,6 +134,10 @@ def read_index(file: WeightFile) -> dict[str, Any]:
     return index
 
 
+def is_from_before_sound(index: Mapping[str, Any]) -> bool:
+    return "sounds" not in index
+
+
 def written_later(path: Path) -> UnsupportedError:
     return UnsupportedError(f"{path} was written by a later gemmule. Upgrade, or load the model's source.")
 
@@ -152,6 +165,10 @@ def read_cache(file: WeightFile, index: Mapping[str, Any], check: bool) -> Cache
             tuned=index["tuned"],
             tuned_is_guess=index.get("tuned_is_guess", False),
             vision_fault=index["vision_fault"],
+            videos=schema.decode(VideoSetup, index.get("videos")),
+            sound_tower=index.get("sound_tower"),
+            sounds=schema.decode(SoundSetup, index.get("sounds")),
+            sound_fault=index.get("sound_fault"),
             drafter=Path(index["drafter"]) if index.get("drafter") else None,
         )
     except (KeyError, TypeError, ValueError) as error:

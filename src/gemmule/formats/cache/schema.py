@@ -7,7 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gemmule.core.spec import AttentionSpec, ExpertsSpec, ImageSetup, LayerSpec, ModelSpec, RopeSpec, VisionSpec
+from gemmule.core.media_setup import MelSetup, SoundSetup, VideoSetup
+from gemmule.core.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    ImageSetup,
+    LayerSpec,
+    ModelSpec,
+    RopeSpec,
+    SoundSpec,
+    VisionSpec,
+)
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
 
@@ -18,7 +28,7 @@ def _same(keys: str) -> dict[str, str]:
 KEYS: dict[type, dict[str, str]] = {
     ModelSpec: _same(
         "vocabulary_size hidden_size layers context norm_epsilon embedding_scale logit_cap tied_head first_position "
-        "two_way vision layer_table_rows pad_token"
+        "two_way vision layer_table_rows pad_token sound"
     ),
     LayerSpec: _same("attention mlp_size activation output_norms mlp_bias experts input_size gain"),
     AttentionSpec: _same(
@@ -34,21 +44,33 @@ KEYS: dict[type, dict[str, str]] = {
         "slot_token resample rescale mean std begin_token end_token pan_and_scan min_crop_size max_crops "
         "min_crop_ratio longest_edge tiles token_budget token_pixels"
     ),
+    SoundSpec: _same(
+        "design features norm_epsilon hidden_size layers heads activation channels subsampling_epsilon taps "
+        "residual_weight chunk past future soft_cap clamps output_size"
+    ),
+    SoundSetup: _same("rate most_seconds mel slot_token begin_token end_token"),
+    MelSetup: _same("frame hop fft lowest highest floor preemphasis gain centred adds_floor length_step mean std"),
+    VideoSetup: _same("token_budget spacing most_frames fps overflow timestamps slot_token"),
     TextSetup: _same("tokenizer bos eos adds_bos chats_need_bos end_tokens template sampling system"),
 }
 _NESTED: dict[tuple[type, str], type] = {
     (ModelSpec, "layers"): LayerSpec,
     (ModelSpec, "vision"): VisionSpec,
+    (ModelSpec, "sound"): SoundSpec,
+    (SoundSetup, "mel"): MelSetup,
     (LayerSpec, "attention"): AttentionSpec,
     (LayerSpec, "experts"): ExpertsSpec,
     (AttentionSpec, "rope"): RopeSpec,
 }
+# Written only where a model has them, so that earlier releases still read the caches of other models.
+_LATER = {(ModelSpec, "sound")}
 
 
 def encode(value: Any) -> Any:
     """As values for JSON."""
     if type(value) in KEYS:
-        return {key: encode(getattr(value, field)) for key, field in KEYS[type(value)].items()}
+        encoded = {key: encode(getattr(value, field)) for key, field in KEYS[type(value)].items()}
+        return {key: item for key, item in encoded.items() if item or (type(value), key) not in _LATER}
     if isinstance(value, Tokenizer):
         return None  # stored apart
     if isinstance(value, frozenset):

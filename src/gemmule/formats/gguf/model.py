@@ -12,6 +12,7 @@ from gemmule.core.settings import Settings
 from gemmule.formats.gguf.container import GgufFile, read_gguf
 
 TOWER_PREFIXES = ("v.", "mm.")  # Ollama keeps such tensors in the model's own file
+SOUND_PREFIXES = ("a.", "mm.a.")  # these too
 ROPE_DIVISORS = "rope_freqs.weight"
 
 

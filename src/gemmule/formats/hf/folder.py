@@ -11,7 +11,7 @@ from gemmule.core import file_names
 from gemmule.core.errors import ModelFileError
 from gemmule.core.files import WeightFile, damaged
 from gemmule.core.settings import Settings
-from gemmule.formats.hf.names import HARMLESS, usual_spelling
+from gemmule.formats.hf.names import UNREAD, usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors, safetensors_parts
 from gemmule.formats.identify import identify
 from gemmule.formats.output import OutputFile
@@ -38,7 +38,7 @@ def read_folder(weights: WeightFile, config: Settings | None, open_file: Callabl
         files = [open_file(folder / name) for name in file_names.shard_names(weights.path)]
     tensors: dict[str, Tensor] = {}
     for file in files:
-        for stored_name, tensor in read_safetensors(file, skip=HARMLESS).items():
+        for stored_name, tensor in read_safetensors(file, skip=UNREAD).items():
             name = usual_spelling(stored_name)
             if name in tensors:
                 raise damaged(weights.path, f"the tensor {name} is stored twice")
@@ -55,6 +55,19 @@ def read_processor(folder: Path) -> Settings:
     """The image processor's settings. Newer folders nest them in the processor's."""
     old, new = (Settings.read(folder / name, optional=True) for name in file_names.PROCESSOR_FILES)
     return new.section("image_processor") if new.has("image_processor") else old
+
+
+def read_extractor(folder: Path) -> Settings:
+    """The settings of the feature extractor for sound. Older folders keep them among the image processor's."""
+    old, new = (Settings.read(folder / name, optional=True) for name in file_names.PROCESSOR_FILES)
+    return new.section("feature_extractor") if new.has("feature_extractor") else old
+
+
+def read_video_processor(folder: Path) -> Settings:
+    new = Settings.read(folder / file_names.PROCESSOR_FILES[1], optional=True)
+    if new.has("video_processor"):
+        return new.section("video_processor")
+    return Settings.read(folder / "video_preprocessor_config.json", optional=True)
 
 
 def folder_files(

@@ -2,12 +2,14 @@
 
 import re
 
-# Buffers that old versions of transformers saved, SigLIP's pooling head, which no decoder reads, audio, and
-# scales for runtimes that keep their KV cache in int8.
-HARMLESS = re.compile(
+# Buffers that old versions of transformers saved, SigLIP's pooling head, which no decoder reads, and scales
+# for runtimes that keep their KV cache in int8.
+UNREAD = re.compile(
     r"\.rotary_emb(_local)?\.(original_)?inv_freq$|\.embed_scale$|\.position_ids$|vision_(model|tower)\.head\."
-    r"|\b(audio_tower|embed_audio)\.|\.[kv]_cache_scale$"
+    r"|\.[kv]_cache_scale$"
 )
+SOUND_PREFIXES = ("audio_tower.", "embed_audio.")
+HARMLESS = re.compile(rf"{UNREAD.pattern}|\b(audio_tower|embed_audio)\.")  # in an adapter
 TOKEN_IDS = re.compile(r"\.token_ordering$")  # the only tensors of whole numbers that are no codes
 TOWER_PREFIXES = ("vision_tower.", "multi_modal_projector.", "connector.", "embed_vision.", "vision_embedder.")
 HEAD = "lm_head.weight"

@@ -1,0 +1,62 @@
+"""What stands for a sound or a video in a prompt."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gemmule.chat.image_format import Fragment, ImageFormat
+from gemmule.core.errors import PromptError
+from gemmule.core.media_setup import SoundSetup, VideoSetup
+from gemmule.media.video import Video
+from gemmule.media.views import Grid
+from gemmule.tokenizer.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class SoundFormat(ABC):
+    marker: ClassVar[str]  # what a template writes, and a raw prompt may hold, where a sound goes
+
+    setup: SoundSetup
+    tokenizer: Tokenizer
+    model: str
+
+    @property
+    def slot_token(self) -> int | None:
+        """Stands for one row of a sound's features among token ids."""
+        return self.tokenizer.token_id(self.marker) or self.setup.slot_token
+
+    @abstractmethod
+    def fragments(self, rows: int) -> list[Fragment]:
+        """With an EMBEDDED id for each row."""
+
+    def token(self, piece: str, configured: int | None) -> int:
+        token = self.tokenizer.token_id(piece) or configured
+        if token is None:
+            raise PromptError(f"The tokenizer of {self.model} lacks {piece}, which sounds need. Use the model's own.")
+        return token
+
+
+@dataclass(frozen=True)
+class VideoFormat:
+    """Each frame is written as an image, after its time if the model wants that."""
+
+    marker: ClassVar[str] = "<video>"
+
+    setup: VideoSetup
+    images: ImageFormat
+
+    @property
+    def slot_token(self) -> int | None:
+        return self.images.tokenizer.token_id(self.marker) or self.setup.slot_token
+
+    def fragments(self, video: Video) -> list[Fragment]:
+        fragments: list[Fragment] = []
+        for seconds in video.seconds:
+            if self.setup.timestamps:
+                fragments.append(f"{' ' if fragments else ''}{self.timestamp(seconds)} ")
+            fragments += self.images.fragments(Grid(tokens=video.frame_tokens))
+        return fragments
+
+    def timestamp(self, seconds: float) -> str:
+        minutes, rest = divmod(int(seconds), 60)
+        return f"{minutes:02}:{rest:02}"

@@ -1,0 +1,76 @@
+"""A checkpoint's sound encoder, read and written. Text can do without it, so a fault in it only leaves it out."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.config import ModelConfig
+from gemmule.core.errors import GemmuleError
+from gemmule.core.media_setup import SoundSetup
+from gemmule.core.settings import Settings
+from gemmule.core.spec import SoundSpec
+from gemmule.families import registry
+from gemmule.families.family import SoundTower, Tensors
+from gemmule.families.shared import media_processor
+from gemmule.families.weights import Format
+from gemmule.formats.hf.folder import read_extractor
+
+
+def from_folder(model: Checkpoint, config: ModelConfig, stored: Tensors, weights: Path, processor: Path) -> Checkpoint:
+    tower = config.sound_tower
+    if tower is None:
+        return model
+
+    def join() -> Checkpoint:
+        sound = tower.read_hf(config.whole)
+        setup = media_processor.read_sound(read_extractor(processor), config.whole, tower.setup, sound.features)
+        return _joined(model, tower, sound, setup, "hf", stored, weights)
+
+    return _unless_faulty(model, join)
+
+
+def from_gguf(model: Checkpoint, metadata: Settings, stored: Tensors) -> Checkpoint:
+    def join() -> Checkpoint:
+        tower = registry.sound_tower_where(
+            lambda each: model.family.decoder in each.decoders and each.recognises(stored)
+        )
+        if tower is None:
+            raise metadata.unsupported(f"this sound encoder for {model.family.title}", "Use the model's own mmproj.")
+        usual = tower.complete(stored)
+        return _joined(model, tower, tower.read_gguf(metadata, usual), tower.setup, "gguf", usual, metadata.path)
+
+    return _unless_faulty(model, join) if stored else model
+
+
+def _unless_faulty(model: Checkpoint, join: Callable[[], Checkpoint]) -> Checkpoint:
+    try:
+        return join()
+    except GemmuleError as error:
+        return replace(model, sound_fault=str(error))
+
+
+def _joined(
+    model: Checkpoint, tower: SoundTower, sound: SoundSpec, setup: SoundSetup, kind: Format, stored: Tensors, path: Path
+) -> Checkpoint:
+    spec = replace(model.spec, sound=sound)
+    tensors = tower.weights.claim(kind, stored, sound.weight_shapes(spec.hidden_size), spec, path)
+    family = tower.family(model.family)
+    return replace(model, family=family, spec=spec, sounds=setup, tensors={**model.tensors, **tensors})
+
+
+def fits_format(checkpoint: Checkpoint, kind: str) -> bool:
+    """Whether a file of this kind can hold the encoder. It goes where the image encoder goes."""
+    tower = checkpoint.family.sound_tower
+    sound = checkpoint.spec.sound
+    setup = checkpoint.sounds
+    if not (tower and sound and setup and checkpoint.family.tower):
+        return False
+    if kind != "gguf":
+        return kind == "hf" and tower.write_hf(sound, setup) is not None
+    keys = tower.write_gguf(checkpoint.spec, setup)
+    if keys is None:
+        return False
+    places = {name: tower.weights.stored(name, "gguf") for name in sound.weight_shapes(checkpoint.spec.hidden_size)}
+    stored = {at.name: at.layout.store(checkpoint.tensors[name], checkpoint.spec) for name, at in places.items()}
+    return tower.read_gguf(Settings(checkpoint.path, keys | {"general.architecture": "clip"}), stored) == sound

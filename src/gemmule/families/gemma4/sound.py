@@ -1,0 +1,178 @@
+"""Gemma 4 hears through a conformer. The unified models have no encoder, and project the samples themselves."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from gemmule.chat.image_format import Fragment
+from gemmule.chat.media_format import SoundFormat
+from gemmule.core.media_setup import MelSetup, SoundSetup
+from gemmule.core.settings import Settings
+from gemmule.core.spec import ModelSpec, SoundSpec
+from gemmule.core.step import EMBEDDED
+from gemmule.families.family import Family, Keys, SoundTower, Tensors
+from gemmule.families.gemma4 import sound_weights
+from gemmule.families.gemma4.text import GEMMA4
+from gemmule.families.shared import conformer as shared
+from gemmule.families.shared import decoder as limits
+from gemmule.families.shared import gguf_config, hf_config, media_processor
+from gemmule.nn import conformer
+from gemmule.nn.ops import Rows
+from gemmule.nn.sound_ops import Floats, SoundOps
+
+BEGIN = "<|audio>"
+END = "<audio|>"
+SLOT = "<|audio|>"
+MEL = MelSetup(frame=320, hop=160, fft=512, lowest=0.0, highest=8000.0, floor=1e-3, centred=True, adds_floor=True)
+
+
+class Gemma4Sounds(SoundFormat):
+    marker = SLOT
+
+    def fragments(self, rows: int) -> list[Fragment]:
+        begin = self.token(BEGIN, self.setup.begin_token)
+        return [[begin, *[EMBEDDED] * rows, self.token(END, self.setup.end_token)]]
+
+
+class _Gemma4Sound(SoundTower):
+    decoders: ClassVar[tuple[Family, ...]] = (GEMMA4,)
+    sound_format = Gemma4Sounds
+    hf_prefixes: ClassVar[Mapping[str, str]] = {
+        "audio_tower.": "model.audio_tower.",
+        "embed_audio.": "model.embed_audio.",
+    }
+    hf_tokens: ClassVar[Mapping[str, str]] = {"boa_token": BEGIN, "eoa_token": END, "audio_token": SLOT}
+    projector_type: ClassVar[str]
+
+    def write_gguf(self, spec: ModelSpec, setup: SoundSetup) -> Keys | None:
+        sound = spec.sound
+        assert sound
+        if (setup.rate, setup.mel) != (self.setup.rate, self.setup.mel):
+            return None
+        keys = {
+            "projector_type": self.projector_type,
+            "projection_dim": spec.hidden_size,
+            "embedding_length": sound.hidden_size or sound.features,
+            "feed_forward_length": 4 * sound.hidden_size,
+            "block_count": sound.layers,
+            "attention.head_count": sound.heads,
+            "attention.layer_norm_epsilon": sound.norm_epsilon,
+            "num_mel_bins": sound.features if setup.mel else 128,
+        }
+        return {"clip.has_audio_encoder": True} | {f"clip.audio.{key}": value for key, value in keys.items()}
+
+
+class DirectSound(_Gemma4Sound):
+    name = "gemma4_unified"
+    weights = sound_weights.DIRECT
+    setup = SoundSetup()
+    hf_types: ClassVar[Mapping[str, str]] = {"gemma4_unified": "gemma4_unified_text"}
+    projector_type = "gemma4ua"
+
+    def forward(self, ops: SoundOps[Rows], spec: SoundSpec, features: Floats) -> Floats:
+        return conformer.direct_tokens(ops, spec, features)
+
+    def read_hf(self, config: Settings) -> SoundSpec:
+        keys = config.section("audio_config")
+        return SoundSpec(features=keys.size("audio_embed_dim", 640), norm_epsilon=keys.number("rms_norm_eps", 1e-6))
+
+    def write_hf(self, sound: SoundSpec, setup: SoundSetup) -> tuple[Keys, Keys]:
+        keys = {"audio_embed_dim": sound.features, "rms_norm_eps": hf_config.as_written(sound.norm_epsilon)}
+        return keys, media_processor.write_sound(setup, sound.features)
+
+    def recognises(self, stored: Tensors) -> bool:
+        return not any(name.startswith("a.") for name in stored)
+
+    def read_gguf(self, metadata: Settings, stored: Tensors) -> SoundSpec:
+        keys = _audio_keys(metadata)
+        features = gguf_config.required(stored, "mm.a.input_projection.weight", keys).shape[-1]
+        return SoundSpec(features=features, norm_epsilon=_epsilon(keys))
+
+
+class ConformerTower(_Gemma4Sound):
+    name = "gemma4"
+    weights = sound_weights.CONFORMER
+    setup = SoundSetup(mel=MEL)
+    hf_types: ClassVar[Mapping[str, str]] = {"gemma4": "gemma4_text"}
+    projector_type = "gemma4a"
+
+    def forward(self, ops: SoundOps[Rows], spec: SoundSpec, features: Floats) -> Floats:
+        return conformer.conformer_tokens(ops, spec, features)
+
+    def read_hf(self, config: Settings) -> SoundSpec:
+        return _read_conformer(config.section("audio_config"))
+
+    def write_hf(self, sound: SoundSpec, setup: SoundSetup) -> tuple[Keys, Keys]:
+        keys = {
+            "hidden_size": sound.hidden_size,
+            "num_hidden_layers": sound.layers,
+            "num_attention_heads": sound.heads,
+            "hidden_act": hf_config.ACTIVATION_NAMES[sound.activation],
+            "subsampling_conv_channels": list(sound.channels),
+            "conv_kernel_size": sound.taps,
+            "residual_weight": sound.residual_weight,
+            "attention_chunk_size": sound.chunk,
+            "attention_context_left": sound.past + 1,
+            "attention_context_right": sound.future,
+            "attention_logit_cap": sound.soft_cap,
+            "use_clipped_linears": sound.clamps,
+            "rms_norm_eps": hf_config.as_written(sound.norm_epsilon),
+            "output_proj_dims": sound.output_size,
+        }
+        return keys, media_processor.write_sound(setup, sound.features)
+
+    def recognises(self, stored: Tensors) -> bool:
+        return any(name.startswith("a.") for name in stored)
+
+    def complete(self, stored: Tensors) -> Tensors:
+        return sound_weights.with_usual_names(stored)
+
+    def read_gguf(self, metadata: Settings, stored: Tensors) -> SoundSpec:
+        """What the file has no keys for is as published."""
+        keys = _audio_keys(metadata)
+        config = {
+            "hidden_size": keys.size("embedding_length"),
+            "num_hidden_layers": gguf_config.layer_count(keys),
+            "num_attention_heads": keys.size("attention.head_count"),
+            "subsampling_conv_channels": [gguf_config.rows_of(stored, f"a.conv1d.{at}.weight", keys) for at in (0, 1)],
+            "conv_kernel_size": gguf_config.required(stored, "a.blk.0.conv_dw.weight", keys).shape[-1],
+            "use_clipped_linears": "a.blk.0.attn_q.input_min" in stored,
+            "rms_norm_eps": _epsilon(keys),
+            "output_proj_dims": gguf_config.rows_of(stored, "a.pre_encode.out.weight", keys),
+        }
+        return _read_conformer(replace(keys, values=config))
+
+
+def _audio_keys(metadata: Settings) -> Settings:
+    """Ollama has them under the model's own architecture."""
+    return metadata.under(f"{metadata.get('general.architecture', str)}.audio.")
+
+
+def _epsilon(keys: Settings) -> float:
+    return hf_config.as_written(keys.number("attention.layer_norm_epsilon", 1e-6))
+
+
+def _read_conformer(keys: Settings) -> SoundSpec:
+    """transformers takes the first convolution's channels for the number of mel bands."""
+    channels = shared.read_channels(keys, "subsampling_conv_channels")
+    epsilon = keys.number("rms_norm_eps", 1e-6)
+    sound = SoundSpec(
+        design="conformer",
+        features=channels[0],
+        norm_epsilon=epsilon,
+        hidden_size=keys.size("hidden_size", 1024),
+        layers=keys.size("num_hidden_layers", 12, most=limits.MAX_LAYERS),
+        heads=keys.size("num_attention_heads", 8, most=limits.MAX_HEADS),
+        activation=hf_config.read_activation(keys, "hidden_act", "silu"),
+        channels=channels,
+        subsampling_epsilon=epsilon,
+        taps=keys.size("conv_kernel_size", 5),
+        residual_weight=keys.number("residual_weight", 0.5),
+        chunk=keys.size("attention_chunk_size", 12),
+        past=keys.size("attention_context_left", 13) - 1,
+        future=keys.count("attention_context_right"),
+        soft_cap=keys.number("attention_logit_cap", 50),
+        clamps=keys.get("use_clipped_linears", bool) is not False,
+        output_size=keys.size("output_proj_dims", 1536),
+    )
+    return shared.checked(keys, sound, least_past=1)

@@ -1,0 +1,42 @@
+"""The two convolutions that take a spectrogram to a quarter of its frames. They are small, and run in NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gemmule.core.spec import SoundSpec
+from gemmule.nn.sound_ops import Floats, SoundOps
+
+SIDE = 3  # of a kernel, which moves by two
+
+Norm = Callable[[Floats, float], None]  # in place, on [frame, band, channel]
+
+
+def subsampled(ops: SoundOps[Any], spec: SoundSpec, features: Floats, norm: Norm, frames_before: int) -> Floats:
+    """A row for each frame that is left. A kernel starts `frames_before` frames before the one that it gives."""
+    x = features[:, :, None]
+    for index, channels in enumerate(spec.channels):
+        shape = (channels, x.shape[2], SIDE, SIDE)
+        kernels = ops.vector(f"sound.subsample_{index}", int(np.prod(shape))).reshape(shape)
+        x = _convolved(x, kernels, frames_before)
+        norm(x, spec.subsampling_epsilon)
+        x *= ops.vector(f"sound.subsample_{index}_norm", channels)
+        np.maximum(x, 0, out=x)
+    return x.reshape(len(x), -1)
+
+
+def _convolved(x: Floats, kernels: Floats, frames_before: int) -> Floats:
+    padded = np.pad(x, ((frames_before, SIDE - 1 - frames_before), (1, 1), (0, 0)))
+    squares = np.lib.stride_tricks.sliding_window_view(padded, (SIDE, SIDE), axis=(0, 1))[::2, ::2]
+    matrix = kernels.transpose(2, 3, 1, 0).reshape(-1, len(kernels))
+    out = np.empty((*squares.shape[:2], len(kernels)), np.float32)
+    # Frame by frame, the squares are never all copied, and each product is too small for BLAS to start threads.
+    for frame, row in zip(squares.transpose(0, 1, 3, 4, 2), out, strict=True):
+        np.matmul(frame.reshape(len(frame), -1), matrix, out=row)
+    return out
+
+
+def layer_norm(x: Floats, epsilon: float) -> None:
+    x -= x.mean(axis=2, keepdims=True)
+    x /= np.sqrt(np.einsum("fbc,fbc->fb", x, x)[:, :, None] / x.shape[2] + epsilon)

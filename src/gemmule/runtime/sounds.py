@@ -1,0 +1,99 @@
+"""From a caller's sounds to their features, each encoded once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.chat.media_format import SoundFormat
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.core.errors import AudioError, UnsupportedError
+from gemmule.core.media_setup import SoundSetup
+from gemmule.core.spec import SoundSpec
+from gemmule.media import spectrogram
+from gemmule.media.pauses import split_at_pauses
+from gemmule.media.sound import Limit, Sound, open_sound
+from gemmule.runtime.feature_cache import FeatureCache
+from gemmule.tokenizer.base import Tokenizer
+
+MAX_SOUNDS = 256
+
+
+class SoundBackend(Protocol):
+    def encode_sound(self, features: NDArray[np.float32]) -> NDArray[np.float32]: ...
+
+
+class SoundEncoder:
+    def __init__(
+        self, backend: Callable[[], SoundBackend], spec: SoundSpec | None, setup: SoundSetup | None, no_encoder: str
+    ) -> None:
+        self._backend = backend
+        self._parts = (spec, setup) if spec and setup else None
+        self._no_encoder = no_encoder
+        self._cache = FeatureCache()
+
+    @staticmethod
+    def of(name: str, checkpoint: Checkpoint, backend: Callable[[], SoundBackend]) -> "SoundEncoder":
+        return SoundEncoder(backend, checkpoint.spec.sound, checkpoint.sounds, _why_no_sound(name, checkpoint))
+
+    @property
+    def longest_seconds(self) -> float:
+        _, setup = self._encoder()
+        return setup.most_seconds
+
+    def open(self, sources: Sequence[Any]) -> list[Sound]:
+        """Everything but the encoder's work, so that a request can be refused quickly."""
+        if not sources:
+            return []
+        limit = Limit(self.longest_seconds, "The model takes no more at once: cut it into parts, or transcribe it.")
+        if len(sources) > MAX_SOUNDS:
+            raise AudioError(f"The prompt has {len(sources)} sounds, and the limit is {MAX_SOUNDS}. Give fewer.")
+        return [self._open(source, limit) for source in sources]
+
+    def open_in_pieces(self, source: Any) -> list[Sound]:
+        """A long sound, cut at quiet points into pieces that the model takes."""
+        return split_at_pauses(self._open(source, Limit()), self.longest_seconds)
+
+    def token_count(self, sound: Sound) -> int:
+        spec, _ = self._encoder()
+        return spec.token_count(self._frames(sound))
+
+    def encode(self, sound: Sound) -> NDArray[np.float32]:
+        """[tokens, hidden size], as they enter the decoder."""
+        spec, setup = self._encoder()
+        backend = self._backend()
+        return self._cache.get(
+            [sound.samples], lambda: backend.encode_sound(spectrogram.features(sound.samples, setup, spec.features))
+        )
+
+    def _open(self, source: Any, limit: Limit) -> Sound:
+        _, setup = self._encoder()
+        sound = open_sound(source, setup.rate, limit)
+        if not self._frames(sound):
+            raise AudioError(
+                f"The sound lasts {1000 * sound.seconds:.3g} ms, which is too short for the model to hear."
+            )
+        return sound
+
+    def _frames(self, sound: Sound) -> int:
+        spec, setup = self._encoder()
+        return spectrogram.frame_count(len(sound.samples), setup, spec.features)
+
+    def _encoder(self) -> tuple[SoundSpec, SoundSetup]:
+        if self._parts is None:
+            raise UnsupportedError(self._no_encoder)
+        return self._parts
+
+
+def sound_format(name: str, checkpoint: Checkpoint, tokenizer: Tokenizer) -> SoundFormat | None:
+    tower = checkpoint.family.sound_tower
+    return tower.sound_format(checkpoint.sounds, tokenizer, name) if tower and checkpoint.sounds else None
+
+
+def _why_no_sound(name: str, checkpoint: Checkpoint) -> str:
+    if checkpoint.sound_fault:
+        return f"{name} takes no sound, since its sound encoder cannot be used. {checkpoint.sound_fault}"
+    lacks_mmproj = checkpoint.format == "gguf" and not checkpoint.images
+    cure = "name its mmproj file with --mmproj (mmproj= in Python)" if lacks_mmproj else "use that"
+    return f"{name} has no sound encoder, so it takes no sound. If it has a version that hears, {cure}."

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gemmule.chat.grammar import Grammar, Grammars
 
 TURNS = ("<|turn>", TURN_END)
-TEMPLATE = templates.text_macro("<|image|>") + (
+TEMPLATE = templates.text_macro("<|image|>", audio="<|audio|>", video="<|video|>") + (
     "{{ bos_token }}{% set system = messages[0].role == 'system' %}{% if system or enable_thinking %}"
     "<|turn>system\n{{ '<|think|>\\n' if enable_thinking }}{{ text(messages[0]) if system }}<turn|>\n{% endif %}"
     "{% for turn in messages[1 if system else 0 :] %}"

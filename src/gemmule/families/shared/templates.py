@@ -7,13 +7,14 @@ from gemmule.core.errors import PromptError
 from gemmule.tokenizer.base import Tokenizer
 
 
-def text_macro(image_marker: str) -> str:
-    """Defines `text(turn)`."""
+def text_macro(image_marker: str, **other_markers: str) -> str:
+    """Defines `text(turn)`. The other markers go by the type of their parts."""
+    others = "".join(f"'{marker}' if part.type == '{kind}' else " for kind, marker in other_markers.items())
     return (
         "{% macro text(turn) %}{% if turn.content is string %}{{ turn.content | trim }}{% else %}"
         "{% for part in turn.content %}{{ part.text | trim if part.type == 'text' else 'IMAGE' }}{% endfor %}"
         "{% endif %}{% endmacro %}"
-    ).replace("IMAGE", image_marker)
+    ).replace("'IMAGE'", f"{others}'{image_marker}'")
 
 
 def with_system_in_first_turn(turn: str) -> str:

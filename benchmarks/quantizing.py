@@ -17,6 +17,8 @@ import gemmule
 from gemmule.core.logits import kl_divergences
 from gemmule.quantization.text import WINDOW, windows_of
 
+MAKERS = ("llama-quantize", "gemmule", "llama-quantize-imatrix", "gemmule-calibrated")
+
 
 def logits_of(path: Path, text: Path) -> Iterator[np.ndarray]:
     """As `verify --text-file` reads it."""
@@ -33,13 +35,14 @@ def main() -> None:
     parser.add_argument("others", nargs="+", type=Path)
     parser.add_argument("--llama-quantize", type=Path, required=True)
     parser.add_argument("--mixes", nargs="+", default=["q3_k_m", "q4_k_m", "q5_k_m", "q6_k"])
+    parser.add_argument("--makers", nargs="+", choices=MAKERS, default=MAKERS)
     arguments = parser.parse_args()
     scratch, quantize = arguments.scratch, arguments.llama_quantize
     scratch.mkdir(exist_ok=True)
     exact, matrix = scratch / "f32.gguf", scratch / "imatrix.gguf"
     if not exact.exists():
         gemmule.convert(arguments.model, exact, quantize="f32")
-    if not matrix.exists():
+    if "llama-quantize-imatrix" in arguments.makers and not matrix.exists():
         reading = ("-m", exact, "-f", arguments.calibration, "-c", 512, "--no-ppl", "--process-output")
         output_of(quantize.with_name("llama-imatrix"), *reading, "-o", matrix)
     makers = {
@@ -53,10 +56,10 @@ def main() -> None:
     references = {text: list(logits_of(exact, text)) for text in arguments.others}
     print("| Mix | Made by | Bytes | For each text: mean KL, and the same top token |")
     for mix in arguments.mixes:
-        for maker, make in makers.items():
+        for maker in arguments.makers:
             out = scratch / f"{mix}-{maker}.gguf"
             if not out.exists():
-                make(mix, out)
+                makers[maker](mix, out)
             cells = [mix, maker, f"{out.stat().st_size:,}"]
             for text, reference in references.items():
                 pairs = list(zip(reference, logits_of(out, text), strict=True))

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import gguf
@@ -19,7 +20,7 @@ from gemmule.backends.cpu.compiler import Compiler
 from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.quantization.allocation import Choice, best_within
 from gemmule.quantization.mixes import MIXES
-from gemmule.quantization.ops import TextOps
+from gemmule.quantization.ops import Reading, TextOps
 from gemmule.quantization.rounding import Rounder
 from gemmule.quantization.text import MOST_WINDOWS, WINDOW, calibration_windows
 
@@ -51,9 +52,9 @@ def test_the_activations_are_those_of_transformers(tiny, gemma4, name):
     model = gemma4(name) if name in ("e2b", "experts") else tiny(name)
     checkpoint = open_checkpoint(model.folder)
     windows = [np.random.default_rng(size).integers(3, 400, size).tolist() for size in (61, 7)]
-    ops = TextOps(checkpoint.spec, checkpoint.tensors, windows, Rounder(Compiler.from_environment(), 1))
+    ops = TextOps(Reading(checkpoint, windows, Rounder(Compiler.from_environment(), 1)))
     expected = np.concatenate([reference_logits(model.reference, window) for window in windows])
-    np.testing.assert_allclose(checkpoint.network.forward(ops), expected, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(ops.run(), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.skipif(not LLAMA_COMPLETION, reason="GEMMULE_TEST_LLAMA_COMPLETION is not set")
@@ -171,3 +172,28 @@ def test_the_allocation_fits_and_no_single_change_improves_it(menus, spare):
         assert now in menu
         fitting = (each for each in menu if 0 < each.byte_count - now.byte_count <= room)
         assert all(each.divergence >= now.divergence for each in fitting)
+
+
+def test_a_mix_without_a_text_spares_the_columns_whose_inputs_are_large(tmp_path):
+    model = Tiny.build("gemma2-wide", tmp_path / "m", num_hidden_layers=1)
+    model.reference.model.layers[0].pre_feedforward_layernorm.weight.data[::32] = 30
+    model.reference.save_pretrained(model.folder)
+    gemmule.convert(model.folder, tmp_path / "m.gguf", quantize="q4_k_m")
+    rounded, exact = (open_checkpoint(path).tensors["layers.0.up"] for path in (tmp_path / "m.gguf", model.folder))
+    errors = np.square(rounded.values() - exact.values()).mean(axis=0)
+    assert errors[::32].mean() < 0.2 * np.median(errors)
+
+
+def test_the_memory_of_calibration_does_not_grow_with_depth(texts, tmp_path):
+    def peak(layers):
+        folder = Tiny.build("gemma2-wide", tmp_path / str(layers), num_hidden_layers=layers).folder
+        tracemalloc.start()
+        try:
+            gemmule.convert(folder, folder / "m.gguf", quantize="q4_0", calibration=texts[1], force=True)
+            return tracemalloc.get_traced_memory()[1], (folder / "m.gguf").stat().st_size
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # compiles the kernels
+    (shallow, small), (deep, large) = peak(2), peak(8)
+    assert deep - shallow < (large - small) / 4

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.grids import GRIDS
 from gemmule.codecs.tensor import Tensor
-from gemmule.quantization.calibration import Progress
 from gemmule.quantization.feedback import Floats
+from gemmule.quantization.ops import Reading
 from gemmule.quantization.rounding import Rounder
 from gemmule.quantization.sensitivity import sensitivities
 
@@ -25,18 +24,13 @@ class Choice(NamedTuple):
     format: str
 
 
-def allocated_formats(
-    checkpoint: Checkpoint,
-    standard: Mapping[str, str],
-    windows: Sequence[Sequence[int]],
-    rounder: Rounder,
-    progress: Progress,
-) -> dict[str, str]:
+def allocated_formats(reading: Reading, standard: Mapping[str, str]) -> dict[str, str]:
     """They take no more bytes than the `standard` formats."""
-    tensors = checkpoint.tensors
+    tensors = reading.checkpoint.tensors
+    rounder = reading.rounder
     samples = {name: _sample(tensors[name], rounder) for name in standard}
     mean_squares = {name: float(np.square(sample).mean()) for name, sample in samples.items()}
-    sensitivity = sensitivities(checkpoint, mean_squares, windows, rounder, progress)
+    sensitivity = sensitivities(reading, mean_squares)
     units = defaultdict(list)
     for name in standard:  # engines fuse a gate with its up matrix if their formats are the same
         units[name.replace("gate", "up")].append(name)

@@ -4,7 +4,8 @@ Weights stay in their files, and are read a slab at a time.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from gemmule.backends.cpu.kernels import rows
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, padded
 from gemmule.backends.cpu.plan import Call, Plan
-from gemmule.codecs.tensor import Tensor
-from gemmule.core.spec import EXPERT_MATRICES, Activation, AttentionSpec, ModelSpec
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.core.spec import EXPERT_MATRICES, Activation, AttentionSpec
 from gemmule.nn.ops import DecoderOps, rope_frequencies
 from gemmule.quantization.feedback import Floats
 from gemmule.quantization.rounding import Rounder
@@ -21,29 +22,34 @@ from gemmule.quantization.rounding import Rounder
 _SLAB_VALUES = 1 << 23
 
 
+@dataclass(frozen=True)
+class Reading:
+    """A model, and the windows of tokens that it reads."""
+
+    checkpoint: Checkpoint
+    windows: Sequence[Sequence[int]]
+    rounder: Rounder
+    progress: Callable[[str, float], object] = lambda stage, share_done: None
+
+
 class TextOps(DecoderOps[Floats]):
-    def __init__(
-        self, spec: ModelSpec, tensors: Mapping[str, Tensor], windows: Sequence[Sequence[int]], rounder: Rounder
-    ) -> None:
-        self._spec = spec
-        self._tensors = tensors
-        self._rounder = rounder
-        self._ids = [token for window in windows for token in window]
-        starts = itertools.accumulate(map(len, windows), initial=0)
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._spec = reading.checkpoint.spec
+        self._tensors = reading.checkpoint.tensors
+        self._rounder = reading.rounder
+        self._ids = [token for window in reading.windows for token in window]
+        starts = itertools.accumulate(map(len, reading.windows), initial=0)
         self._windows = [slice(start, stop) for start, stop in itertools.pairwise(starts)]
-        self._shared = {layer.attention.reads_layer for layer in spec.layers}
+        self._shared = {layer.attention.reads_layer for layer in self._spec.layers}
         self._caches: dict[int, tuple[Floats, Floats]] = {}
+
+    def run(self) -> Floats:
+        return self._reading.checkpoint.network.forward(self)
 
     def multiply(self, x: Floats, matrices: Sequence[str], expert: int | None = None) -> list[Floats]:
         """x · matrixᵀ for each, or for one expert's rows of each."""
-        products = []
-        for matrix in matrices:
-            own = self._rows_of(matrix, expert)
-            product = np.empty((len(x), len(own)), np.float32)
-            for place, slab in self._slabs(matrix, own):
-                np.matmul(x, slab.T, out=product[:, place])
-            products.append(product)
-        return products
+        return [self._product(x, matrix, expert) for matrix in matrices]
 
     def project(self, x: Floats, matrices: Sequence[str]) -> list[Floats]:
         products = self.multiply(x, matrices)
@@ -131,6 +137,17 @@ class TextOps(DecoderOps[Floats]):
 
     def _gated(self, products: Sequence[Floats], activation: Activation) -> Floats:
         return self.activate(products[0], activation, times=products[1])
+
+    def _product(
+        self, x: Floats, matrix: str, expert: int | None, changed: Callable[[int, Floats], Floats] | None = None
+    ) -> Floats:
+        """`changed` replaces each slab, given the index of its first row."""
+        own = self._rows_of(matrix, expert)
+        product = np.empty((len(x), len(own)), np.float32)
+        for place, slab in self._slabs(matrix, own):
+            weights = changed(own[place].start, slab) if changed else slab
+            np.matmul(x, weights.T, out=product[:, place])
+        return product
 
     def _rows_of(self, matrix: str, expert: int | None) -> range:
         count = self._tensors[matrix].rows

@@ -2,20 +2,38 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import BinaryIO
 
 from gemmule.checkpoints.writing import WriteRequest
 from gemmule.codecs.tensor import Tensor
 from gemmule.quantization.allocation import allocated_formats
 from gemmule.quantization.calibration import calibrated
+from gemmule.quantization.feedback import Floats
+from gemmule.quantization.importance import column_importances
 from gemmule.quantization.mixes import MIXES, standard_formats
+from gemmule.quantization.ops import Reading
 from gemmule.quantization.rounding import Rounder
+from gemmule.quantization.text import random_windows
+
+_PROBE_TOKENS = 256
+_RANDOM_SHARE = 0.25  # of a text's tokens, added so that the rounding does not suit that kind of text alone
 
 
 def with_standard_mix(request: WriteRequest, rounder: Rounder) -> WriteRequest:
-    tensors = request.checkpoint.tensors
-    return _with(request, {name: rounder.to(tensors[name], kind) for name, kind in _standard(request).items()})
+    """Nothing is computed until the first matrix is read."""
+    checkpoint = request.checkpoint
+    reading = Reading(checkpoint, random_windows(request.text, checkpoint.spec, _PROBE_TOKENS), rounder)
+    importances = cache(partial(column_importances, reading))
+
+    def importance(name: str) -> Floats | None:
+        return importances().get(name)
+
+    rounded = {
+        name: rounder.to(checkpoint.tensors[name], kind, partial(importance, name))
+        for name, kind in _standard(request).items()
+    }
+    return _with(request, rounded)
 
 
 def with_calibration(
@@ -26,11 +44,12 @@ def with_calibration(
     progress: Callable[[str, float], object],
 ) -> WriteRequest:
     """The result reads from `scratch`."""
-    checkpoint = request.checkpoint
+    reading = Reading(request.checkpoint, windows, rounder, progress)
     formats = _standard(request)
     if request.quantize in MIXES:
-        formats = allocated_formats(checkpoint, formats, windows, rounder, partial(progress, "Choosing types"))
-    return _with(request, calibrated(checkpoint, formats, windows, rounder, scratch, partial(progress, "Calibrating")))
+        formats = allocated_formats(reading, formats)
+    others = random_windows(request.text, request.checkpoint.spec, int(_RANDOM_SHARE * sum(map(len, windows))))
+    return _with(request, calibrated(replace(reading, windows=[*windows, *others]), formats, scratch))
 
 
 def _standard(request: WriteRequest) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Rows of weights to a number format's blocks, by a search for each group's scale."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -33,18 +34,23 @@ class Rounder:
         check_finite(plain, rows)
         return rows.view(np.float32)
 
-    def to(self, tensor: Tensor, name: str) -> Tensor:
-        """Rounded as it is read, with no knowledge of its inputs."""
+    def to(self, tensor: Tensor, name: str, importance: Callable[[], Floats | None] = lambda: None) -> Tensor:
+        """Rounded as it is read, without error feedback."""
         if tensor.format.name == name and tensor.scale == 1:
             return tensor
 
         def rows(start: int, stop: int) -> Bytes:
-            return self.round(self.floats(tensor, start, stop), GRIDS[name])[0]
+            return self.round(self.floats(tensor, start, stop), GRIDS[name], importance=importance())[0]
 
         return tensor.with_rows(FORMATS[name], rows)
 
-    def round(self, weights: Floats, grid: Grid, feedback: Feedback | None = None) -> tuple[Bytes, Floats]:
-        """The rows as a file stores them, and the values that they then have."""
+    def round(
+        self, weights: Floats, grid: Grid, feedback: Feedback | None = None, importance: Floats | None = None
+    ) -> tuple[Bytes, Floats]:
+        """The rows as a file stores them, and the values that they then have.
+
+        `importance` weighs each column's squared error. Feedback brings its own.
+        """
         count, width = weights.shape
         rows = padded(count)
         values = np.zeros((width, rows), np.float32)
@@ -53,7 +59,10 @@ class Rounder:
             values[:, start : start + len(some)] = some.T
         if feedback:
             values = values[feedback.order]
-        codes, lines, units = self._round_columns(values, grid, feedback)
+            importance = feedback.importance
+        elif importance is None:
+            importance = np.ones(width, np.float32)
+        codes, lines, units = self._round_columns(values, grid, importance, feedback)
         if feedback:
             back = np.argsort(feedback.order)
             values, codes = values[back], codes[back]
@@ -63,12 +72,13 @@ class Rounder:
         blocks = Blocks(codes.reshape(len(units), -1, rows), lines[:, :, 0], lines[:, :, 1], units)
         return grid.encode(blocks)[:count], values[:, :count].T
 
-    def _round_columns(self, values: Floats, grid: Grid, feedback: Feedback | None) -> tuple[Bytes, Floats, Floats]:
+    def _round_columns(
+        self, values: Floats, grid: Grid, importance: Floats, feedback: Feedback | None
+    ) -> tuple[Bytes, Floats, Floats]:
         width, rows = values.shape
         codes = np.empty((width, rows), np.uint8)
         lines = np.empty((width // grid.group, 2, rows), np.float32)
         units = np.empty((width // grid.block, 2, rows), np.float32)
-        importance = feedback.importance if feedback else np.ones(width, np.float32)
         errors = values.copy() if feedback else values[:0]
         landings, moves = _landings(grid), _moves(grid, feedback is not None)
         kernel = Kernel.of(round_span, grid=grid, with_feedback=feedback is not None)

@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.logits import kl_divergences
-from gemmule.quantization.calibration import Progress
 from gemmule.quantization.feedback import Floats
-from gemmule.quantization.ops import TextOps
-from gemmule.quantization.rounding import Rounder
+from gemmule.quantization.ops import Reading, TextOps
 
 _NOISE = 0.03  # of the weights' RMS: small enough that the KL divergence grows with its square
 _DEPTHS = 4  # runs of layers, within which the matrices of a kind are measured together
@@ -18,29 +16,24 @@ _PROBES = 2
 _PROBE_TOKENS = 128
 
 
-def sensitivities(
-    checkpoint: Checkpoint,
-    mean_squares: Mapping[str, float],
-    windows: Sequence[Sequence[int]],
-    rounder: Rounder,
-    progress: Progress,
-) -> dict[str, float]:
+def sensitivities(reading: Reading, mean_squares: Mapping[str, float]) -> dict[str, float]:
     """For each matrix in `mean_squares`, the mean KL divergence for a squared error as large as its weights."""
+    windows = reading.windows
     probes = [windows[len(windows) * part // _PROBES][:_PROBE_TOKENS] for part in range(_PROBES)]
     groups = defaultdict(list)
     for name in mean_squares:
-        groups[_group_of(name, len(checkpoint.spec.layers))].append(name)
+        groups[_group_of(name, len(reading.checkpoint.spec.layers))].append(name)
 
     def logits(noisy: Collection[str]) -> Floats:
         spreads = {name: _NOISE * mean_squares[name] ** 0.5 for name in noisy}
-        return checkpoint.network.forward(_NoisyOps(checkpoint, probes, rounder, spreads))
+        return _NoisyOps(replace(reading, windows=probes), spreads).run()
 
     exact = logits(())
     result: dict[str, float] = {}
     for done, names in enumerate(groups.values(), 1):
         divergence = float(kl_divergences(exact, logits(names)).mean())
         result |= dict.fromkeys(names, divergence / _NOISE**2 / len(names))
-        progress(done / len(groups))
+        reading.progress("Choosing types", done / len(groups))
     return result
 
 
@@ -52,10 +45,8 @@ def _group_of(name: str, layers: int) -> tuple[str, int]:
 
 
 class _NoisyOps(TextOps):
-    def __init__(
-        self, checkpoint: Checkpoint, windows: Sequence[Sequence[int]], rounder: Rounder, spreads: Mapping[str, float]
-    ) -> None:
-        super().__init__(checkpoint.spec, checkpoint.tensors, windows, rounder)
+    def __init__(self, reading: Reading, spreads: Mapping[str, float]) -> None:
+        super().__init__(reading)
         self._spreads = spreads
         self._random = np.random.default_rng(0)
 

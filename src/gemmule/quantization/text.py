@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gemmule.core.errors import OptionError
 from gemmule.core.files import PathLike, as_path, read_text
 from gemmule.core.notices import notices
@@ -9,8 +11,9 @@ from gemmule.core.spec import ModelSpec
 from gemmule.tokenizer.base import TextSetup
 
 WINDOW = 512
-MOST_WINDOWS = 64  # for calibration, whose memory and time grow with them
+MOST_WINDOWS = 48  # for calibration, whose memory and time grow with them
 _EXCERPT = 16 * WINDOW  # characters, of which a window never needs more
+_RANDOM_WINDOW = 32
 
 
 def read_sample(path: PathLike, option: str) -> str:
@@ -39,11 +42,20 @@ def calibration_windows(path: PathLike, setup: TextSetup, spec: ModelSpec) -> li
     tokens = setup.tokenizer.encode(text)
     if max(tokens) >= spec.vocabulary_size:
         raise OptionError(f"{path} holds the token {max(tokens)}, but the model has no such row. Take it out.")
-    start = [setup.bos] if setup.adds_bos and setup.bos is not None else []
-    windows = windows_of(tokens, start, WINDOW)
+    windows = windows_of(tokens, _start(setup), WINDOW)
     if len(windows) > MOST_WINDOWS:
         windows = [windows[len(windows) * part // MOST_WINDOWS] for part in range(MOST_WINDOWS)]
         notices.warning("Calibrating on %d tokens, spread evenly over %s.", sum(map(len, windows)), path)
     elif len(tokens) < 4 * WINDOW:
         notices.warning("%s has only %d tokens. Calibration gains most from 8,000 or more.", path, len(tokens))
     return windows
+
+
+def random_windows(setup: TextSetup, spec: ModelSpec, tokens: int) -> list[list[int]]:
+    """The ids follow Zipf's law, since vocabularies put common pieces first."""
+    ids = spec.vocabulary_size ** np.random.default_rng(0).random((tokens // _RANDOM_WINDOW, _RANDOM_WINDOW))
+    return [[*_start(setup), *window] for window in ids.astype(int).tolist()]
+
+
+def _start(setup: TextSetup) -> list[int]:
+    return [setup.bos] if setup.adds_bos and setup.bos is not None else []

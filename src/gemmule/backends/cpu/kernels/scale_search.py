@@ -65,13 +65,11 @@ def round_span(
 
     Column j loses `feedback[k, j]` times the error of an earlier column k. `landings` and `moves` are the pairs that
     `_Search.fit` and `_Search.storable` try. `lines` is [groups, 2, rows], and `units` [blocks, 2, rows].
-    Without feedback nothing is known of the inputs, and large values count as more important, as they tend to be.
     """
     lanes = worker.target.lanes
     x = worker.scratch(F32, SPAN * lanes)
     trial = worker.scratch(F32, SPAN * lanes)
-    importances = worker.scratch(F32, SPAN * lanes)
-    search = _Search(worker.target, grid, importances, feedback if with_feedback else None, span)
+    search = _Search(worker.target, grid, importance, feedback if with_feedback else None, span)
     with worker.tiles(rows // lanes) as tile:
         row = tile * lanes
 
@@ -82,15 +80,8 @@ def round_span(
         def load(pairs: Buffer, index: Vec) -> _Line:
             return _Line(pairs.load(2 * index * rows + row, lanes), pairs.load((2 * index + 1) * rows + row, lanes))
 
-        squares = search.zero()
         with loop(0, span) as column:
-            value = values.load(column * rows + row, lanes)
-            x.store(column * lanes, value)
-            squares.value += value * value
-        inverse_spread = _reciprocal((squares.value / span.to(F32)).sqrt())
-        with loop(0, span) as column:
-            by_size = 1.0 + abs(x.load(column * lanes, lanes)) * inverse_spread
-            importances.store(column * lanes, importance.load(column).splat(lanes) if with_feedback else by_size)
+            x.store(column * lanes, values.load(column * rows + row, lanes))
         with loop(0, span, grid.block) as block:
             scale, offset = search.zero(), search.zero()
             with loop(block, block + grid.block, grid.group) as first:
@@ -127,7 +118,7 @@ def round_span(
 class _Search:
     target: Target
     grid: Grid
-    importances: Buffer  # [span, lanes]
+    importance: Buffer  # of each column
     feedback: Buffer | None
     span: Vec
 
@@ -236,7 +227,7 @@ class _Search:
         return level
 
     def _importance(self, column: Vec) -> Vec:
-        return self.importances.load(column * self.target.lanes, self.target.lanes)
+        return self.importance.load(column).splat(self.target.lanes)
 
     def _half(self, x: Vec) -> Vec:
         return self.target.from_half(self.target.to_half(x))

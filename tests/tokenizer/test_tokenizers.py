@@ -1,10 +1,16 @@
+import json
+
 import pytest
+import tokenizers
+import transformers
 from helpers import HARD_TEXTS, scripted
 from helpers.ggufs import write_gguf
+from helpers.tokenizers import train_sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmule
+from gemmule.tokenizer.huggingface import from_json
 
 STYLES = ["gemma-model", "gemma-json", "gemma-gguf", "llama2-model", "llama2-gguf", "llama3-json", "llama3-gguf"]
 FRAGMENTS = st.sampled_from([" ", "  ", "\n", "\t", "the", "island", "<td>", "<", "123", "é", "🫠", "語"])
@@ -77,3 +83,19 @@ def test_a_continuation_keeps_its_leading_space_and_a_reply_drops_it(styles):
 def test_text_that_is_not_unicode_is_refused(model):
     with pytest.raises(gemmule.PromptError, match="character 1 is a lone surrogate"):
         model.generate("a\udcff")
+
+
+def test_a_long_run_of_spaces_is_cut_as_sentencepiece_cuts_it(tmp_path):
+    """The tokenizer.json of Gemma 1 and 2 merges the shortest runs first."""
+    trained = train_sentencepiece(tmp_path / "tokenizer.model", gemma=True)
+    content = json.loads(transformers.GemmaTokenizer.from_pretrained(tmp_path).backend_tokenizer.to_str())
+    runs = [["▁" * left, "▁" * (size - left)] for size in (2, 3, 4) for left in range(1, size)]
+    content["model"]["merges"] = runs + [pair for pair in content["model"]["merges"] if pair not in runs]
+    for added in content["added_tokens"]:
+        added["normalized"] = False
+    texts = [f"the{' ' * count}keeper" for count in range(1, 20)]
+    published = tokenizers.Tokenizer.from_str(json.dumps(content))
+    assert [published.encode(text, add_special_tokens=False).ids for text in texts] != trained.encode(texts)
+    ours = from_json(json.dumps(content))
+    for tokenizer in (ours, from_json(ours.state()[1].decode())):
+        assert list(map(tokenizer.encode, texts)) == trained.encode(texts)

@@ -43,6 +43,16 @@ class HuggingFaceTokenizer(Tokenizer):
             step["type"] == "Strip" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
             for step in steps
         )
+        self._keep_runs_of_spaces_whole()
+
+    def _keep_runs_of_spaces_whole(self) -> None:
+        """SentencePiece takes the longest run first. The merges in Gemma 1's and 2's files cut 32 spaces in half."""
+        runs = {added.content: token for token, added in self._added.items() if set(added.content) == {SPACE_MARK}}
+        if not runs or self.adds_leading_space or self.is_byte_level:
+            return
+        longest = max(runs, key=len)
+        if self.encode(" " * (len(longest) + 1))[:1] != [runs[longest]]:
+            self._inner.add_tokens([AddedToken(run, normalized=True) for run in runs if len(run) > 1])
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text, spell_control_tokens=False)

@@ -6,6 +6,7 @@ import numpy as np
 
 from gemmule.checkpoints import dora
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.merging import updated
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import ModelFileError
 from gemmule.core.file_names import ADAPTER_CONFIG
@@ -103,10 +104,10 @@ def _low_rank(name: str, weight: Tensor, factors: Factors) -> dict[str, Tensor]:
     down = factors.down.transposed() if is_table(name) else factors.down
     up = scaled(factors.up)
     if factors.magnitude and is_table(name):
-        return {name: dora.merged_table(weight, down, up.transposed(), factors.magnitude)}
+        return {name: dora.merged_table(updated(weight, down, up.transposed()), factors.magnitude)}
     update = {name + LORA_DOWN: down, name + LORA_UP: up}
     if factors.magnitude:
-        update[name + LORA_GAIN] = dora.gains(weight, up, down, factors.magnitude)
+        update[name + LORA_GAIN] = dora.gains(updated(weight, up, down), factors.magnitude)
     if factors.bias:
         update[f"{name}{LORA_UP}.bias"] = scaled(factors.bias)
     return update

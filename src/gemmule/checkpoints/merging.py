@@ -24,7 +24,9 @@ def merged(checkpoint: Checkpoint, recoder: Recoder) -> Checkpoint:
     for name in list(tensors):
         down = stored.get(name + LORA_DOWN)
         if down:
-            tensors[name] = _sum(tensors[name], down, stored[name + LORA_UP], is_table(name), recoder)
+            up = stored[name + LORA_UP]
+            left, right = (down, up.transposed()) if is_table(name) else (up, down)
+            tensors[name] = updated(recoder.to(tensors[name], "f32"), left, right)
         gains = stored.get(name + LORA_GAIN)
         if gains:
             tensors[name] = _with_gains(tensors[name], gains)
@@ -47,11 +49,12 @@ def _with_gains(matrix: Tensor, gains: Tensor) -> Tensor:
     return matrix.with_rows(FORMATS["f32"], rows)
 
 
-def _sum(base: Tensor, down: Tensor, up: Tensor, as_table: bool, recoder: Recoder) -> Tensor:
+def updated(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """base + left · right, in float32."""
+
     def rows(start: int, stop: int) -> NDArray[np.uint8]:
-        left, right = (down, up.transposed()) if as_table else (up, down)
         total = left.part(start, stop).values() @ right.values()
-        total += recoder.floats(base, start, stop)
+        total += base.part(start, stop).values()
         return total.view(np.uint8)
 
     return base.with_rows(FORMATS["f32"], rows)

@@ -7,7 +7,7 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from gemmule.backends.cpu.kernels.layouts import LAYOUTS, STRIP, IntegerLayout, Layout, _dealt, _joined, _taken
+from gemmule.backends.cpu.kernels.layouts import LAYOUTS, STRIP, IntegerLayout, Layout, dealt, joined, taken
 from gemmule.backends.cpu.kernels.panel import Fields, Group, Panel
 from gemmule.backends.cpu.lang import F32, I32, U32, Buffer, Index, Vec
 from gemmule.backends.cpu.targets import Target
@@ -89,7 +89,7 @@ def _redeal(stored: GroupedFormat, panel: Panel) -> Fields:
         words = stream if bits == 8 else [_spread(stream, bits, first) for first in range(0, STRIP, 4)]
         for lowest, width in _planes(bits):
             mask = 0x01010101 * ((1 << width) - 1)
-            fields |= _dealt(start + 4 * lowest, [word >> lowest & mask for word in words], width)
+            fields |= dealt(start + 4 * lowest, [word >> lowest & mask for word in words], width)
     return fields
 
 
@@ -106,8 +106,8 @@ def _codes(stored: GroupedFormat, panel: Panel, strip: Vec) -> list[Vec]:
     start = _strip_start(stored, strip)
     if stored.codes.bits == 8:
         return [panel.word(start + 4 * word) for word in range(8)]
-    planes = (_taken(panel, start + 4 * lowest, width, lowest) for lowest, width in _planes(stored.codes.bits))
-    return reduce(_joined, planes)
+    planes = (taken(panel, start + 4 * lowest, width, lowest) for lowest, width in _planes(stored.codes.bits))
+    return reduce(joined, planes)
 
 
 def _scales_and_offsets(stored: GroupedFormat, panel: Panel) -> Iterator[tuple[Vec, Vec | None]]:

@@ -94,8 +94,8 @@ class IntegerLayout(Layout):
         return columns
 
 
-def _dealt(start: int, codes: list[Vec], width: int) -> Fields:
-    """A strip's eight words, with `width` bits in each byte, as `width` full words. `_taken` reads them."""
+def dealt(start: int, codes: list[Vec], width: int) -> Fields:
+    """A strip's eight words, with `width` bits in each byte, as `width` full words. `taken` reads them."""
     return {
         start + 4 * first: reduce(
             operator.or_, (word << place * width for place, word in enumerate(codes[first::width]))
@@ -104,13 +104,13 @@ def _dealt(start: int, codes: list[Vec], width: int) -> Fields:
     }
 
 
-def _taken(panel: Panel, start: Index, width: int, moved_to: int = 0) -> list[Vec]:
+def taken(panel: Panel, start: Index, width: int, moved_to: int = 0) -> list[Vec]:
     """With a width of four, this is also how files hold nibbles: the low ones are the first sixteen columns."""
     return [panel.byte_field(start + word % width * 4, word // width * width, width, moved_to) for word in range(8)]
 
 
 def _fifth_bits(panel: Panel, plane: int, start: int) -> list[Vec]:
-    return _joined(_taken(panel, start, 4), _taken(panel, plane, 1, moved_to=4))
+    return joined(taken(panel, start, 4), taken(panel, plane, 1, moved_to=4))
 
 
 def _plane(panel: Panel, start: Index, shift: Index, width: int, moved_to: int = 0) -> list[Vec]:
@@ -118,7 +118,7 @@ def _plane(panel: Panel, start: Index, shift: Index, width: int, moved_to: int =
     return [panel.byte_field(start + 4 * word, shift, width, moved_to) for word in range(8)]
 
 
-def _joined(low: list[Vec], high: list[Vec]) -> list[Vec]:
+def joined(low: list[Vec], high: list[Vec]) -> list[Vec]:
     return [low_bits | high_bits for low_bits, high_bits in zip(low, high, strict=True)]
 
 
@@ -132,13 +132,13 @@ def _redeal_q2_k(panel: Panel) -> Fields:
     for strip in range(8):
         start = 4 + strip * 10
         fields |= {start + half: panel.bits(0, 2 * strip + half, 0, 8).to(U8) for half in range(2)}
-        fields |= _dealt(start + 2, _two_bit_plane(panel, 16, strip), 2)
+        fields |= dealt(start + 2, _two_bit_plane(panel, 16, strip), 2)
     return fields
 
 
 def _q2_k(panel: Panel, strip: Vec) -> list[Group]:
     start = 4 + strip * 10
-    codes, sub_scales = _taken(panel, start + 2, 2), [panel.byte(start + half, U8) for half in range(2)]
+    codes, sub_scales = taken(panel, start + 2, 2), [panel.byte(start + half, U8) for half in range(2)]
     return [
         Group(codes[4 * half :][:4], panel.half(0) * (byte & 15).to(F32), -panel.half(2) * (byte >> 4).to(F32))
         for half, byte in enumerate(sub_scales)
@@ -148,12 +148,12 @@ def _q2_k(panel: Panel, strip: Vec) -> list[Group]:
 def _redeal_tq2_0(panel: Panel) -> Fields:
     fields = {0: panel.short(64)}
     for strip in range(8):
-        fields |= _dealt(2 + strip * 8, _two_bit_plane(panel, 0, strip), 2)
+        fields |= dealt(2 + strip * 8, _two_bit_plane(panel, 0, strip), 2)
     return fields
 
 
 def _tq2_0(panel: Panel, strip: Vec) -> list[Group]:
-    return [Group(_taken(panel, 2 + strip * 8, 2), panel.half(0))]
+    return [Group(taken(panel, 2 + strip * 8, 2), panel.half(0))]
 
 
 def _dealt_six_bits(start: int, pairs: list[tuple[Vec, Vec]]) -> Fields:
@@ -181,7 +181,7 @@ def _redeal_q3_k(panel: Panel) -> Fields:
     fields |= _dealt_six_bits(2, [(sub_scale(2 * strip), sub_scale(2 * strip + 1)) for strip in range(8)])
     for strip in range(8):
         low, high = _two_bit_plane(panel, 32, strip), _plane(panel, 0, strip, 1, moved_to=2)
-        codes, tops = _joined(low, high), (low[6], low[7], high[6] >> 2 | high[7] >> 1)
+        codes, tops = joined(low, high), (low[6], low[7], high[6] >> 2 | high[7] >> 1)
         for word, top in enumerate(tops):
             fields[14 + strip * 12 + 4 * word] = codes[2 * word] | codes[2 * word + 1] << 3 | top << 6
     return fields
@@ -217,24 +217,24 @@ def _six_bit_scaled(panel: Panel, strip: Vec, codes: list[Vec]) -> list[Group]:
 def _redeal_q4_k(panel: Panel) -> Fields:
     fields = _dealt_sub_scales(panel)
     for strip in range(8):
-        fields |= _dealt(16 + strip * 16, _plane(panel, 16 + strip // 2 * 32, strip % 2 * 4, 4), 4)
+        fields |= dealt(16 + strip * 16, _plane(panel, 16 + strip // 2 * 32, strip % 2 * 4, 4), 4)
     return fields
 
 
 def _q4_k(panel: Panel, strip: Vec) -> list[Group]:
-    return _six_bit_scaled(panel, strip, _taken(panel, 16 + strip * 16, 4))
+    return _six_bit_scaled(panel, strip, taken(panel, 16 + strip * 16, 4))
 
 
 def _redeal_q5_k(panel: Panel) -> Fields:
     fields = _dealt_sub_scales(panel)
     for strip in range(8):
-        fields |= _dealt(16 + strip * 20, _plane(panel, 48 + strip // 2 * 32, strip % 2 * 4, 4), 4)
-        fields |= _dealt(32 + strip * 20, _plane(panel, 16, strip, 1), 1)
+        fields |= dealt(16 + strip * 20, _plane(panel, 48 + strip // 2 * 32, strip % 2 * 4, 4), 4)
+        fields |= dealt(32 + strip * 20, _plane(panel, 16, strip, 1), 1)
     return fields
 
 
 def _q5_k(panel: Panel, strip: Vec) -> list[Group]:
-    codes = _joined(_taken(panel, 16 + strip * 20, 4), _taken(panel, 32 + strip * 20, 1, moved_to=4))
+    codes = joined(taken(panel, 16 + strip * 20, 4), taken(panel, 32 + strip * 20, 1, moved_to=4))
     return _six_bit_scaled(panel, strip, codes)
 
 
@@ -244,14 +244,14 @@ def _redeal_q6_k(panel: Panel) -> Fields:
     for strip in range(8):
         start = 2 + strip * 26
         fields |= {start + half: panel.bits(192, 2 * strip + half, 0, 8).to(U8) for half in range(2)}
-        fields |= _dealt(start + 2, _plane(panel, strip // 4 * 64 + strip % 2 * 32, strip % 4 // 2 * 4, 4), 4)
-        fields |= _dealt(start + 18, _two_bit_plane(panel, 128, strip), 2)
+        fields |= dealt(start + 2, _plane(panel, strip // 4 * 64 + strip % 2 * 32, strip % 4 // 2 * 4, 4), 4)
+        fields |= dealt(start + 18, _two_bit_plane(panel, 128, strip), 2)
     return fields
 
 
 def _q6_k(panel: Panel, strip: Vec) -> list[Group]:
     start = 2 + strip * 26
-    codes = _joined(_taken(panel, start + 2, 4), _taken(panel, start + 18, 2, moved_to=4))
+    codes = joined(taken(panel, start + 2, 4), taken(panel, start + 18, 2, moved_to=4))
     return [Group(codes[4 * half :][:4], panel.half(0) * panel.byte(start + half, I8).to(F32)) for half in range(2)]
 
 
@@ -263,7 +263,7 @@ def _redeal_fifth_bits(offset: int, panel: Panel) -> Fields:
 
 
 def _iq4_codes(panel: Panel, start: Index) -> list[Vec]:
-    return [panel.target.look_up(IQ4_VALUES, codes) for codes in _taken(panel, start, 4)]
+    return [panel.target.look_up(IQ4_VALUES, codes) for codes in taken(panel, start, 4)]
 
 
 def _iq4_xs(panel: Panel, strip: Vec) -> list[Group]:
@@ -273,11 +273,11 @@ def _iq4_xs(panel: Panel, strip: Vec) -> list[Group]:
 
 
 def _q4_0(panel: Panel, _: Vec) -> list[Group]:
-    return [Group(_taken(panel, 2, width=4), panel.half(0))]
+    return [Group(taken(panel, 2, width=4), panel.half(0))]
 
 
 def _q4_1(panel: Panel, _: Vec) -> list[Group]:
-    return [Group(_taken(panel, 4, width=4), panel.half(0), panel.half(2))]
+    return [Group(taken(panel, 4, width=4), panel.half(0), panel.half(2))]
 
 
 def _q5_0(panel: Panel, _: Vec) -> list[Group]:

@@ -20,9 +20,9 @@ GEMMA3 = WIDE | {
 }
 
 
-def wide_gemma3(folder):
+def wide_gemma3(folder, **changes):
     rope = {"full_attention": {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}
-    tiny = Tiny.build("gemma3", folder, **GEMMA3, rope_parameters=rope)
+    tiny = Tiny.build("gemma3", folder, **GEMMA3 | changes, rope_parameters=rope)
     add_keys(folder, sliding_window_pattern=2)
     transformers.GemmaTokenizer.from_pretrained(FIXTURE).save_pretrained(folder)
     return tiny

@@ -87,6 +87,10 @@ class GroupedFormat(NumberFormat):
     groups: int  # in a block
     field: NumberFormat  # of the scales and offsets
 
+    def byte_count(self, values: int) -> int:
+        """A row may end inside its last block, whose rest is zeros."""
+        return -(-values // self.block_values) * self.block_bytes
+
     @property
     def codes_start(self) -> int:
         return self.block_bytes - self.block_values * self.codes.bits // 8

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from gemmule.core.spec import Shape
 SLAB_BYTES = 32 << 20
 
 Bytes = NDArray[np.uint8]
+Picker = Callable[[Sequence[int]], Bytes]
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,20 @@ class Tensor:
             yield start, self.read_rows(start, min(start + step, self.rows))
 
     def values(self) -> NDArray[np.float32]:
-        values = self.format.decode(self.read_rows(0, self.rows)).reshape(self.shape) * np.float32(self.scale)
+        rows = self.format.decode(self.read_rows(0, self.rows))[:, : math.prod(self.shape[-1:])]
+        values = rows.reshape(self.shape) * np.float32(self.scale)
         return values + np.float32(self.shift) if self.shift else values
 
     def with_rows(self, number_format: NumberFormat, rows: Callable[[int, int], Bytes], scale: float = 1.0) -> "Tensor":
         """A tensor of this shape whose stored rows come from `rows(start, stop)`."""
-        read = partial(_from_rows, rows, number_format.byte_count(self.shape[-1]))
+        read = _ComputedRows(rows, number_format.byte_count(self.shape[-1]))
         return replace(self, format=number_format, read=read, scale=scale)
 
-    def row_picker(self) -> Callable[[Sequence[int]], Bytes]:
+    def row_picker(self) -> Picker:
         """A way to get any few stored rows. It maps the files once, so it outlives their names."""
         read = self.read
-        if isinstance(read, _Assembly) and self.row_bytes == read.row_bytes:
-            pickers = [part.row_picker() for part in read.parts]
-            return lambda picks: read.build(*(pick(picks) for pick in pickers)).reshape(len(picks), read.row_bytes)
+        if isinstance(read, _ComputedRows) and read.picker and self.row_bytes == read.row_bytes:
+            return read.picker()
         stored = self.read_rows(0, self.rows)
         return lambda picks: stored[list(picks)]
 
@@ -129,29 +129,34 @@ class Tensor:
         return replace(self, shape=(stop - start, self.shape[-1]), read=lambda at, count: self.read(skip + at, count))
 
 
-def _from_rows(rows: Callable[[int, int], Bytes], row_bytes: int, offset: int, count: int) -> Bytes:
-    data = np.ascontiguousarray(rows(offset // row_bytes, -(-(offset + count) // row_bytes)))
-    return data.reshape(-1).view(np.uint8)[offset % row_bytes :][:count]
-
-
 @dataclass(frozen=True)
-class _Assembly:
-    parts: Sequence[Tensor]
-    build: Callable[..., Bytes]
+class _ComputedRows:
+    """A tensor's `read`."""
+
+    rows: Callable[[int, int], Bytes]
     row_bytes: int
+    picker: Callable[[], Picker] | None = None
 
     def __call__(self, offset: int, count: int) -> Bytes:
-        return _from_rows(self._rows, self.row_bytes, offset, count)
-
-    def _rows(self, start: int, stop: int) -> Bytes:
-        return self.build(*(part.read_rows(start, stop) for part in self.parts))
+        first, skip = divmod(offset, self.row_bytes)
+        data = np.ascontiguousarray(self.rows(first, -(-(offset + count) // self.row_bytes)))
+        return data.reshape(-1).view(np.uint8)[skip : skip + count]
 
 
 def assembled(
     shape: Shape, number_format: NumberFormat, parts: Sequence[Tensor], build: Callable[..., Bytes], origin: Origin
 ) -> Tensor:
     """A tensor whose stored rows `build` makes from the same rows of each part."""
-    return Tensor(shape, number_format, _Assembly(parts, build, number_format.byte_count(shape[-1])), origin=origin)
+    row_bytes = number_format.byte_count(shape[-1])
+
+    def rows(start: int, stop: int) -> Bytes:
+        return build(*(part.read_rows(start, stop) for part in parts))
+
+    def picker() -> Picker:
+        pickers = [part.row_picker() for part in parts]
+        return lambda picks: build(*(pick(picks) for pick in pickers)).reshape(len(picks), row_bytes)
+
+    return Tensor(shape, number_format, _ComputedRows(rows, row_bytes, picker), origin=origin)
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:

@@ -76,6 +76,19 @@ def test_blocks_that_run_across_rows(vision, tmp_path):
     assert all(np.array_equal(ours[name].values(), expected) for name, expected in matrices.items())
 
 
+def test_rows_that_end_inside_a_block_stay_packed(tmp_path):
+    """As the 4,304 columns of SigLIP's second MLP matrix do."""
+    folder = tmp_path / "packed"
+    plain, matrices = saved(wide_gemma3(tmp_path / "source", intermediate_size=272).folder, folder, **NF4)
+    ours, expected = decoded(folder), reference_logits(plain, PROMPT)
+    assert all(ours[name].byte_count < 0.8 * values.size for name, values in matrices.items())
+    gemmule.load(folder, weights_cache=tmp_path / "cache").close()
+    assert_fast_precision_is_near(tmp_path / "cache", expected)
+    gemmule.convert(folder, tmp_path / "plain")
+    for tensors in (ours, decoded(tmp_path / "plain")):
+        assert all(np.array_equal(tensors[name].values(), values) for name, values in matrices.items())
+
+
 def test_a_stored_state_that_contradicts_the_sizes(source, tmp_path):
     saved(source, tmp_path, **NF4)
     path = tmp_path / "model.safetensors"

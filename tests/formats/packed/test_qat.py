@@ -7,7 +7,7 @@ import transformers
 from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization.utils import calculate_qparams
 from helpers import copy_of, mean_kl
-from helpers.gemma4 import TinyGemma4
+from helpers.gemma4 import FULL, SLIDING, TinyGemma4
 from helpers.packed import (
     PROMPT,
     WIDE,
@@ -19,12 +19,13 @@ from helpers.packed import (
     wide_gemma3,
 )
 from helpers.tiny import load_reference, reference_logits
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers.integrations import gemma_quant
 
 import gemmule
 from gemmule.formats.hf.names import usual_spelling
 
+W4 = {"num_bits": 4, "strategy": "group", "group_size": 32}  # Google's w4a16
 STATIC = {"num_bits": 8, "strategy": "tensor"}
 
 
@@ -33,12 +34,12 @@ def source(tmp_path_factory):
     return wide_gemma3(tmp_path_factory.mktemp("source")).folder
 
 
-def compress(source, folder, weights, format="pack-quantized", **activations):
+def compress(source, folder, weights, format="pack-quantized", model=None, **activations):
     """Returns the model as the library decompresses it. Its scales are bfloat16 values, as the published ones are."""
-    model = load_reference(source)
+    model = model or load_reference(source)
     groups = {"all": {"targets": ["Linear"], "weights": weights, **activations}}
     quantization.apply_quantization_config(
-        model, quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+        model, quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*(vision|router).*"])
     )
     for module in filter(lambda each: hasattr(each, "weight_scale"), model.modules()):
         grouped = module.weight.detach().reshape(*module.weight_scale.shape, -1)
@@ -58,7 +59,7 @@ def compress(source, folder, weights, format="pack-quantized", **activations):
 @pytest.mark.parametrize(
     ("weights", "format"),
     [
-        ({"num_bits": 4, "strategy": "group", "group_size": 32}, "pack-quantized"),  # Google's w4a16
+        (W4, "pack-quantized"),
         ({"num_bits": 4, "strategy": "group", "group_size": 128, "symmetric": False}, "pack-quantized"),
         ({"num_bits": 3, "strategy": "group", "group_size": 16}, "pack-quantized"),
         ({"num_bits": 8, "strategy": "channel"}, "pack-quantized"),
@@ -79,6 +80,48 @@ def test_compressed_tensors(source, tmp_path, weights, format):
         assert_fast_precision_is_near(tmp_path, reference_logits(model, PROMPT))
 
 
+@pytest.fixture(scope="module")
+def separate_experts(tmp_path_factory):
+    """Each expert's matrices are linear layers while it is compressed, since the compressor knows no others."""
+    root = tmp_path_factory.mktemp("experts")
+    sizes = {"global_head_dim": 64, "moe_intermediate_size": 64, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
+    tiny = TinyGemma4.build("experts", root / "source", **WIDE, **sizes)
+    layers = tiny.reference.model.language_model.layers
+    fused = [layer.experts for layer in layers]
+
+    def matrices(experts, index):
+        gate, up = experts.gate_up_proj.data[index].chunk(2)
+        return {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj.data[index]}
+
+    for layer, experts in zip(layers, fused, strict=True):
+        layer.experts = torch.nn.ModuleList(torch.nn.ModuleDict() for _ in range(experts.num_experts))
+        for index, expert in enumerate(layer.experts):
+            for name, weight in matrices(experts, index).items():
+                expert[name] = torch.nn.Linear(*weight.shape[::-1], bias=False)
+                expert[name].weight.data = weight.clone()
+    compress(tiny.folder, root / "packed", W4, model=tiny.reference)
+    for layer, experts in zip(layers, fused, strict=True):
+        for index, expert in enumerate(layer.experts):
+            for name, weight in matrices(experts, index).items():
+                weight.copy_(expert[name].weight.data)
+        layer.experts = experts
+    return root / "packed", tiny.logits(PROMPT)
+
+
+def test_experts_that_are_stored_one_by_one(separate_experts):
+    folder, expected = separate_experts
+    assert decoded(folder)["model.layers.0.experts.down_proj"].format.name.startswith("int4")
+    assert_runs_as(folder, expected)
+
+
+@pytest.mark.parametrize(("old", "new"), [("1.experts.", "1.moe.experts."), ("1.experts.3.up_proj", "1.experts.3.w3")])
+def test_experts_in_another_layout_are_unsupported(separate_experts, tmp_path, old, new):
+    path = copy_of(separate_experts[0], tmp_path) / "model.safetensors"
+    save_file({name.replace(old, new): tensor for name, tensor in load_file(path).items()}, path)
+    with pytest.raises(gemmule.UnsupportedError, match="the layout of the experts"):
+        gemmule.inspect(tmp_path)
+
+
 def assert_rounds_alike(logits, expected):
     """A sum that differs in its last bit may round to the next step, and that spreads to the tokens after it."""
     np.testing.assert_allclose(logits[:2], expected[:2], rtol=0, atol=1e-3)
@@ -97,6 +140,7 @@ def test_compressed_tensors_with_rounded_inputs(source, tmp_path):
         ({"config_groups": {"a": {"format": "nvfp4-pack-quantized"}}}, "nvfp4-pack-quantized"),
         ({"config_groups": {"a": {"input_activations": {"dynamic": True}}}}, "a.input_activations"),
         ({"quant_method": "gptq"}, "gptq quantization"),
+        ({"quant_method": "torchao"}, "torchao quantization"),
     ],
 )
 def test_what_changes_the_results_is_refused(source, tmp_path, keys, cause):

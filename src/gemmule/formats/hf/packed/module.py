@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gemmule.codecs.formats import FORMATS
-from gemmule.codecs.grouped import GROUP_SIZES, SMALLEST_BLOCK, Codes, grouped_format
+from gemmule.codecs.grouped import GROUP_SIZES, Codes, grouped_format
 from gemmule.codecs.tensor import Bytes, Origin, Tensor, assembled
 from gemmule.core.errors import UnsupportedError
 from gemmule.core.spec import Shape
@@ -50,7 +50,7 @@ class Module:
         return self.columns // scales.shape[-1]
 
     def matrix(self, codes: Codes, stream: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
-        """In blocks, or in float32 if its rows or groups are no whole number of them. Offsets are like the scales."""
+        """In blocks, or in float32 if no block has such groups. Offsets are like the scales."""
         size = self.group_size(stream, scales)
         shape = (*stream.shape[:-1], self.columns)
         fields = [scales, offsets] if offsets else [scales]
@@ -60,15 +60,21 @@ class Module:
             scale, *offset = (scales.format.decode(rows).repeat(size, axis=1) for rows in field_rows)
             return sum(offset, codes.numbers(stream_rows, self.columns) * scale).view(np.uint8)
 
-        if group is None or self.columns % SMALLEST_BLOCK:
+        if group is None:
             return assembled(shape, FORMATS["f32"], [stream, *fields], floats, self.origin(shape, codes.name))
         stored = grouped_format(codes, group, scales.format)
 
+        per_row = -(-self.columns // stored.block_values)
+
+        def by_block(rows: Bytes, byte_count: int) -> Bytes:
+            missing = per_row * byte_count - rows.shape[1]
+            return (np.pad(rows, ((0, 0), (0, missing))) if missing else rows).reshape(-1, byte_count)
+
         def blocks(stream_rows: Bytes, *field_rows: Bytes) -> Bytes:
-            count = len(stream_rows) * self.columns // stored.block_values
             unit = f"u{scales.format.block_bytes}"
             repeated = (rows.view(unit).repeat(size // group, axis=1).view(np.uint8) for rows in field_rows)
-            return np.hstack([rows.reshape(count, -1) for rows in (*repeated, stream_rows)])
+            parts = [by_block(rows, stored.codes_start // len(fields)) for rows in repeated]
+            return np.hstack([*parts, by_block(stream_rows, stored.block_bytes - stored.codes_start)])
 
         return assembled(shape, stored, [stream, *fields], blocks, self.origin(shape, stored.name))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.spec import INPUT_STEP, OUTPUT_STEP
 from gemmule.formats.hf.packed import bitsandbytes, integers, mlx
+from gemmule.formats.hf.packed.experts import name_of_all, unsupported_experts, with_experts_stacked
 from gemmule.formats.hf.packed.module import Module, single_number
 from gemmule.formats.hf.safetensors import require_floats
 
@@ -53,13 +54,16 @@ def unpacked(
         name = module_name if module_name in stored else f"{module_name}.weight"
         for key in (name, *(f"{module_name}.{part}" for part in parts)):
             tensors.pop(key, None)
-        if name not in columns:
+        if name_of_all(name) not in columns:
             unwanted[name] = parts[mark]
             continue
-        module = Module(path, module_name, parts, columns[name])
+        module = Module(path, module_name, parts, columns[name_of_all(name)])
         tensors[name] = _READERS[mark](module)
         steps[name] = {ending: single_number(module, part) for part, ending in _STEPS.items() if part in parts}
         if parts:
             raise module.unsupported(f"it has a {min(parts)}")
-    require_floats(path, tensors)
-    return tensors | unwanted, steps
+        if steps[name] and name != name_of_all(name):
+            raise unsupported_experts(path, name, "each rounds its activations")
+    whole = with_experts_stacked(tensors | unwanted, columns, path)
+    require_floats(path, {name: tensor for name, tensor in whole.items() if name not in unwanted})
+    return whole, steps

@@ -26,9 +26,11 @@ def multiply(compiler, matrix, x, rounded, bias=None, up=None):
     return out[:, : matrix.rows]
 
 
-def rounded_to_int8(x):
+def rounded_to_int8(x, compiler, matrix):
     groups = x.reshape(len(x), -1, 32)
     largest = np.abs(groups).max(axis=-1, keepdims=True)
+    if activations.rounding_for(compiler.target, matrix.layout).bounded_pairs:
+        largest = np.maximum(largest, np.abs(groups[..., ::2] + groups[..., 1::2]).max(axis=-1, keepdims=True))
     return (np.rint(groups * (np.float32(127) / largest)) * largest / 127).reshape(x.shape)
 
 

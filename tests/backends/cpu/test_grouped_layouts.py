@@ -44,6 +44,6 @@ def test_unpacking_is_exact_and_products_match(target, name):
     x = np.random.default_rng(1).standard_t(3, (19, SHAPE[1])).astype(np.float32)
     x[0] = 1
     out = multiply(compiler, matrix, x, rounded=True)
-    assert_product(out, rounded_to_int8(x), weights)
+    assert_product(out, rounded_to_int8(x, compiler, matrix), weights)
     for count in (1, 3):
         assert np.array_equal(multiply(compiler, matrix, x[:count], rounded=True), out[:count])

@@ -51,9 +51,10 @@ def test_matches_dequantize_and_numpy(compiler, name):
 
     for rounded in (False, True) if activations.rounding_for(compiler.target, matrix.layout) else (False,):
         out = multiply(compiler, matrix, x, rounded, bias)
-        assert_product(
-            out, (rounded_to_bf16 if name in ("bf16", "sfp") else rounded_to_int8)(x) if rounded else x, weights, bias
-        )
+        seen = x
+        if rounded:
+            seen = rounded_to_bf16(x) if name in ("bf16", "sfp") else rounded_to_int8(x, compiler, matrix)
+        assert_product(out, seen, weights, bias)
         for count in (1, 2, 7, 8, 15, 17, activations.BATCH_TOKENS + 1):
             assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded, bias), out[-count:])
 
@@ -76,7 +77,7 @@ def test_rare_formats_match_dequantize_and_numpy(compiler, name):
     x = rng.standard_t(3, (20, 768)).astype(np.float32)
     x[:4] = np.where(weights[-4:] < 0, -1, 1)  # the largest sums that those rows can have
     out = multiply(compiler, matrix, x, rounded=True)
-    assert_product(out, rounded_to_int8(x), weights)
+    assert_product(out, rounded_to_int8(x, compiler, matrix), weights)
     for count in (1, 2, 7):
         assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded=True), out[-count:])
 
@@ -109,7 +110,8 @@ def test_extreme_codes_neither_overflow_nor_saturate(compiler, name):
     x = np.array([[1.0] * 256, [-1.0] * 256, [1.0, -1.0] * 128], np.float32)
     for fill in (0x00, 0x7F, 0x80, 0xFF):
         stored, weights = random_rows(name, 32, 256, np.random.default_rng(fill), fill=fill)
-        assert_product(multiply(compiler, load_matrix(compiler, name, stored, (32, 256)), x, True), x, weights)
+        matrix = load_matrix(compiler, name, stored, (32, 256))
+        assert_product(multiply(compiler, matrix, x, True), rounded_to_int8(x, compiler, matrix), weights)
 
 
 @every_target

@@ -46,7 +46,7 @@ def _multiply(worker: Worker, words: Ints, tiles: Int, *, kind: Arithmetic) -> N
                 elif target.wide_byte_dot:
                     total.value = target.byte_dot(factor, factor, total.value)
                 else:
-                    total.value = target.pair_products(factor, total.value, signed=False).view(I32)
+                    total.value = target.pair_products(factor, total.value).view(I32)
         for chain, total in enumerate(sums):
             words.store((CHAINS + chain) * lanes, total.value)
 

@@ -29,16 +29,21 @@ class Record:
 
     With a zero point, the sum is -zero · Σ bytes, from which the dot product starts. Without one it is the float sum
     of the rounded values, which a group's offset multiplies. Records lie as [batch][strip][token], as they are read.
+
+    Without a wide dot product, two neighbouring products meet in 16 bits. Codes of a whole byte fit there only with
+    `bounded_pairs`: a scale at which the sum of two neighbours is a byte too. That saves moving each code's sign.
     """
 
     groups: int
     zero: int
+    bounded_pairs: bool = False
 
     @staticmethod
     def of(target: Target, layout: IntegerLayout) -> "Record":
         # x86's dot product takes unsigned codes only, so signed ones are moved up by 128.
-        moved = layout.signed and target.wide_byte_dot and not target.signed_byte_dot
-        return Record(layout.group_count, 128 if moved else layout.zero)
+        if layout.signed and not target.signed_byte_dot:
+            return Record(layout.group_count, 128, bounded_pairs=not target.wide_byte_dot)
+        return Record(layout.group_count, layout.zero)
 
     @property
     def size(self) -> int:
@@ -49,7 +54,7 @@ class Record:
         first = place.token // BATCH_TOKENS * BATCH_TOKENS
         batch_size = minimum(place.tokens - first, BATCH_TOKENS)
         out = records.at((first * place.strips + place.strip * batch_size + place.token - first) * self.size)
-        codes, scale = _int8(values)
+        codes, scale = self._int8(values)
         for index, code in enumerate(codes):
             out.view(I8).store(index * lanes, code.to(I8))
         out.view(F32).store(SCALE_FIELD, scale)
@@ -60,15 +65,17 @@ class Record:
             out.view(field.dtype).store(SUM_FIELDS[group], field)
 
     def rounded(self, values: list[Vec]) -> list[Vec]:
-        codes, scale = _int8(values)
+        codes, scale = self._int8(values)
         return [code.to(F32) * scale for code in codes]
 
-
-def _int8(values: list[Vec]) -> tuple[list[Vec], Vec]:
-    # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
-    largest = reduce(maximum, (abs(value).view(I32) for value in values)).reduce(maximum).view(F32)
-    inverse = select(largest > 1e-30, 127.0 / largest, 0.0)
-    return [nearest_int(value * inverse) for value in values], largest * (1 / 127)
+    def _int8(self, values: list[Vec]) -> tuple[list[Vec], Vec]:
+        bounded = list(values)
+        if self.bounded_pairs:
+            bounded += [value + value.shuffle([lane ^ 1 for lane in range(value.lanes)]) for value in values]
+        # Compared as integers, a NaN is the largest, and so reaches the output through the scale.
+        largest = reduce(maximum, (abs(value).view(I32) for value in bounded)).reduce(maximum).view(F32)
+        inverse = select(largest > 1e-30, 127.0 / largest, 0.0)
+        return [nearest_int(value * inverse) for value in values], largest * (1 / 127)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class IntegerStrips:
     def _add_from_registers(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
         """The unpacked weights stay in registers while the tokens pass."""
         lanes = self._target.lanes
-        width, tallest = self._target.held_tile(self._layout.signed)
+        width, tallest = self._target.held_tile
         with loop(0, BAND, width * lanes) as row:
             panels = [self._lines(band, strip, row + panel * lanes).__getitem__ for panel in range(width)]
 
@@ -126,7 +126,8 @@ class IntegerStrips:
             return token(SUM_FIELDS[group]) if self._record.zero else const(0, I32, target.lanes)
 
         pairs = list(product(range(len(tokens)), range(len(panels))))
-        dots = {(t, p): ByteDot(target, start(tokens[t]), layout.largest_code, layout.signed) for t, p in pairs}
+        bounded = self._record.bounded_pairs
+        dots = {(t, p): ByteDot(target, start(tokens[t]), layout.largest_code, bounded) for t, p in pairs}
         if len(panels) > len(tokens):  # the shorter side waits in registers, while the longer one passes
             pairs.sort(key=lambda pair: pair[1])
         for word in range(group * words, (group + 1) * words):

@@ -13,15 +13,12 @@ class Target:
     lanes = 4  # 32-bit lanes in a register
     registers = 16
     integer_tile = (4, 2)  # panels and tokens
+    held_tile = (2, 2)  # the same, with the weights held in registers
     most_held_tokens = 0  # up to this many, a strip's unpacked weights are better held in registers
     wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
     signed_byte_dot = False  # its codes are signed instead
     has_bf16_dot = False
     prefers_bf16 = False  # its dot product so outruns float32 that other numbers are worth rounding to it
-
-    def held_tile(self, signed: bool) -> tuple[int, int]:
-        """The panels and tokens of a tile whose weights are held in registers."""
-        return 2, 2
 
     def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
         """a · b + c. Not fused here: without the instruction, LLVM would call the C library."""
@@ -65,9 +62,9 @@ class Target:
         """Per signed byte, the magnitude times -1, 0 or 1."""
         return select(signs < 0, -magnitude, select(signs > 0, magnitude, signs))
 
-    def pair_products(self, codes: Vec, x: Vec, signed: bool) -> Vec:
-        """Per 16-bit lane, the sum of two products of a code byte and a signed byte of x."""
-        code_pairs, x_pairs = codes.view(I16 if signed else U16), x.view(I16)
+    def pair_products(self, codes: Vec, x: Vec) -> Vec:
+        """Per 16-bit lane, the sum of two products of an unsigned code and a signed byte of x."""
+        code_pairs, x_pairs = codes.view(U16), x.view(I16)
         even = (code_pairs << 8 >> 8).view(I16) * (x_pairs << 8 >> 8)
         return even + (code_pairs >> 8).view(I16) * (x_pairs >> 8)
 
@@ -101,9 +98,10 @@ class NativeFloats(Target):
 class ByteDot:
     """An exact running sum of byte products, per 32-bit lane. Bytes of x lie in [-127, 127]."""
 
-    def __init__(self, target: Target, start: Vec | None, largest_code: int, signed: bool) -> None:
-        self._target, self._signed = target, signed
-        self._room = INT16_MAX // (2 * largest_code * 127)  # how many pair products a 16-bit lane can hold
+    def __init__(self, target: Target, start: Vec | None, largest_code: int, bounded_pairs: bool) -> None:
+        self._target = target
+        # How many pair products a 16-bit lane can hold.
+        self._room = 1 if bounded_pairs else INT16_MAX // (2 * largest_code * 127)
         self._total = start
         self._pending: Vec | None = None
         self._pending_count = 0
@@ -114,7 +112,7 @@ class ByteDot:
             assert self._total is not None
             self._total = target.pin(target.byte_dot(codes, x, self._total))
             return
-        pairs = target.pair_products(codes, x, self._signed)
+        pairs = target.pair_products(codes, x)
         self._pending = target.pin(pairs if self._pending is None else self._pending + pairs)
         self._pending_count += 1
         if self._pending_count == self._room:

@@ -30,19 +30,13 @@ class Avx2(NativeFloats):
     def times_sign(self, magnitude: int, signs: Vec) -> Vec:
         if self.lanes > 8:  # AVX-512 has the instruction only under AVX2's name and width
             return super().times_sign(magnitude, signs)
-        return self._with_sign_of(const(magnitude, I8, signs.lanes), signs)
+        return self._instruction("psign.b", 8, const(magnitude, I8, signs.lanes), signs)
 
-    def pair_products(self, codes: Vec, x: Vec, signed: bool) -> Vec:
-        codes, x = codes.view(I8), x.view(I8)
-        if signed:  # the instruction wants unsigned codes, and would saturate on codes + 128
-            codes, x = abs(codes), self._with_sign_of(x, codes)
-        return self._instruction("pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w", 16, codes, x)
+    def pair_products(self, codes: Vec, x: Vec) -> Vec:
+        return self._instruction("pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w", 16, codes.view(I8), x.view(I8))
 
     def word_products(self, a: Vec, b: Vec) -> Vec:
         return self._instruction("pmadd.wd" if self.lanes == 8 else "pmaddw.d", 32, a, b)
-
-    def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
-        return self._instruction("psign.b", 8, x, signs)
 
     def _instruction(self, name: str, result_bits: int, *operands: Vec) -> Vec:
         dtype = {8: I8, 16: I16, 32: I32}[result_bits]
@@ -56,10 +50,6 @@ class Avx512(Avx2):
     registers = 32
     most_held_tokens = sys.maxsize
     _intrinsic_name = "llvm.x86.avx512.{}.512"
-
-    def held_tile(self, signed: bool) -> tuple[int, int]:
-        # Without VNNI, each word of signed codes needs a mask, and there are registers for only one panel's.
-        return (1, 8) if signed and not self.wide_byte_dot else (2, 2)
 
     def gather(self, table: Sequence[int], indices: Sequence[Vec]) -> list[Vec]:
         """By permutes, if the entries leave so many bits unused that the table's second half fits into its first."""
@@ -83,9 +73,6 @@ class Avx512(Avx2):
 
     def _permute(self, low: Vec, index: Vec, high: Vec) -> Vec:
         return self._instruction("vpermi2var.d", 32, low, index, high)
-
-    def _with_sign_of(self, x: Vec, signs: Vec) -> Vec:
-        return select(signs < 0, -x, x)
 
 
 class _Vnni(Target):

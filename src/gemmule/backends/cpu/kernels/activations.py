@@ -6,7 +6,7 @@ from functools import reduce
 from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Floats, Int, Worker
 from gemmule.backends.cpu.kernels.layouts import STRIP, IntegerLayout, Layout
 from gemmule.backends.cpu.kernels.maths import nearest_bf16, nearest_int
-from gemmule.backends.cpu.lang import F32, I8, I32, U16, Buffer, Vec, loop, maximum, minimum, select
+from gemmule.backends.cpu.lang import F32, I8, I16, I32, U16, Buffer, Vec, loop, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
 
 BATCH_TOKENS = 128  # their sums for one band, 16 KB, stay in the first-level cache
@@ -32,18 +32,22 @@ class Record:
 
     Without a wide dot product, two neighbouring products meet in 16 bits. Codes of a whole byte fit there only with
     `bounded_pairs`: a scale at which the sum of two neighbours is a byte too. That saves moving each code's sign.
+    With `paired_sums`, the first field has both groups' Σ bytes in 16 bits each, to meet the groups' sub-scales.
     """
 
     groups: int
     zero: int
     bounded_pairs: bool = False
+    paired_sums: bool = False
 
     @staticmethod
     def of(target: Target, layout: IntegerLayout) -> "Record":
         # x86's dot product takes unsigned codes only, so signed ones are moved up by 128.
         if layout.signed and not target.signed_byte_dot:
             return Record(layout.group_count, 128, bounded_pairs=not target.wide_byte_dot)
-        return Record(layout.group_count, layout.zero)
+        # Sums that last through both groups would not fit AVX2's registers.
+        paired = layout.sub_scaled and not target.wide_byte_dot and target.registers > 16
+        return Record(layout.group_count, layout.zero, paired_sums=paired)
 
     @property
     def size(self) -> int:
@@ -61,6 +65,9 @@ class Record:
         per_group = len(codes) // self.groups
         for group in range(self.groups):
             total = reduce(Vec.__add__, codes[group * per_group :][:per_group]).sum()
+            if self.paired_sums:
+                out.view(I16).store(2 * SUM_FIELDS[0] + group, total.to(I16))
+                continue
             field = total * -self.zero if self.zero else total.to(F32) * scale
             out.view(field.dtype).store(SUM_FIELDS[group], field)
 

@@ -11,15 +11,17 @@ from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, SCALE_FIELD, 
 from gemmule.backends.cpu.kernels.float_tile import register_tiles
 from gemmule.backends.cpu.kernels.kernel import Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout
-from gemmule.backends.cpu.lang import F32, I32, Buffer, Vec, const, either, loop
+from gemmule.backends.cpu.lang import F32, I16, I32, Buffer, Vec, const, either, loop
 from gemmule.backends.cpu.targets.generic import ByteDot
 
 SIGN_BITS = -0x7F7F7F80  # of four bytes
 WORDS = STRIP // 4
 SCALES, OFFSETS, LINES = 8, 10, 12  # a line is one field of all 32 rows; the words of codes come first
+ZEROS, SUB_SCALES = 9, 10  # for paired sums, which need one scale and no offsets
 
 Token = Callable[[int], Vec]  # a field of its record, in every lane
 Panel = Callable[[int], Vec]  # its part of a line
+Dots = dict[tuple[int, int], ByteDot]  # by token and panel
 
 
 class IntegerStrips:
@@ -52,7 +54,8 @@ class IntegerStrips:
     def _add_from_registers(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
         """The unpacked weights stay in registers while the tokens pass."""
         lanes = self._target.lanes
-        width, tallest = self._target.held_tile
+        width = 2
+        tallest = 1 if self._record.paired_sums else 2  # the sub-scales take registers
         with loop(0, BAND, width * lanes) as row:
             panels = [self._lines(band, strip, row + panel * lanes).__getitem__ for panel in range(width)]
 
@@ -89,6 +92,11 @@ class IntegerStrips:
         groups = self._layout.groups(self._target, band, strip, row)
         moved = self._layout.signed and self._record.zero
         lines = dict(enumerate(word ^ SIGN_BITS if moved else word for group in groups for word in group.codes))
+        if self._record.paired_sums:
+            (scale, first), (_, second) = (group.factors for group in groups if group.factors)
+            zero = -self._record.zero
+            lines |= {SCALES: scale, ZEROS: _halves(first * zero, second * zero)}
+            return lines | {SUB_SCALES: _halves(first, first), SUB_SCALES + 1: _halves(second, second)}
         for index, group in enumerate(groups):
             lines[SCALES + index] = group.scale
             if group.offset is not None:
@@ -96,9 +104,13 @@ class IntegerStrips:
         return lines
 
     def _add(self, tokens: Sequence[Token], panels: Sequence[Panel], sums: Buffer) -> None:
+        if self._record.paired_sums:
+            self._add_sub_scaled(tokens, panels, sums)
+            return
         target, lanes = self._target, self._target.lanes
         for group in range(self._layout.group_count):
-            dots = self._dots(tokens, panels, group)
+            dots = self._new_dots(tokens, panels, group)
+            self._add_products(dots, tokens, panels, group)
             for t, token in enumerate(tokens):
                 scale = token(SCALE_FIELD).view(F32)
                 extra = token(SUM_FIELDS[group])
@@ -114,10 +126,22 @@ class IntegerStrips:
                     total = target.fma(dot.to(F32), panel(SCALES + group).view(F32) * scale, total)
                     sums.store(t * BAND + p * lanes, total)
 
-    def _dots(self, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> dict[tuple[int, int], ByteDot]:
+    def _add_sub_scaled(self, tokens: Sequence[Token], panels: Sequence[Panel], sums: Buffer) -> None:
+        """The sub-scales are applied in integers, so that the strip's two groups are rescaled once."""
+        target, lanes = self._target, self._target.lanes
+        dots = self._new_dots(tokens, panels, 0)
+        for group in range(2):
+            for (_, p), dot in dots.items():
+                dot.weigh_by(panels[p](SUB_SCALES + group).view(I16))
+            self._add_products(dots, tokens, panels, group)
+        for (t, p), dot in dots.items():
+            zeros = target.word_products(panels[p](ZEROS).view(I16), tokens[t](SUM_FIELDS[0]).view(I16))
+            scale = panels[p](SCALES).view(F32) * tokens[t](SCALE_FIELD).view(F32)
+            at = t * BAND + p * lanes
+            sums.store(at, target.fma((dot.total() + zeros).to(F32), scale, sums.load(at, lanes)))
+
+    def _new_dots(self, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> Dots:
         target = self._target
-        layout = self._layout
-        words = WORDS // self._layout.group_count
 
         def start(token: Token) -> Vec | None:
             """Free with a wide dot product. Without one it would hold a register, so the sum joins at the end."""
@@ -125,9 +149,14 @@ class IntegerStrips:
                 return None
             return token(SUM_FIELDS[group]) if self._record.zero else const(0, I32, target.lanes)
 
-        pairs = list(product(range(len(tokens)), range(len(panels))))
-        bounded = self._record.bounded_pairs
-        dots = {(t, p): ByteDot(target, start(tokens[t]), layout.largest_code, bounded) for t, p in pairs}
+        return {
+            (t, p): ByteDot(target, start(tokens[t]), self._layout.largest_code, self._record.bounded_pairs)
+            for t, p in product(range(len(tokens)), range(len(panels)))
+        }
+
+    def _add_products(self, dots: Dots, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> None:
+        words = WORDS // self._layout.group_count
+        pairs = list(dots)
         if len(panels) > len(tokens):  # the shorter side waits in registers, while the longer one passes
             pairs.sort(key=lambda pair: pair[1])
         for word in range(group * words, (group + 1) * words):
@@ -139,4 +168,8 @@ class IntegerStrips:
                 if p not in codes:
                     codes[p] = panels[p](word)
                 dots[t, p].add(codes[p], x[t])
-        return dots
+
+
+def _halves(low: Vec, high: Vec) -> Vec:
+    """Two 16-bit numbers in each lane."""
+    return low & 0xFFFF | high << 16

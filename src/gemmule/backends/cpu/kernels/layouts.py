@@ -78,6 +78,7 @@ class IntegerLayout(Layout):
     zero: int = 0
     group_count: int = 1  # in a strip
     signed: bool = False
+    sub_scaled: bool = False  # a strip has two groups, each with the `factors` of its scale
     redeal: Callable[[Panel], Fields] | None = field(default=None, compare=False)  # from the file's block to ours
 
     def groups(self, target: Target, band: Buffer, strip: Vec, first_row: Index) -> list[Group]:
@@ -192,7 +193,7 @@ def _q3_k(panel: Panel, strip: Vec) -> list[Group]:
     codes = [panel.byte_field(word, shift, 3) for word in words for shift in (0, 3)]
     codes += [panel.byte_field(words[last], 6, 2) | panel.byte_field(words[2], 6 + last, 1, 2) for last in range(2)]
     return [
-        Group(codes[4 * half :][:4], panel.half(0) * (sub_scale - 32).to(F32))
+        Group.sub_scaled(codes[4 * half :][:4], panel.half(0), sub_scale - 32)
         for half, sub_scale in enumerate(_six_bits(panel, 2, strip))
     ]
 
@@ -252,7 +253,7 @@ def _redeal_q6_k(panel: Panel) -> Fields:
 def _q6_k(panel: Panel, strip: Vec) -> list[Group]:
     start = 2 + strip * 26
     codes = joined(taken(panel, start + 2, 4), taken(panel, start + 18, 2, moved_to=4))
-    return [Group(codes[4 * half :][:4], panel.half(0) * panel.byte(start + half, I8).to(F32)) for half in range(2)]
+    return [Group.sub_scaled(codes[4 * half :][:4], panel.half(0), panel.byte(start + half, I8)) for half in range(2)]
 
 
 def _redeal_fifth_bits(offset: int, panel: Panel) -> Fields:
@@ -345,10 +346,14 @@ LAYOUTS = {
         IntegerLayout("q5_1", (0, 2), unpack=_q5_1, largest_code=31, redeal=partial(_redeal_fifth_bits, 4)),
         IntegerLayout("q8_0", (0,), unpack=_q8_0, largest_code=128, signed=True),
         IntegerLayout("q2_k", (80, 82), unpack=_q2_k, redeal=_redeal_q2_k, largest_code=3, group_count=2),
-        IntegerLayout("q3_k", (108,), unpack=_q3_k, redeal=_redeal_q3_k, largest_code=7, zero=4, group_count=2),
+        IntegerLayout(
+            "q3_k", (108,), unpack=_q3_k, redeal=_redeal_q3_k, largest_code=7, zero=4, group_count=2, sub_scaled=True
+        ),
         IntegerLayout("q4_k", (0, 2), unpack=_q4_k, redeal=_redeal_q4_k, largest_code=15),
         IntegerLayout("q5_k", (0, 2), unpack=_q5_k, redeal=_redeal_q5_k, largest_code=31),
-        IntegerLayout("q6_k", (208,), unpack=_q6_k, redeal=_redeal_q6_k, largest_code=63, zero=32, group_count=2),
+        IntegerLayout(
+            "q6_k", (208,), unpack=_q6_k, redeal=_redeal_q6_k, largest_code=63, zero=32, group_count=2, sub_scaled=True
+        ),
         IntegerLayout("iq4_nl", (0,), unpack=_iq4_nl, largest_code=127, signed=True),
         IntegerLayout("iq4_xs", (0, 2), unpack=_iq4_xs, largest_code=127, signed=True),
         IntegerLayout("iq1_s", (0, *range(34, 50, 2)), is_woven=True, unpack=grids.iq1_s, largest_code=2),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemmule.backends.cpu.lang import I32, U16, U32, Buffer, DType, Index, Vec, const
+from gemmule.backends.cpu.lang import F32, I32, U16, U32, Buffer, DType, Index, Vec, const
 from gemmule.backends.cpu.targets import Target
 
 BAND = 32
@@ -52,6 +52,11 @@ class Group:
     codes: list[Vec]
     scale: Vec
     offset: Vec | None = None
+    factors: tuple[Vec, Vec] | None = None  # of the scale: the block's own, and this group's small whole number
+
+    @staticmethod
+    def sub_scaled(codes: list[Vec], block_scale: Vec, sub_scale: Vec) -> "Group":
+        return Group(codes, block_scale * sub_scale.to(F32), factors=(block_scale, sub_scale))
 
 
 def swapped_bits(word: Vec, *steps: tuple[int, int]) -> Vec:

@@ -13,7 +13,6 @@ class Target:
     lanes = 4  # 32-bit lanes in a register
     registers = 16
     integer_tile = (4, 2)  # panels and tokens
-    held_tile = (2, 2)  # the same, with the weights held in registers
     most_held_tokens = 0  # up to this many, a strip's unpacked weights are better held in registers
     wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
     signed_byte_dot = False  # its codes are signed instead
@@ -105,6 +104,13 @@ class ByteDot:
         self._total = start
         self._pending: Vec | None = None
         self._pending_count = 0
+        self._weights = const(1, I16, 2 * target.lanes)
+
+    def weigh_by(self, weights: Vec) -> None:
+        """Later products count so many times, which the instruction that widens them does for free."""
+        if self._pending is not None:
+            self._total = self._target.pin(self.total())
+        self._weights = weights
 
     def add(self, codes: Vec, x: Vec) -> None:
         target = self._target
@@ -120,7 +126,7 @@ class ByteDot:
 
     def total(self) -> Vec:
         if self._pending is not None:
-            wide = self._target.word_products(self._pending, const(1, I16, self._pending.lanes))
+            wide = self._target.word_products(self._pending, self._weights)
             self._total = wide if self._total is None else self._total + wide
             self._pending, self._pending_count = None, 0
         assert self._total is not None

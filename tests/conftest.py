@@ -77,6 +77,14 @@ def gemma4(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hearing(tmp_path_factory):
+    """hearing(name) is a random Gemma 4 that takes sound and video too."""
+    from helpers.gemma4 import TinyGemma4
+
+    return functools.cache(lambda name: TinyGemma4.build(name, tmp_path_factory.mktemp("hearing") / name, sound=True))
+
+
+@pytest.fixture(scope="session")
 def drafter(gemma4, tmp_path_factory):
     """drafter(name) is a random drafter for gemma4(name)."""
     from helpers.drafters import TinyDrafter

@@ -27,6 +27,7 @@ from gemmule.runtime.loading import load
 from gemmule.runtime.model import Model
 from gemmule.runtime.results import Completion, Piece, Status
 from gemmule.runtime.stream import Stream
+from gemmule.runtime.transcription import Transcript, TranscriptSegment
 from gemmule.server.asgi import asgi_app
 from gemmule.tools.bench import Benchmark, OpProfile, bench
 from gemmule.tools.comparison import Verification
@@ -62,6 +63,8 @@ __all__ = [
     "Status",
     "Stream",
     "TokenLogprob",
+    "Transcript",
+    "TranscriptSegment",
     "UnsupportedError",
     "Verification",
     "VideoError",

@@ -5,6 +5,9 @@ import sys
 
 import pytest
 from helpers import FIXTURE
+from helpers.sounds import babble, moving_frames, sound_file, video_file
+
+import gemmule
 
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -14,9 +17,9 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-
 def start(tmp_path):
     children = []
 
-    def spawn(*options):
+    def spawn(*options, source=FIXTURE):
         environment = os.environ | {"GEMMULE_HISTORY": str(tmp_path / "history"), "PROMPT_TOOLKIT_NO_CPR": "1"}
-        arguments = ["-m", "gemmule", "run", str(FIXTURE), "--tuned", "--ignore-eos", *map(str, options)]
+        arguments = ["-m", "gemmule", "run", str(source), "--tuned", "--ignore-eos", *map(str, options)]
         child = pexpect.spawn(
             sys.executable, arguments, env=environment | {"TERM": "xterm"}, timeout=120, encoding="utf-8"
         )
@@ -82,3 +85,19 @@ def test_the_models_escape_sequences_do_not_reach_the_terminal(start, model):
     child = start("--max-tokens", 2, "--logit-bias", f"{escape}=99")
     child.send("go\r")
     child.expect_exact(r"\x1b\x1b")
+
+
+def test_a_sound_and_a_video_go_with_the_next_message(start, tmp_path, hearing):
+    folder = hearing("unified").folder
+    (sound := tmp_path / "a b.wav").write_bytes(sound_file(babble(1)))
+    (video := tmp_path / "a.mp4").write_bytes(video_file(moving_frames(2)))
+    child = start("--max-tokens", 1, source=folder)
+    for command, answer in (
+        (f"/audio {video}", "error: "),
+        (f"/audio '{sound}'", "The sound goes"),
+        (f"/video {video}", "The video goes"),
+    ):
+        child.send(command + "\r")
+        child.expect(answer + ".*>>>")
+    expected = gemmule.load(folder).tokenize_chat("Hi", audio=[sound], videos=[video])
+    assert prompt_tokens_after(child, "Hi")[0] == len(expected)

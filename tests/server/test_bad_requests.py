@@ -52,7 +52,7 @@ CASES = [
     (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0] needs the field content"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "text and images only"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "text, images, audio and video"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
     (CHAT, {"messages": [{"role": "user", "content": "long " * 3000}], "stream": True}, "holds 2048 tokens"),
     (CHAT, {"temperature": "1"}, "temperature"),

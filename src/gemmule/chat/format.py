@@ -14,13 +14,13 @@ from gemmule.chat import tool_syntax
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.escaping import Escaper, checked_text
 from gemmule.chat.image_format import Fragment, ImageFormat
-from gemmule.chat.messages import Turn
+from gemmule.chat.media_format import SoundFormat, VideoFormat
+from gemmule.chat.messages import NOUNS, Kind, Turn
 from gemmule.chat.reply import Reply
 from gemmule.chat.schemas import Schema
 from gemmule.chat.tools import Tool, Toolbox
 from gemmule.core.errors import PromptError, UnsupportedError
 from gemmule.core.spec import ModelSpec
-from gemmule.media.views import Grid
 from gemmule.tokenizer.base import PieceFinder, TextSetup, Tokenizer
 
 if TYPE_CHECKING:
@@ -40,21 +40,43 @@ class Dialogue:
     variables: Mapping[str, Any] = field(default_factory=dict)  # the caller's, for the template
 
 
+@dataclass(frozen=True)
+class Insert:
+    """What takes the place of one marker."""
+
+    kind: Kind
+    fragments: Sequence[Fragment]
+
+
 class ChatFormat(ABC):
     """The model's Jinja template, with tools as tagged JSON. A family that has a syntax of its own overrides this.
 
-    Images are given by their grids, and leave an EMBEDDED id for each row of their features.
+    Images, sounds and videos are given as inserts, whose negative ids are the slots for the rows of their features.
     """
 
     template_takes_parts: ClassVar[bool] = True  # false if it must get each message's content as one string
     takes_languages: ClassVar[bool] = False  # of messages that are to be translated
     end_pieces: ClassVar[tuple[str, ...]] = ()  # each ends an answer, beside those of its family
 
-    def __init__(self, setup: TextSetup, markers: Sequence[str], model: str, images: ImageFormat | None) -> None:
+    def __init__(
+        self,
+        setup: TextSetup,
+        markers: Sequence[str],
+        model: str,
+        images: ImageFormat | None,
+        sounds: SoundFormat | None = None,
+        videos: VideoFormat | None = None,
+    ) -> None:
         """`markers` steer the model, though a tokenizer may type them as ordinary."""
         self.tokenizer = setup.tokenizer
         self.model = model
         self.images = images
+        self.sounds = sounds
+        self.videos = videos
+        formats: dict[Kind, Any] = {"image": images, "audio": sounds, "video": videos}
+        self.media: dict[Kind, ImageFormat | SoundFormat | VideoFormat] = {
+            kind: each for kind, each in formats.items() if each
+        }
         self._setup = setup
         self._known_markers = (*markers, *tool_syntax.TAGS)
 
@@ -85,13 +107,15 @@ class ChatFormat(ABC):
         tokens = self.tokenizer.encode(checked_text(text))
         return self.with_one_bos(tokens) if self._setup.adds_bos else tokens
 
-    def raw(self, text: str, grids: Sequence[Grid] = ()) -> list[int]:
-        """Images go where the text has their markers. If it has none, they come first."""
-        if self.images is None or not grids:
+    def raw(self, text: str, inserts: Sequence[Insert] = ()) -> list[int]:
+        """They go where the text has their markers. Those of a kind that it has no marker for come first."""
+        if not inserts:
             return self.plain(text)
-        if self.images.marker not in text:
-            text = self.images.marker * len(grids) + text.removeprefix("<bos>")
-        tokens = self._with_images(checked_text(text), grids, self.tokenizer.encode)
+        markers = [self.media[each.kind].marker for each in inserts]
+        lacking = "".join(marker for marker in markers if marker not in text)
+        if lacking:
+            text = lacking + text.removeprefix("<bos>")
+        tokens = self._with_inserts(checked_text(text), inserts, self.tokenizer.encode)
         return self.with_one_bos(tokens) if self._setup.adds_bos else tokens
 
     def infill(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]]) -> list[int]:
@@ -107,10 +131,10 @@ class ChatFormat(ABC):
     def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
         return Dialogue(tool_syntax.with_tools_as_text(turns, toolbox))
 
-    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = ()) -> list[int]:
+    def chat(self, dialogue: Dialogue, inserts: Sequence[Insert] = ()) -> list[int]:
         escaper = self.escaper()
         text = escaper.show_marks(self.render(dialogue, escaper))
-        tokens = self._with_images(text, grids, escaper.encode) if grids else escaper.encode(text)
+        tokens = self._with_inserts(text, inserts, escaper.encode) if inserts else escaper.encode(text)
         return self.with_one_bos(tokens) if self._setup.chats_need_bos else tokens
 
     def render(self, dialogue: Dialogue, escaper: Escaper) -> str:
@@ -139,10 +163,10 @@ class ChatFormat(ABC):
         """What the template writes that may be one control token."""
         return _TAG.findall(self.source)
 
-    def check_marker_count(self, count: int, grids: Sequence[Grid]) -> None:
-        if self.images and count != len(grids):
+    def check_marker_count(self, kind: Kind, count: int, given: int) -> None:
+        if count != given:
             raise PromptError(
-                f"The prompt has {count} {self.images.marker} markers for {len(grids)} images. "
+                f"The prompt has {count} {self.media[kind].marker} markers for {given} {NOUNS[kind]}s. "
                 "Give one for each, or none."
             )
 
@@ -151,13 +175,15 @@ class ChatFormat(ABC):
         start = next((index for index, token in enumerate(tokens) if token != bos), len(tokens))
         return tokens if bos is None else [bos, *tokens[start:]]
 
-    def _with_images(self, text: str, grids: Sequence[Grid], encode: Callable[[str], list[int]]) -> list[int]:
-        assert self.images is not None
-        first, *rest = text.split(self.images.marker)
-        self.check_marker_count(len(rest), grids)
-        fragments: list[Fragment] = [first]
-        for grid, after in zip(grids, rest, strict=True):
-            fragments += [*self.images.fragments(grid), after]
+    def _with_inserts(self, text: str, inserts: Sequence[Insert], encode: Callable[[str], list[int]]) -> list[int]:
+        waiting = {}
+        for kind in dict.fromkeys(each.kind for each in inserts):
+            of_kind = [each for each in inserts if each.kind == kind]
+            self.check_marker_count(kind, text.count(self.media[kind].marker), len(of_kind))
+            waiting[self.media[kind].marker] = iter(of_kind)
+        fragments: list[Fragment] = []
+        for part, is_marker in PieceFinder(waiting).split(text):
+            fragments += next(waiting[part]).fragments if is_marker else [part]
         tokens: list[int] = []
         for is_text, run in itertools.groupby(fragments, key=lambda fragment: isinstance(fragment, str)):
             items: list[Any] = list(itertools.chain.from_iterable(run))
@@ -165,8 +191,8 @@ class ChatFormat(ABC):
         return tokens
 
     @property
-    def _image_marker(self) -> str:
-        return self.images.marker if self.images else ""
+    def _media_markers(self) -> dict[Kind, str]:
+        return {kind: each.marker for kind, each in self.media.items()}
 
     @cached_property
     def source(self) -> str:
@@ -177,7 +203,7 @@ class ChatFormat(ABC):
         from gemmule.chat.rendering import ChatRenderer  # Jinja is slow to import, and raw prompts need none
 
         only_text = not self.template_takes_parts
-        return ChatRenderer(self.source, self._setup, self._image_marker, self.model, only_text)
+        return ChatRenderer(self.source, self._setup, self._media_markers, self.model, only_text)
 
     @cached_property
     def _markers(self) -> dict[str, int]:
@@ -185,4 +211,4 @@ class ChatFormat(ABC):
 
     @cached_property
     def _marker_finder(self) -> PieceFinder:
-        return PieceFinder([*self._markers, self._image_marker])
+        return PieceFinder([*self._markers, *self._media_markers.values()])

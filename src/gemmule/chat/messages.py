@@ -1,23 +1,30 @@
-"""OpenAI-style messages, checked and reduced to roles, text and images."""
+"""OpenAI-style messages, checked and reduced to roles, text and attachments."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from gemmule.core.errors import PromptError, UnsupportedError
 
 Messages = str | Sequence[Mapping[str, Any]]
+Kind = Literal["image", "audio", "video"]
 
+NOUNS: Mapping[Kind, str] = {"image": "image", "audio": "sound", "video": "video"}
 LANGUAGE_KEYS = ("source_lang_code", "target_lang_code")  # of a part or a message that is to be translated
 
+_PART_KINDS = {name: kind for kind in NOUNS for name in (kind, f"{kind}_url")}
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "model": "assistant", "function": "tool"}
 
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    image: Any
+    source: Any
+    kind: Kind = "image"
+
+    def as_part(self) -> dict[str, Any]:
+        return {"type": self.kind, self.kind: self.source}
 
 
 @dataclass(frozen=True)
@@ -62,31 +69,42 @@ class Turn:
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
-    def images(self) -> list[Any]:
-        return [part.image for part in self.parts if isinstance(part, Attachment)]
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.parts if isinstance(part, Attachment)]
 
     def as_message(self) -> dict[str, Any]:
         parts = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part.image}
+            {"type": "text", "text": part} if isinstance(part, str) else part.as_part()
             for part in self.parts
             if not isinstance(part, Mark)
         ]
-        return {"role": self.role, "content": parts if self.images else self.text}
+        return {"role": self.role, "content": parts if self.attachments else self.text}
 
 
-def parse_messages(messages: Messages, images: Iterable[Any] = ()) -> list[Turn]:
-    """`images` go before the text of the last user message."""
+def parse_messages(messages: Messages, attachments: Sequence[Attachment] = ()) -> list[Turn]:
+    """`attachments` join the last user message."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or not messages:
         raise PromptError("messages must be a string, or a list of at least one {'role': ..., 'content': ...}.")
     called: dict[str, str] = {}
     turns = [turn for index, message in enumerate(messages) for turn in _turns(message, f"messages[{index}]", called)]
-    if attachments := [Attachment(image) for image in images]:
+    if attachments:
         if not (asked := [index for index, turn in enumerate(turns) if turn.role == "user"]):
-            raise PromptError("There is no user message for the images to go with. Add one.")
-        turns[asked[-1]] = replace(turns[asked[-1]], parts=(*attachments, *turns[asked[-1]].parts))
+            raise PromptError(f"There is no user message for the {NOUNS[attachments[0].kind]} to go with. Add one.")
+        turns[asked[-1]] = replace(turns[asked[-1]], parts=around(turns[asked[-1]].parts, attachments))
     return turns
+
+
+def around(parts: Sequence[Part], attachments: Sequence[Attachment]) -> tuple[Part, ...]:
+    """Pictures before the text and sounds after it, as Google's guides have them."""
+    sounds = [each for each in attachments if each.kind == "audio"]
+    return (*(each for each in attachments if each.kind != "audio"), *parts, *sounds)
+
+
+def attached(images: Any = (), audio: Any = (), videos: Any = ()) -> list[Attachment]:
+    given: dict[Kind, Any] = {"image": images, "video": videos, "audio": audio}
+    return [Attachment(source, kind) for kind, sources in given.items() for source in image_list(sources)]
 
 
 def image_list(images: Any) -> list[Any]:
@@ -134,7 +152,9 @@ def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise PromptError(f"{where} has the role {role!r}. Use 'system', 'user', 'assistant' or 'tool'.")
-    parts: list[Part] = [Attachment(image) for image in image_list(message.get("images"))]  # as Ollama has them
+    beside = attached(message.get("images"), message.get("audios"), message.get("videos"))  # as Ollama has images
+    beside += attached(audio=message.get("audio"))
+    parts: list[Part] = []
     if not isinstance(listed := message.get("tool_calls") or [], list | tuple):
         raise PromptError(f"{where}.tool_calls must be a list.")
     listed = [*listed, *([{"function": legacy}] if (legacy := message.get("function_call")) else [])]
@@ -143,10 +163,8 @@ def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
         parts += [_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
     elif isinstance(content, str):
         parts.append(content)
-    elif content is not None or not (parts or _ROLES[role] in ("assistant", "tool")):
+    elif content is not None or not (beside or _ROLES[role] in ("assistant", "tool")):
         raise PromptError(f"{where}.content must be a string or a list of parts, not {type(content).__name__}.")
-    if message.get("audio") or message.get("audios") or message.get("videos"):
-        raise UnsupportedError(f"{where} has audio or video, but gemmule takes text and images only. Leave it out.")
     if isinstance(refusal := message.get("refusal"), str):
         parts.append(refusal)
     name = message.get("tool_name") or message.get("name") or called.get(str(message.get("tool_call_id")))
@@ -156,7 +174,8 @@ def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
         name if isinstance(name, str) else None,
     )
     languages = _languages([message, *(content if isinstance(content, list | tuple) else ())], where)
-    return replace(Turn.of(_ROLES[role], *parts), calls=calls, answers=answers, thinking=thinking, languages=languages)
+    turn = Turn.of(_ROLES[role], *around(parts, beside))
+    return replace(turn, calls=calls, answers=answers, thinking=thinking, languages=languages)
 
 
 def _call(call: Any, where: str, called: dict[str, str]) -> ToolCall:
@@ -176,13 +195,19 @@ def _part(part: Any, where: str) -> Part:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-        case {"type": "image_url", "image_url": {"url": image} | image}:
-            return Attachment(image)
-        case {"type": "image", "image": image} | {"type": "image", "url": image} | {"type": "image", "path": image}:
-            return Attachment(image)
-        case {"type": str(kind)} if kind not in ("text", "refusal", "image", "image_url"):
+        case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+            return Attachment(data if data.startswith("data:") else f"data:audio/*;base64,{data}", "audio")
+        case {"type": str(name)} if name in _PART_KINDS:
+            kind = _PART_KINDS[name]
+            source = next((part[key] for key in (name, "url", "path") if part.get(key) is not None), None)
+            if source is None:
+                raise PromptError(f"{where} must look like {{'type': {kind!r}, {kind!r}: ...}}.")
+            return Attachment(source.get("url", source) if isinstance(source, Mapping) else source, kind)
+        case {"type": "input_audio"}:
+            raise PromptError(f"{where} must look like {{'type': 'input_audio', 'input_audio': {{'data': BASE64}}}}.")
+        case {"type": str(name)} if name not in ("text", "refusal"):
             raise UnsupportedError(
-                f"{where} has type {kind!r}, but gemmule takes text and images, and no audio or video. Leave it out."
+                f"{where} has type {name!r}, but gemmule takes text, images, audio and video. Leave it out."
             )
     raise PromptError(f"{where} must look like {{'type': 'text', 'text': ...}} or {{'type': 'image', 'image': ...}}.")
 

@@ -6,22 +6,23 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gemmule.chat.messages import Turn, as_one_message, merge_neighbours, without_system_role
+from gemmule.chat.messages import Attachment, Kind, Turn, as_one_message, merge_neighbours, without_system_role
 from gemmule.chat.template import ChatTemplate, TemplateRefusal
 from gemmule.core.errors import ModelFileError
 from gemmule.tokenizer.base import TextSetup
 
 
 class ChatRenderer:
-    def __init__(self, source: str, setup: TextSetup, image_marker: str, model: str, only_text: bool) -> None:
+    def __init__(self, source: str, setup: TextSetup, markers: Mapping[Kind, str], model: str, only_text: bool) -> None:
         """With `only_text`, the template never gets a list of parts, which some print as it is in a system turn."""
-        self._template, self._image_marker = ChatTemplate(source, model), image_marker
+        self._template = ChatTemplate(source, model)
+        self._markers = markers
         self._pieces = {
             name: setup.tokenizer.token_bytes(token).decode(errors="replace")
             for name, token in (("bos_token", setup.bos), ("eos_token", setup.eos))
             if token is not None
         }
-        self._wants_parts = bool(image_marker) and not only_text and self._takes_parts()
+        self._wants_parts = bool(markers) and not only_text and all(map(self._takes_parts, markers))
 
     def render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         """Reshape the chat, as little as possible, until the template takes it and drops no message."""
@@ -38,29 +39,32 @@ class ChatRenderer:
         )
 
     def _keeps_every_message(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> bool:
-        if any(turn.images for turn in turns if turn.role == "system"):
+        if any(turn.attachments for turn in turns if turn.role == "system"):
             return False
         nonce = secrets.token_hex(8)
         probes = [self._message(Turn.of(turn.role, f"{nonce}{i}x")) for i, turn in enumerate(turns)]
         text = self.apply(probes, {**variables, "add_generation_prompt": True})
         return len(set(re.findall(rf"{nonce}\d+x", text))) == len(turns)
 
-    def _takes_parts(self) -> bool:
-        """Templates of vision models write the image's marker themselves. For the others, it goes into the text."""
+    def _takes_parts(self, kind: Kind) -> bool:
+        """A template that knows the kind writes its marker itself. For the others, it goes into the text."""
         try:
-            text = self.apply([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}], {})
+            text = self.apply([{"role": "user", "content": [{"type": kind}, {"type": "text", "text": "x"}]}], {})
         except (TemplateRefusal, ModelFileError):
             return False
-        return text.count(self._image_marker) == 1
+        return text.count(self._markers[kind]) == 1
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         content: Any
         if self._wants_parts:
             content = [
-                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in turn.parts or [""]
+                {"type": p.kind} if isinstance(p, Attachment) else {"type": "text", "text": p}
+                for p in turn.parts or [""]
             ]
-        elif turn.images:
-            content = "".join(part.strip() if isinstance(part, str) else self._image_marker for part in turn.parts)
+        elif turn.attachments:
+            content = "".join(
+                self._markers[p.kind] if isinstance(p, Attachment) else str(p).strip() for p in turn.parts
+            )
         else:
             content = turn.text
         return {"role": turn.role, "content": content}

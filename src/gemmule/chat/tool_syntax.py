@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from gemmule.chat.messages import Attachment, ToolCall, Turn
+from gemmule.chat.messages import ToolCall, Turn
 from gemmule.chat.tools import Tool, Toolbox
 
 # The prompt asks for the first pair. A model that is used to code fences may write the second instead.
@@ -65,7 +65,7 @@ def written_call(call: ToolCall) -> str:
 def _as_text(turn: Turn) -> Turn:
     if turn.role == "tool":
         result = _json({"name": turn.answers, "content": turn.text} if turn.answers else {"content": turn.text})
-        return Turn.of("user", f"<tool_response>\n{result}\n</tool_response>", *map(Attachment, turn.images))
+        return Turn.of("user", f"<tool_response>\n{result}\n</tool_response>", *turn.attachments)
     if not turn.calls:
         return turn
     gap = "\n" if turn.text and not turn.text.endswith("\n") else ""

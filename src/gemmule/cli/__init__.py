@@ -16,6 +16,7 @@ from gemmule.cli.output import NoticeHandler, fail
 from gemmule.cli.reports import bench, inspect, verify
 from gemmule.cli.run import run
 from gemmule.cli.serve import serve
+from gemmule.cli.transcribe import transcribe
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -26,7 +27,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
 app.command("segment", help="The same, with a mask for each.")(locate)
-for command in (moderate, serve, batch, convert, inspect, verify, bench):
+for command in (transcribe, moderate, serve, batch, convert, inspect, verify, bench):
     app.command()(command)
 
 

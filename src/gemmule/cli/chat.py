@@ -16,12 +16,15 @@ from gemmule.cli.output import complain, note, prefill_progress, print_figures, 
 HELP = """\
 Enter sends. Alt-Enter, or a \\ before Enter, starts a new line; pasted lines stay together.
 Up and Down recall earlier input. Ctrl-C stops an answer.
-/image FILE adds an image to the next message.
+/image FILE, /audio FILE and /video FILE add one to the next message.
 /clear forgets the conversation. /exit or Ctrl-D leaves."""
+_RECORDINGS = {"/audio ": ("audio", "sound"), "/video ": ("videos", "video")}
 
 
-def chat(model: gemmule.Model, system: str | None, raw: bool, images: list[Any], sampling: dict[str, Any]) -> None:
-    """With `raw`, each input is continued by itself. `images` go with the first message."""
+def chat(
+    model: gemmule.Model, system: str | None, raw: bool, media: dict[str, list[Any]], sampling: dict[str, Any]
+) -> None:
+    """With `raw`, each input is continued by itself. `media`, by their keywords, go with the first message."""
     conversation = model.conversation(system)
     session = PromptSession[str](
         ">>> ",
@@ -46,14 +49,21 @@ def chat(model: gemmule.Model, system: str | None, raw: bool, images: list[Any],
                     conversation.reset()
                     note("Forgot the conversation.")
                 case command if command.startswith("/image "):
-                    images = [*images, model.encode_image(_typed_path(command.removeprefix("/image ")))]
+                    media["images"].append(model.encode_image(_typed_path(command.removeprefix("/image "))))
                     note("The image goes with your next message.")
+                case command if command.startswith(tuple(_RECORDINGS)):
+                    name, _, path = command.partition(" ")
+                    keyword, noun = _RECORDINGS[f"{name} "]
+                    added: dict[str, Any] = {keyword: [_typed_path(path)]}
+                    model.tokenize_chat("", **added)  # what it cannot take is refused now
+                    media[keyword] += added[keyword]
+                    note(f"The {noun} goes with your next message.")
                 case _:
                     with prefill_progress() as progress:
                         start = model.stream if raw else conversation.stream
-                        attached = images
-                        images = []
-                        stream = start(text, images=attached, on_prefill=progress, **sampling)
+                        attached: dict[str, Any] = media
+                        media = {keyword: [] for keyword in media}
+                        stream = start(text, **attached, on_prefill=progress, **sampling)
                         completion = print_stream(stream)
                     print_figures(completion, model.context)
         except EOFError:

@@ -1,6 +1,7 @@
 """The arguments that several commands share, and the reading of those that are more than a value."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,8 @@ Source = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]
+Sounds = Annotated[list[str] | None, Option("--audio", metavar="FILE", help="A sound for the prompt. Repeatable.")]
+Videos = Annotated[list[str] | None, Option("--video", metavar="FILE", help="A video for the prompt. Repeatable.")]
 MaskDecoder = Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")]
 System = Annotated[str | None, Option(help="A system prompt.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
@@ -58,6 +61,13 @@ def read_variables(argument: str | None, source_language: str | None, target_lan
         raise OptionError(f'--chat-template-kwargs takes a JSON object, such as {{"tone": "dry"}}, not {argument}.')
     languages = zip(LANGUAGE_KEYS, (source_language, target_language), strict=True)
     return variables | {key: code for key, code in languages if code is not None}
+
+
+def check_files(paths: list[str]) -> None:
+    """Only a model can decode a sound or a video, and it takes a while to load."""
+    for path in paths:
+        if not path.startswith("data:") and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (never raise)
+            raise OptionError(f"There is no file {path}. Check the path.")
 
 
 def check_raw(raw: bool, system: str | None, thinking: bool | None) -> None:

@@ -25,6 +25,8 @@ def run(
     source: options.Source,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.")] = None,
     images: options.Images = None,
+    audio: options.Sounds = None,
+    videos: options.Videos = None,
     system: options.System = None,
     raw: options.Raw = False,
     suffix: options.Suffix = None,
@@ -51,9 +53,14 @@ def run(
         raw = True
         sampling["suffix"] = suffix
     text = read_prompt(prompt)
-    pictures = [gemmule.open_image(path) for path in images or ()]
+    media: dict[str, list[Any]] = {
+        "images": [gemmule.open_image(path) for path in images or ()],
+        "audio": audio or [],
+        "videos": videos or [],
+    }
+    options.check_files([*media["audio"], *media["videos"]])
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
-        if not pictures and suffix is None:
+        if not any(media.values()) and suffix is None:
             raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
         text = ""
 
@@ -68,9 +75,9 @@ def run(
         if text is None:
             from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
 
-            chat(model, system, raw, pictures, sampling)
+            chat(model, system, raw, media, sampling)
         else:
-            _answer(model, text, system, raw, as_json, sampling | {"images": pictures})
+            _answer(model, text, system, raw, as_json, sampling | media)
 
 
 def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_json: bool, sampling: Any) -> None:

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from gemmule.chat.messages import Attachment, Turn, image_list
+from gemmule.chat.messages import Turn, around, attached
 from gemmule.chat.variables import parse_variables
 from gemmule.core.errors import PromptError, StateError
 from gemmule.core.notices import notices
@@ -46,6 +46,8 @@ class Conversation:
         text: str,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
@@ -54,6 +56,8 @@ class Conversation:
         return self.stream(
             text,
             images=images,
+            audio=audio,
+            videos=videos,
             thinking=thinking,
             chat_template_kwargs=chat_template_kwargs,
             image_tokens=image_tokens,
@@ -65,6 +69,8 @@ class Conversation:
         text: str,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
@@ -76,10 +82,8 @@ class Conversation:
         model = self._model
         options = model._sampling(sampling)
         variables = parse_variables(chat_template_kwargs, thinking)
-        # The history keeps features, so that it depends on no file and nothing is encoded twice.
-        encoder = model._reader.images.within(image_tokens)
-        features = [encoder.encode(image) for image in encoder.open(image_list(images))]
-        question = Turn.of("user", *map(Attachment, features), text)
+        kept = model._reader.media.within(image_tokens).kept(attached(images, audio, videos))
+        question = Turn.of("user", *around([text], kept))
         self._wait_for_turn()
         try:
             reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))

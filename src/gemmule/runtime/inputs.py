@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.chat.format import ChatFormat
-from gemmule.chat.messages import Turn, image_list
+from gemmule.chat.messages import NOUNS, Attachment, Kind, Turn, attached
 from gemmule.chat.tools import Toolbox
 from gemmule.core.errors import ContextError, OptionError, PromptError, UnsupportedError
 from gemmule.core.sampling import whole_number
@@ -17,8 +17,8 @@ from gemmule.core.spec import ModelSpec
 from gemmule.core.step import EMBEDDED, Block
 from gemmule.engine.request import Input
 from gemmule.families import registry
-from gemmule.media.views import Grid
 from gemmule.runtime.images import ImageEncoder
+from gemmule.runtime.media import SLOTS, MediaReader
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[Any]
 Files: TypeAlias = Mapping[str, str] | Sequence[tuple[str, str]]  # texts, by their paths
@@ -52,7 +52,7 @@ def _is_file(pair: Any) -> bool:
 @dataclass(frozen=True)
 class InputReader:
     format: ChatFormat
-    images: ImageEncoder
+    media: MediaReader
     spec: ModelSpec
     context: int
     model: str
@@ -60,13 +60,25 @@ class InputReader:
     messages: Sequence[tuple[str, str]]  # that lead every chat, each with its role
 
     @property
+    def images(self) -> ImageEncoder:
+        return self.media.images
+
+    @property
     def slot_id(self) -> int:
-        token = self.format.images.slot_token if self.format.images else None
+        return self._slot_id("image")
+
+    def with_slot_ids(self, tokens: Sequence[int]) -> list[int]:
+        """As a processor of transformers gives them."""
+        ids = {SLOTS[kind]: self._slot_id(kind) for kind in self.format.media}
+        return [ids.get(token, token) for token in tokens]
+
+    def _slot_id(self, kind: Kind) -> int:
+        token = self.format.media[kind].slot_token if kind in self.format.media else None
         # Converters cut the table just before the slot's id.
-        return self.spec.vocabulary_size if token is None else token
+        return self.spec.vocabulary_size + list(SLOTS).index(kind) if token is None else token
 
     def within(self, image_tokens: int | None) -> "InputReader":
-        return self if image_tokens is None else replace(self, images=self.images.within(image_tokens))
+        return self if image_tokens is None else replace(self, media=self.media.within(image_tokens))
 
     def require_embeddings(self) -> None:
         if self.spec.layer_table_rows:
@@ -74,23 +86,28 @@ class InputReader:
                 f"Every layer of {self.model} looks up the token ids, so embeddings are no prompt. Give text or ids."
             )
 
-    def raw(self, prompt: Prompt, images: Any = (), prefix_length: int | None = None) -> Input:
-        pictures = self.images.open(image_list(images))
+    def raw(
+        self, prompt: Prompt, images: Any = (), prefix_length: int | None = None, audio: Any = (), videos: Any = ()
+    ) -> Input:
+        opened = self.media.open(attached(images, audio, videos))
         if getattr(prompt, "ndim", 1) == 2 and np.asarray(prompt).dtype.kind == "f":
-            if pictures:
-                raise PromptError("A prompt of embeddings takes no images. Put the rows of encode_image into it.")
+            if opened:
+                raise PromptError(
+                    f"A prompt of embeddings takes no {NOUNS[opened[0].kind]}s. Put the encoder's rows into it."
+                )
             self.require_embeddings()
             embeddings = self._embeddings(np.asarray(prompt))
             return Input([EMBEDDED] * len(embeddings), embeddings, self._blocks([0] * len(embeddings), prefix_length))
-        grids = [self.images.grid(picture) for picture in pictures]
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
-            return self._input(self._in_table(self.format.raw(prompt, grids)), pictures, prefix_length)
-        return self._input(self._with_slots(prompt, grids), pictures, prefix_length)
+            return self._input(
+                self._in_table(self.format.raw(prompt, self.media.inserts(opened))), opened, prefix_length
+            )
+        return self._input(self._with_slots(prompt, opened), opened, prefix_length)
 
-    def infill(self, prefix: Any, suffix: Any, files: Any, images: Any) -> Input:
-        if image_list(images):
-            raise UnsupportedError("A prompt with a suffix takes no images. Leave them out.")
+    def infill(self, prefix: Any, suffix: Any, files: Any, attachments: Sequence[Attachment]) -> Input:
+        if attachments:
+            raise UnsupportedError(f"A prompt with a suffix takes no {NOUNS[attachments[0].kind]}s. Leave them out.")
         if not isinstance(prefix, str) or not isinstance(suffix, str):
             raise PromptError("To fill in the middle, give both the prompt and suffix as text.")
         pairs = list(files.items()) if isinstance(files, Mapping) else files
@@ -104,8 +121,8 @@ class InputReader:
 
     def chat_tokens(
         self, turns: Sequence[Turn], toolbox: Toolbox | None = None, variables: Variables | None = None
-    ) -> tuple[list[int], list[Any]]:
-        """With the images opened, but not yet encoded."""
+    ) -> tuple[list[int], list[Attachment]]:
+        """With the attachments opened, but not yet encoded, and with SLOTS for their rows."""
         turns = self._with_models_own(turns)
         variables = variables or {}
         if variables.get("enable_thinking") and not self.format.can_think:
@@ -114,11 +131,12 @@ class InputReader:
             raise UnsupportedError(
                 f"{self.model} takes no source_lang_code or target_lang_code. Use a TranslateGemma, or ask in words."
             )
+        # Opening these refuses them, before a format that reads only part of the chat can pass over them.
+        self.media.open([each for turn in turns for each in turn.attachments if each.kind not in self.format.media])
         dialogue = replace(self.format.arrange(turns, toolbox), variables=variables)
         self._check_characters(sum(len(turn.text) for turn in dialogue.turns))
-        pictures = self.images.open([image for turn in dialogue.turns for image in turn.images])
-        grids = [self.images.grid(each) for each in pictures]
-        return self._in_table(self.format.chat(dialogue, grids)), pictures
+        opened = self.media.open([each for turn in dialogue.turns for each in turn.attachments])
+        return self._in_table(self.format.chat(dialogue, self.media.inserts(opened))), opened
 
     def _with_models_own(self, turns: Sequence[Turn]) -> list[Turn]:
         if self.system and all(turn.role != "system" for turn in turns):
@@ -126,29 +144,30 @@ class InputReader:
         start = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
         return [*turns[:start], *(Turn.of(role, text) for role, text in self.messages), *turns[start:]]
 
-    def _input(self, tokens: list[int], pictures: Sequence[Any], prefix_length: int | None = None) -> Input:
+    def _input(self, tokens: list[int], opened: Sequence[Attachment], prefix_length: int | None = None) -> Input:
         self.check_length(len(tokens))
         blocks = self._blocks(tokens, prefix_length)
-        embeddings, seconds = self.images.encode_all(pictures)
-        return Input(tokens, embeddings, blocks, seconds)
+        embeddings, seconds = self.media.rows(tokens, opened)
+        return Input([max(token, EMBEDDED) for token in tokens], embeddings, blocks, seconds)
 
     def _in_table(self, tokens: list[int]) -> list[int]:
         """A tokenizer may have more tokens than the model."""
         token_list([max(0, token) for token in tokens], self.spec.vocabulary_size)
         return tokens
 
-    def _with_slots(self, ids: Any, grids: Sequence[Grid]) -> list[int]:
-        if not (grids and self.spec.vision):
+    def _with_slots(self, ids: Any, opened: Sequence[Attachment]) -> list[int]:
+        if not opened:
             return token_list(ids, self.spec.vocabulary_size)
-        slot = self.slot_id
-        given = token_list(ids, max(slot + 1, self.spec.vocabulary_size))
-        tokens = [EMBEDDED if token == slot else token for token in given]
-        needed = sum(grid.token_count(self.spec.vision.tokens) for grid in grids)
-        if tokens.count(EMBEDDED) != needed:
-            raise PromptError(
-                f"The ids hold {tokens.count(EMBEDDED)} image slots (token {slot}), but the images fill {needed}. "
-                "Give the prompt as text, or correct the ids."
-            )
+        kinds = {self._slot_id(each.kind): each.kind for each in opened}
+        given = token_list(ids, max(max(kinds) + 1, self.spec.vocabulary_size))
+        for slot, kind in kinds.items():
+            needed = sum(self.media.row_count(each) for each in opened if each.kind == kind)
+            if given.count(slot) != needed:
+                raise PromptError(
+                    f"The ids hold {given.count(slot)} {NOUNS[kind]} slots (token {slot}), but the {NOUNS[kind]}s fill "
+                    f"{needed}. Give the prompt as text, or correct the ids."
+                )
+        tokens = [SLOTS[kinds[token]] if token in kinds else token for token in given]
         return self._in_table(tokens)
 
     def _blocks(self, tokens: Sequence[int], prefix_length: int | None) -> list[Block]:
@@ -171,7 +190,9 @@ class InputReader:
         return blocks
 
     def _runs_of_slots(self, tokens: Sequence[int]) -> list[Block]:
-        edges = np.flatnonzero(np.diff(np.equal(tokens, EMBEDDED), prepend=False, append=False)).tolist()
+        """Of pictures and frames. A sound is read from left to right."""
+        is_seen = np.isin(tokens, [SLOTS["image"], SLOTS["video"]])
+        edges = np.flatnonzero(np.diff(is_seen, prepend=False, append=False)).tolist()
         blocks = list(zip(edges[::2], edges[1::2], strict=True))
         if any(stop - start > self.spec.longest_block(self.context) for start, stop in blocks):
             raise PromptError("The slots of several images follow one another. Put their markers between them.")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.judge import Content
-from gemmule.chat.messages import Messages, image_list, parse_messages
+from gemmule.chat.messages import Messages, attached, parse_messages
 from gemmule.chat.tools import parse_tools
 from gemmule.chat.variables import parse_variables
 from gemmule.checkpoints.checkpoint import Checkpoint
@@ -35,6 +35,7 @@ from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion, Status
 from gemmule.runtime.runner import Runner
 from gemmule.runtime.stream import Stream
+from gemmule.runtime.transcription import Transcript, Transcription, run_transcription
 from gemmule.tokenizer.base import TextSetup
 
 
@@ -56,16 +57,18 @@ class Model(Runner):
         messages: Messages,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         image_tokens: int | None = None,
     ) -> list[int]:
-        """The ids that `chat` would read, image slots included."""
-        turns = parse_messages(messages, image_list(images))
+        """The ids that `chat` would read, with the slots of images, sounds and videos."""
+        turns = parse_messages(messages, attached(images, audio, videos))
         variables = parse_variables(chat_template_kwargs, thinking)
         tokens, _ = self._reader.within(image_tokens).chat_tokens(turns, parse_tools(tools, None, None), variables)
-        return [self._reader.slot_id if token == EMBEDDED else token for token in tokens]
+        return self._reader.with_slot_ids(tokens)
 
     def token_bytes(self, token: int, *, control_tokens: bool = False) -> bytes:
         """A token's UTF-8, which may be part of a character. Control tokens have none unless asked for."""
@@ -85,18 +88,23 @@ class Model(Runner):
         prompt: Prompt,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         positions: Iterable[int] | None = None,
         prefix_length: int | None = None,
         image_tokens: int | None = None,
     ) -> NDArray[np.float32]:
         """[positions, vocabulary]: every position, or those picked, in order. Negative ones count from the end."""
-        return self._score(self._reader.within(image_tokens).raw(prompt, images, prefix_length), positions)
+        read = self._reader.within(image_tokens).raw(prompt, images, prefix_length, audio, videos)
+        return self._score(read, positions)
 
     def generate(
         self,
         prompt: Prompt,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         suffix: str | None = None,
         files: Files = (),
         image_tokens: int | None = None,
@@ -104,7 +112,14 @@ class Model(Runner):
     ) -> Completion:
         """Continue a prompt, with no chat template. With `suffix`, fill in the middle, in view of other `files`."""
         return self.stream(
-            prompt, images=images, suffix=suffix, files=files, image_tokens=image_tokens, **sampling
+            prompt,
+            images=images,
+            audio=audio,
+            videos=videos,
+            suffix=suffix,
+            files=files,
+            image_tokens=image_tokens,
+            **sampling,
         ).result()
 
     def stream(
@@ -112,6 +127,8 @@ class Model(Runner):
         prompt: Prompt,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         suffix: str | None = None,
         files: Files = (),
         image_tokens: int | None = None,
@@ -119,9 +136,10 @@ class Model(Runner):
     ) -> Stream:
         options = self._sampling(sampling)
         reader = self._reader.within(image_tokens)
-        read = (
-            reader.raw(prompt, images) if suffix is None and not files else reader.infill(prompt, suffix, files, images)
-        )
+        if suffix is None and not files:
+            read = reader.raw(prompt, images, audio=audio, videos=videos)
+        else:
+            read = reader.infill(prompt, suffix, files, attached(images, audio, videos))
         return self._start([self._generation(read, options, is_reply=False)])[0]
 
     def chat(
@@ -129,6 +147,8 @@ class Model(Runner):
         messages: Messages,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
@@ -137,10 +157,12 @@ class Model(Runner):
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Completion:
-        """Answer OpenAI-style messages, or one string. `images` go with the last user message."""
+        """Answer OpenAI-style messages, or one string. `images`, `audio` and `videos` go with the last user message."""
         return self.stream_chat(
             messages,
             images=images,
+            audio=audio,
+            videos=videos,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -155,6 +177,8 @@ class Model(Runner):
         messages: Messages,
         *,
         images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
@@ -167,8 +191,14 @@ class Model(Runner):
         toolbox = parse_tools(tools, tool_choice, parallel_tool_calls)
         variables = parse_variables(chat_template_kwargs, thinking)
         reader = self._reader.within(image_tokens)
-        prompt = reader.chat(parse_messages(messages, image_list(images)), toolbox, variables)
+        prompt = reader.chat(parse_messages(messages, attached(images, audio, videos)), toolbox, variables)
         return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox, variables=variables)])[0]
+
+    def transcribe(
+        self, audio: Any, *, language: str | None = None, prompt: str | None = None, **sampling: Unpack[SamplingOptions]
+    ) -> Transcript:
+        """The speech in a sound of any length. `prompt` gives context; `max_tokens` counts for each piece."""
+        return run_transcription(Transcription(self, audio, language, prompt), self.stream_chat, sampling)
 
     def moderate(
         self,
@@ -188,10 +218,12 @@ class Model(Runner):
         images = self._reader.images.within(image_tokens)
         return images.encode(images.open([image])[0])
 
-    def embed(self, prompt: Prompt, *, images: Sequence[Any] = ()) -> NDArray[np.float32]:
+    def embed(
+        self, prompt: Prompt, *, images: Sequence[Any] = (), audio: Sequence[Any] = (), videos: Sequence[Any] = ()
+    ) -> NDArray[np.float32]:
         """A raw prompt as the embeddings that enter the decoder, which are a prompt themselves."""
         self._reader.require_embeddings()
-        read = self._reader.raw(prompt, images)
+        read = self._reader.raw(prompt, images, audio=audio, videos=videos)
         embeddings = self._engine.backend().embed(read.tokens)
         if read.embeddings is not None:
             embeddings[np.equal(read.tokens, EMBEDDED)] = read.embeddings

@@ -25,9 +25,12 @@ from gemmule.engine.request import Input
 from gemmule.families import registry
 from gemmule.runtime.images import ImageEncoder
 from gemmule.runtime.inputs import InputReader, Variables
+from gemmule.runtime.media import MediaReader
 from gemmule.runtime.requests import Generation, Scoring
+from gemmule.runtime.sounds import SoundEncoder, sound_format
 from gemmule.runtime.specialists import capabilities_of, chat_type, judge_of
 from gemmule.runtime.stream import Stream
+from gemmule.runtime.videos import VideoEncoder, video_format
 from gemmule.tokenizer.base import TextSetup
 
 if TYPE_CHECKING:
@@ -58,7 +61,9 @@ class Runner:
         self._tuned_is_guess = "chat" in self.capabilities and (checkpoint.tuned_is_guess or self.tuned is None)
         self._hidden_tokens = frozenset(chat_format.hidden_pieces().values()) | text.end_tokens
         images = ImageEncoder(engine, spec, checkpoint.images, _why_no_images(name, checkpoint))
-        self._reader = InputReader(chat_format, images, spec, context, name, text.system, checkpoint.messages)
+        sounds = SoundEncoder.of(name, checkpoint, engine.backend)
+        media = MediaReader(chat_format, images, sounds, VideoEncoder.of(name, checkpoint, engine.backend))
+        self._reader = InputReader(chat_format, media, spec, context, name, text.system, checkpoint.messages)
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
         return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)
@@ -146,7 +151,9 @@ def _chat_format(name: str, checkpoint: Checkpoint, text: TextSetup) -> ChatForm
     images = None
     if family.tower and checkpoint.images and vision:
         images = family.tower.image_format(checkpoint.images, vision.tokens, text.tokenizer, name)
-    return chat_type(name, checkpoint, text)(text, registry.text_rules(family).markers, name, images)
+    sounds = sound_format(name, checkpoint, text.tokenizer)
+    videos = video_format(name, checkpoint, text.tokenizer)
+    return chat_type(name, checkpoint, text)(text, registry.text_rules(family).markers, name, images, sounds, videos)
 
 
 def _why_no_images(name: str, checkpoint: Checkpoint) -> str:

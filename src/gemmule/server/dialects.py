@@ -12,7 +12,7 @@ from gemmule.server.llama_server import infill, tokens
 from gemmule.server.ollama import errors as ollama_errors
 from gemmule.server.ollama import generation
 from gemmule.server.ollama import models as ollama_models
-from gemmule.server.openai import chat, completions, models, responses
+from gemmule.server.openai import chat, completions, models, responses, transcriptions
 from gemmule.server.openai import errors as openai_errors
 
 
@@ -24,7 +24,7 @@ class Dialect:
 
 
 DIALECTS = (
-    Dialect([chat.router, completions.router, responses.router, models.router, geometry.router]),
+    Dialect([chat.router, completions.router, responses.router, transcriptions.router, models.router, geometry.router]),
     Dialect([generation.router, ollama_models.router], "/api/", ollama_errors.error_body),
     Dialect([tokens.router, infill.router]),
 )

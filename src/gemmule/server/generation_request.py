@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gemmule.chat.messages import Attachment
 from gemmule.runtime.model import Model
 from gemmule.runtime.stream import Stream
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    messages: Sequence[Mapping[str, Any]]  # their images are bytes or pixels, never paths
+    messages: Sequence[Mapping[str, Any]]  # their attachments are bytes or decoded already, never paths
     tools: Sequence[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -19,8 +20,9 @@ class ChatPrompt:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     @property
-    def images(self) -> list[Any]:
-        return [part["image"] for message in self.messages for part in message["content"] if part["type"] == "image"]
+    def media(self) -> list[Attachment]:
+        parts = (part for message in self.messages for part in message["content"] if part["type"] != "text")
+        return [Attachment(part[part["type"]], part["type"]) for part in parts]
 
     def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
         choice: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
@@ -41,10 +43,10 @@ class ChatPrompt:
 @dataclass(frozen=True)
 class RawPrompt:
     prompt: str | Sequence[int]
-    images: Sequence[bytes] = ()
+    media: Sequence[Attachment] = ()
 
     def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
-        return model.stream(self.prompt, images=self.images, **sampling)
+        return model.stream(self.prompt, **_by_kind(self.media), **sampling)
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,22 @@ class InfillPrompt:
     prefix: Any
     suffix: str
     files: Sequence[tuple[str, str]] = ()
-    images: Sequence[bytes] = ()  # for the model to refuse
+    media: Sequence[Attachment] = ()  # for the model to refuse
 
     def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
-        return model.stream(self.prefix, suffix=self.suffix, files=self.files, images=self.images, **sampling)
+        return model.stream(self.prefix, suffix=self.suffix, files=self.files, **_by_kind(self.media), **sampling)
 
 
 AnyPrompt = ChatPrompt | RawPrompt | InfillPrompt
 
 
-def message(role: str, text: str, images: Sequence[Any] = (), **more: Any) -> dict[str, Any]:
-    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+def _by_kind(media: Sequence[Attachment]) -> dict[str, Any]:
+    keywords = {"images": "image", "audio": "audio", "videos": "video"}
+    return {keyword: [each.source for each in media if each.kind == kind] for keyword, kind in keywords.items()}
+
+
+def message(role: str, text: str, media: Sequence[Attachment] = (), **more: Any) -> dict[str, Any]:
+    parts = [*(each.as_part() for each in media), {"type": "text", "text": text}]
     return {"role": role, "content": parts, **more}
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
+from gemmule.chat.messages import Attachment
 from gemmule.core.errors import GemmuleError
 from gemmule.runtime.detection import (
     GEOMETRY_SAMPLING,
@@ -69,14 +70,15 @@ async def locate(body: LocateRequest, request: Request, service: ServiceDep, sta
         raise ApiError(400, str(no_detection(served.name)), param="model")
     masks = await request.app.state.masks.decoder() if task == "segment" else None
     prompt, size = await service.compute(
-        lambda: (task_prompt(task, body.labels), open_image(body.image).size), images=True
+        lambda: (task_prompt(task, body.labels), open_image(body.image).size), media=True
     )
     sampling = GEOMETRY_SAMPLING | dict(served.settings.sampling) | {"temperature": 0}
     if body.max_tokens is not None:
         sampling["max_tokens"] = body.max_tokens
     running = await service.start(
-        GenerationRequest(served.name, [ChatPrompt([message("user", prompt, [body.image])])], sampling), state
+        GenerationRequest(served.name, [ChatPrompt([message("user", prompt, [Attachment(body.image)])])], sampling),
+        state,
     )
     (completion,) = await running.results()
-    found = await service.compute(lambda: read_detections(completion.text, size, masks).as_json(), images=True)
+    found = await service.compute(lambda: read_detections(completion.text, size, masks).as_json(), media=True)
     return Json({"model": body.model or served.name, **found, "finish_reason": completion.finish_reason})

@@ -15,6 +15,7 @@ from gemmule.server.metrics import Metrics
 from gemmule.server.request_state import CLIENT_LEFT, RequestState
 
 MAX_BODY_BYTES = 64 << 20
+FORM_PATHS = ("/v1/audio/transcriptions",)  # every other body is JSON
 STALL_SECONDS = 60  # for a client that stops sending its request, or stops reading the answer
 
 
@@ -54,7 +55,8 @@ class RequestMiddleware:
         except ApiError as error:
             await Cors(error_response(error, scope["path"]), self._access)(scope, receive, send)
             return
-        MutableHeaders(scope=scope)["content-type"] = "application/json"  # whatever `curl -d` says
+        if not scope["path"].endswith(FORM_PATHS):
+            MutableHeaders(scope=scope)["content-type"] = "application/json"  # whatever `curl -d` says
 
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.Future()
@@ -100,4 +102,4 @@ async def _body(headers: Headers, receive: Receive) -> bytes:
 
 
 def _too_large() -> NoReturn:
-    raise ApiError(413, f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send fewer or smaller images.")
+    raise ApiError(413, f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send fewer or smaller files.")

@@ -77,8 +77,8 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _image_bytes(text: Any) -> bytes:
-    """The only way from a request to an image, so that no text is ever taken for a path or a URL."""
+def _file_bytes(noun: str, text: Any) -> bytes:
+    """The only way from JSON to an image, a sound or a video, so that no text is ever taken for a path or a URL."""
     if not isinstance(text, str):
         raise ValueError("should be a string")
     header, comma, payload = text.partition(",")
@@ -90,14 +90,16 @@ def _image_bytes(text: Any) -> bytes:
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError:
-        raise ValueError("is not an image in valid base64") from None
+        raise ValueError(f"is not {noun} in valid base64") from None
 
 
 Whole = Annotated[int, BeforeValidator(as_whole)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(as_whole)]
 Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(as_whole)]
 Items = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
-Image = Annotated[bytes, PlainValidator(_image_bytes, str)]
+Image = Annotated[bytes, PlainValidator(lambda text: _file_bytes("an image", text), str)]
+Sound = Annotated[bytes, PlainValidator(lambda text: _file_bytes("a sound", text), str)]
+Video = Annotated[bytes, PlainValidator(lambda text: _file_bytes("a video", text), str)]
 
 
 class _LenientRequest(Request):

@@ -15,6 +15,7 @@ class RequestState:
     cleanup: ExitStack = field(default_factory=ExitStack)  # runs however the request ends
     status: int = CLIENT_LEFT
     answered: bool = False
+    is_queued: bool = False
     model: str | None = None
     held: Model | None = None
     prompt_tokens: int = 0

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gemmule.chat.messages import NOUNS
 from gemmule.core.errors import ContextError, GemmuleError, OutOfMemoryError, StateError
 from gemmule.core.sampling import without_unset
 from gemmule.runtime.model import Model
@@ -21,7 +22,8 @@ from gemmule.server.request_state import RequestState
 Result = TypeVar("Result")
 
 MAX_ANSWERS = 256  # to one request: its prompts times `n`
-MAX_IMAGES = 128
+MAX_MEDIA = 128  # images, sounds and videos together
+LONG_SOUNDS_AT_ONCE = 4  # a small file may decode to half a gigabyte
 
 
 @dataclass
@@ -83,8 +85,9 @@ class InferenceService:
         self._max_queue = max_queue
         self._queued = 0
         self.metrics.queue.set_function(lambda: self._queued)
-        # Apart, so that text never waits for the seconds that an image takes.
-        self._threads = {images: ThreadPoolExecutor(2, "gemmule-prompts") for images in (False, True)}
+        # Apart, so that text never waits for the seconds that an image or a sound takes.
+        self._threads = {media: ThreadPoolExecutor(2, "gemmule-prompts") for media in (False, True)}
+        self._long_sounds = asyncio.Semaphore(LONG_SOUNDS_AT_ONCE)
 
     async def use(self, name: str | None, state: RequestState) -> tuple[ServedModel, Model]:
         """The model stays in memory until the request ends."""
@@ -99,10 +102,10 @@ class InferenceService:
             log.warning("%s could not be loaded: %s", served.name, error)
             raise ApiError(503, f"{served.name} could not be loaded. {error}", code="model_not_loaded") from None
 
-    async def compute(self, work: Callable[[], Result], images: bool = False) -> Result:
+    async def compute(self, work: Callable[[], Result], media: bool = False) -> Result:
         """Off the event loop. Whatever gemmule refuses here is the request's fault."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads[images], work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads[media], work)
         except (StateError, OutOfMemoryError, MemoryError) as error:
             raise ApiError.of(error) from None
         except GemmuleError as error:
@@ -114,20 +117,28 @@ class InferenceService:
         answers = len(request.prompts) * request.copies
         if answers > MAX_ANSWERS:
             raise ApiError(400, f"The request asks for {answers} answers, and the limit is {MAX_ANSWERS}.", param="n")
-        images = sum(len(prompt.images) for prompt in request.prompts)
-        if images > MAX_IMAGES:
-            raise ApiError(400, f"The request has {images} images, and the limit is {MAX_IMAGES}. Send fewer.")
+        media = [each for prompt in request.prompts for each in prompt.media]
+        if len(media) > MAX_MEDIA:
+            nouns = " and ".join(sorted({f"{NOUNS[each.kind]}s" for each in media}))
+            raise ApiError(400, f"The request has {len(media)} {nouns}, and the limit is {MAX_MEDIA}. Send fewer.")
         self._join_queue(answers, state)
         asked = time.perf_counter()
         served, model = await self.use(request.model, state)
         load_seconds = time.perf_counter() - asked
         # If the client leaves meanwhile, the streams are dropped, which cancels them.
-        streams = await self.compute(lambda: _streams(request, served, model), images > 0)
+        streams = await self.compute(lambda: _streams(request, served, model), bool(media))
         for stream in streams:
             state.cleanup.callback(stream.cancel)
-        state.prompt_tokens = sum(len(stream.prompt) for stream in streams[:: request.copies])
-        self.metrics.prompt_tokens.labels(served.name).inc(state.prompt_tokens * request.copies)
+        prompt_tokens = sum(len(stream.prompt) for stream in streams[:: request.copies])
+        state.prompt_tokens += prompt_tokens
+        self.metrics.prompt_tokens.labels(served.name).inc(prompt_tokens * request.copies)
         return RunningRequest(served, model, streams, load_seconds, state, self.metrics)
+
+    async def admit_long_sound(self, state: RequestState) -> None:
+        """Waits in the queue for a turn, which lasts until the request ends."""
+        self._join_queue(1, state)
+        await self._long_sounds.acquire()
+        state.cleanup.callback(self._long_sounds.release)
 
     def close(self) -> None:
         self.manager.close()
@@ -135,9 +146,12 @@ class InferenceService:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _join_queue(self, answers: int, state: RequestState) -> None:
+        if state.is_queued:  # a request of several rounds keeps its place
+            return
         if self._queued >= self._max_queue:
             text = f"The server is busy: its queue of {self._max_queue} is full. Try again, or raise --max-queue."
             raise ApiError(503, text, code="queue_full", headers={"Retry-After": "1"})
+        state.is_queued = True
         self._queued += answers
         state.cleanup.callback(self._leave_queue, answers)
 

@@ -26,9 +26,10 @@ _LACKING = {
     "stores no responses": ("/v1/responses/", "/v1/conversations"),
     "has this as /v1/completions": ("/completion",),
     "has this as /v1/models and /api/show": ("/props",),
-    "takes text and images, and writes text": ("/v1/audio", "/v1/images", "/v1/moderations", "/v1/realtime"),
+    "writes text alone": ("/v1/audio/speech", "/v1/images", "/v1/realtime"),
     "has no such service": (
         *(f"/v1/{name}" for name in ("messages", "files", "batches", "fine_tuning", "assistants", "vector_stores")),
+        *(f"/v1/{name}" for name in ("audio", "moderations")),
         *(f"/api/{name}" for name in ("me", "signout", "status", "web_search", "web_fetch")),
     ),
 }

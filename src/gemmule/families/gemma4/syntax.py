@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gemmule.chat.messages import Attachment, Mark, Part, ToolCall, Turn
+from gemmule.chat.messages import Mark, Part, ToolCall, Turn
 from gemmule.chat.tool_syntax import choice_rule, new_call, with_tools_as_text
 from gemmule.chat.tools import Tool, Toolbox
 
@@ -97,7 +97,7 @@ def with_tools_as_marks(turns: Sequence[Turn], toolbox: Toolbox | None) -> tuple
             name = turn.answers or (unanswered[0] if unanswered else "unknown")
             unanswered = unanswered[1:]
             response = (RESULT, f"response:{name}", *written(turn.result or {"value": turn.text}), RESULT_END)
-            result[-1] = Turn.of("assistant", *result[-1].parts, *response, *map(Attachment, turn.images))
+            result[-1] = Turn.of("assistant", *result[-1].parts, *response, *turn.attachments)
             goes_on = True
             continue
         if turn.role == "assistant":

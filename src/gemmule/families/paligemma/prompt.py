@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from gemmule.chat.escaping import checked_text
-from gemmule.chat.format import ChatFormat, Dialogue
-from gemmule.chat.messages import Attachment, Turn
+from gemmule.chat.format import ChatFormat, Dialogue, Insert
+from gemmule.chat.messages import Turn
 from gemmule.chat.tools import Toolbox
 from gemmule.core.errors import PromptError
 from gemmule.families.paligemma.geometry import GEOMETRY
-from gemmule.media.views import Grid
 from gemmule.tokenizer.base import Tokenizer
 
 
@@ -21,11 +20,11 @@ class PrefixFormat(ChatFormat):
         """Boxes and masks are answers, however a tokenizer types their tokens."""
         return {piece: token for piece, token in super().hidden_pieces().items() if not GEOMETRY.fullmatch(piece)}
 
-    def raw(self, text: str, grids: Sequence[Grid] = ()) -> list[int]:
+    def raw(self, text: str, inserts: Sequence[Insert] = ()) -> list[int]:
         assert self.images
         marker = self.images.marker
-        self.check_marker_count(text.count(marker) or len(grids), grids)
-        return self._prefix(text.replace(marker, ""), grids, self.tokenizer.encode)
+        self.check_marker_count("image", text.count(marker) or len(inserts), len(inserts))
+        return self._prefix(text.replace(marker, ""), inserts, self.tokenizer.encode)
 
     def arrange(self, turns: Sequence[Turn], toolbox: Toolbox | None) -> Dialogue:
         """The last user text, about the latest images."""
@@ -33,18 +32,19 @@ class PrefixFormat(ChatFormat):
         asked = [turn for turn in turns if turn.role == "user"]
         if not asked:
             raise PromptError("There is no user message to answer. Add one.")
-        images = next((turn.images for turn in reversed(turns) if turn.images), [])
+        images = next((turn.attachments for turn in reversed(turns) if turn.attachments), [])
         text = next((turn.text for turn in reversed(asked) if turn.text.strip()), "")
-        return Dialogue([Turn.of("user", *map(Attachment, images), text)])
+        return Dialogue([Turn.of("user", *images, text)])
 
-    def chat(self, dialogue: Dialogue, grids: Sequence[Grid] = ()) -> list[int]:
+    def chat(self, dialogue: Dialogue, inserts: Sequence[Insert] = ()) -> list[int]:
         escaper = self.escaper()
-        return self._prefix(escaper.hide(dialogue.turns[-1].text).strip(), grids, escaper.encode)
+        return self._prefix(escaper.hide(dialogue.turns[-1].text).strip(), inserts, escaper.encode)
 
     def template_tags(self) -> list[str]:
         return []
 
-    def _prefix(self, text: str, grids: Sequence[Grid], encode: Callable[[str], list[int]]) -> list[int]:
-        assert self.images
-        slots = [slot for grid in grids for slot in self.images.slots(grid)]
+    def _prefix(self, text: str, inserts: Sequence[Insert], encode: Callable[[str], list[int]]) -> list[int]:
+        slots = [
+            slot for each in inserts for fragment in each.fragments if isinstance(fragment, list) for slot in fragment
+        ]
         return slots + self.with_one_bos(encode(checked_text(text).removesuffix("\n") + "\n"))

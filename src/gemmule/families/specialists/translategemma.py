@@ -70,9 +70,9 @@ class TranslationFormat(GemmaChat):
         return Turn.of("user", wording + content)
 
     def _is_picture(self, turn: Turn) -> bool:
-        if len(turn.images) + bool(turn.text.strip()) > 1:
+        if len(turn.attachments) + bool(turn.text.strip()) > 1:
             raise PromptError(f"{self.model} translates one text or one image in a message. Send them one by one.")
-        return bool(turn.images)
+        return bool(turn.attachments)
 
     def _codes(self, languages: Mapping[str, Any]) -> dict[str, str]:
         for key in LANGUAGE_KEYS:

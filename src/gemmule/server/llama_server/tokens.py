@@ -47,4 +47,4 @@ async def apply_template(body: ChatRequest, service: ServiceDep, state: StateDep
     def prompt() -> str:
         return model.detokenize(chat.tokens(model), control_tokens=True)
 
-    return Json({"prompt": await service.compute(prompt, bool(chat.images))})
+    return Json({"prompt": await service.compute(prompt, bool(chat.media))})

@@ -4,7 +4,14 @@ from datetime import UTC, datetime
 
 from gemmule.core.options.sampling import SAMPLING_OPTIONS
 
-CAPABILITIES = ("completion", "vision", "tools", "insert", "thinking")  # those that Ollama has a word for, in its order
+CAPABILITIES = (
+    "completion",
+    "vision",
+    "audio",
+    "tools",
+    "insert",
+    "thinking",
+)  # those that Ollama has a word for, in its order
 OPTION_NAMES = {name: option.ollama_name or name for name, option in SAMPLING_OPTIONS.items()}
 
 

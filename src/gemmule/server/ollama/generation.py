@@ -16,6 +16,7 @@ from gemmule.server.generation_request import AnyPrompt, ChatPrompt, GenerationR
 from gemmule.server.logprobs import described_logprobs
 from gemmule.server.ollama import OPTION_NAMES, timestamp
 from gemmule.server.ollama.errors import error_body
+from gemmule.server.ollama.media import sorted_out
 from gemmule.server.protocol import (
     Alternatives,
     Body,
@@ -111,7 +112,7 @@ class Message(Translatable):
 
     def plain(self) -> dict[str, Any]:
         fields = self.fields("tool_calls", "tool_name", "tool_call_id", "thinking")
-        return message(self.role, self.content, self.images, **fields, **self.languages())
+        return message(self.role, self.content, sorted_out(self.images), **fields, **self.languages())
 
 
 class ChatRequest(Request):
@@ -174,18 +175,19 @@ async def generate(body: GenerateRequest, service: ServiceDep, state: StateDep) 
 
 
 async def _prompt(body: GenerateRequest, service: InferenceService, state: RequestState) -> AnyPrompt:
+    media = sorted_out(body.images)
     if body.suffix:
-        return InfillPrompt(body.prompt, body.suffix, images=body.images)
+        return InfillPrompt(body.prompt, body.suffix, media=media)
     served = service.manager.find(body.model)
-    messages = [*([message("system", body.system)] if body.system else []), message("user", body.prompt, body.images)]
+    messages = [*([message("system", body.system)] if body.system else []), message("user", body.prompt, media)]
     plain = body.raw or (served.runs_raw and not body.system and not body.images)
     if not body.context or "chat" not in served.capabilities:
-        return RawPrompt(body.prompt, body.images) if plain else ChatPrompt(messages)
+        return RawPrompt(body.prompt, media) if plain else ChatPrompt(messages)
     _, model = await service.use(body.model, state)
     chat = ChatPrompt(messages, variables=body.chat_template_kwargs.variables())
     ids = await service.compute(lambda: model.tokenize(body.prompt) if plain else chat.tokens(model), bool(body.images))
     bos = await service.compute(lambda: model.tokenize(""))
-    return RawPrompt(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), body.images)
+    return RawPrompt(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), media)
 
 
 async def _start(body: Request, prompt: AnyPrompt, service: InferenceService, state: RequestState) -> RunningRequest:

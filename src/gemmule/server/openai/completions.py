@@ -6,12 +6,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import PlainValidator
 
+from gemmule.chat.messages import attached
 from gemmule.runtime.results import Completion, Piece
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.generation_request import GenerationRequest, InfillPrompt, RawPrompt
 from gemmule.server.logprobs import LogprobColumns
 from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, usage
-from gemmule.server.protocol import Alternatives, Image, Items, Route, ServiceDep, StateDep
+from gemmule.server.protocol import Alternatives, Image, Items, Route, ServiceDep, Sound, StateDep, Video
 from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
@@ -28,6 +29,8 @@ def _prompts(given: Any) -> Any:
 class CompletionRequest(ChoiceOptions):
     prompt: Annotated[list[Any], PlainValidator(_prompts, str | list[str] | list[int] | list[list[int]])]
     images: Items[Image] = []  # noqa: RUF012 (pydantic copies it)
+    audio: Items[Sound] = []  # noqa: RUF012
+    videos: Items[Video] = []  # noqa: RUF012
     echo: bool = False
     logprobs: Alternatives | None = None
     suffix: str | None = None
@@ -61,8 +64,9 @@ async def completions(body: CompletionRequest, service: ServiceDep, state: State
         raise ApiError(400, "echo does not go with suffix, since the answer does not follow the prompt.", param="echo")
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of is not supported. Ask for n answers with logprobs, and choose.", param="best_of")
+    media = attached(body.images, body.audio, body.videos)
     prompts = [
-        InfillPrompt(prompt, body.suffix, images=body.images) if body.suffix else RawPrompt(prompt, body.images)
+        InfillPrompt(prompt, body.suffix, media=media) if body.suffix else RawPrompt(prompt, media)
         for prompt in body.prompt
     ]
     running = await service.start(GenerationRequest(body.model, prompts, body.sampling(), body.n), state)

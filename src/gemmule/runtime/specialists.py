@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from gemmule.chat.format import ChatFormat
@@ -9,8 +10,12 @@ from gemmule.chat.judge import Judge
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.capabilities import Capabilities
 from gemmule.core.errors import GemmuleError
+from gemmule.core.files import WeightFile
 from gemmule.families.specialists import lookup
 from gemmule.families.specialists.specialist import Evidence
+from gemmule.formats.gguf.container import read_gguf
+from gemmule.formats.gguf.text import TEMPLATE
+from gemmule.formats.tokenizer_files import read_template
 from gemmule.tokenizer.base import TextSetup
 
 
@@ -27,10 +32,21 @@ def judge_of(name: str, checkpoint: Checkpoint, text: TextSetup) -> Judge | None
 
 def capabilities_of(name: str, checkpoint: Checkpoint, text: TextSetup | None = None) -> Capabilities:
     """Without `text`, it is read if it must be. A fault in it is for `load` to report."""
-    load_text = cache(lambda: text or checkpoint.load_text())
+    evidence = _evidence(name, checkpoint, cache(lambda: text or checkpoint.load_text()))
+    if text is None:
+        evidence = replace(evidence, template=cache(lambda: _stored_template(checkpoint)))
     with contextlib.suppress(GemmuleError):
-        return lookup.capabilities(checkpoint.family, _evidence(name, checkpoint, load_text), checkpoint.capabilities)
+        return lookup.capabilities(checkpoint.family, evidence, checkpoint.capabilities)
     return checkpoint.capabilities
+
+
+def _stored_template(checkpoint: Checkpoint) -> str | None:
+    """Where it can be had without the tokenizer, whose building would slow every server's start."""
+    if checkpoint.format == "hf" and checkpoint.adapter is None:
+        return read_template(checkpoint.path)
+    if checkpoint.format == "gguf" and checkpoint.adapter is None and checkpoint.path.is_file():
+        return read_gguf(WeightFile.open(checkpoint.path)).metadata.get(TEMPLATE, str)
+    return None if checkpoint.format in ("sbs", "raw") else checkpoint.load_text().template
 
 
 def _evidence(name: str, checkpoint: Checkpoint, text: Callable[[], TextSetup]) -> Evidence:

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import run_cli
+from helpers import FIXTURE, run_cli
 from helpers.ollama import add_to_store
 from helpers.server import CLOCK
 from helpers.specialists import TRANSLATING, prompt_of, to_translate, user, with_template
@@ -64,6 +64,13 @@ def test_a_callers_text_stays_text(translator):
 def test_refusals(translator, messages, options, cause):
     with pytest.raises((gemmule.PromptError, gemmule.UnsupportedError), match=cause):
         translator.chat(messages, **options)
+
+
+def test_inspect_knows_it_without_building_its_tokenizer(folder, tmp_path, monkeypatch):
+    gemmule.convert(folder, tmp_path / "m.gguf", tokenizer=FIXTURE)
+    monkeypatch.setattr("gemmule.tokenizer.base.TextRules.applied", lambda *_, **__: pytest.fail("It read the text."))
+    for source in (folder, tmp_path / "m.gguf"):
+        assert "translation" in gemmule.inspect(source).capabilities
 
 
 def test_another_model_refuses_the_codes(model):

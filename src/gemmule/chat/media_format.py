@@ -7,6 +7,7 @@ from typing import ClassVar
 from gemmule.chat.image_format import Fragment, ImageFormat
 from gemmule.core.errors import PromptError
 from gemmule.core.media_setup import SoundSetup, VideoSetup
+from gemmule.core.step import EMBEDDED
 from gemmule.media.video import Video
 from gemmule.media.views import Grid
 from gemmule.tokenizer.base import Tokenizer
@@ -28,6 +29,9 @@ class SoundFormat(ABC):
     @abstractmethod
     def fragments(self, rows: int) -> list[Fragment]:
         """With an EMBEDDED id for each row."""
+
+    def enclosed(self, begin: str, rows: int, end: str) -> list[int]:
+        return [self.token(begin, self.setup.begin_token), *[EMBEDDED] * rows, self.token(end, self.setup.end_token)]
 
     def token(self, piece: str, configured: int | None) -> int:
         token = self.tokenizer.token_id(piece) or configured

@@ -11,7 +11,7 @@ import numpy as np
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.capabilities import Capabilities
 from gemmule.core.media_setup import SoundSetup, VideoSetup
-from gemmule.core.spec import SOUND, ImageSetup, ModelSpec, tower_of
+from gemmule.core.spec import MARKER_TABLE, SOUND, ImageSetup, ModelSpec, tower_of
 from gemmule.families.family import Family, Tower
 from gemmule.nn.network import Network
 from gemmule.sources.located import Located
@@ -71,7 +71,8 @@ class Checkpoint:
     def without_sound(self) -> "Checkpoint":
         if self.spec.sound is None:
             return self
-        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(SOUND)}
+        own = (SOUND, MARKER_TABLE)
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(own)}
         decoder = self.family.decoder
         family = self.family.tower.family(decoder) if self.family.tower else decoder
         return replace(self, family=family, spec=replace(self.spec, sound=None), sounds=None, tensors=tensors)

@@ -16,7 +16,7 @@ from gemmule.checkpoints.writing import WriteRequest
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import with_shift
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.errors import GemmuleError, ModelFileError, UnsupportedError
 from gemmule.core.files import WeightFile
 from gemmule.core.settings import Settings
 from gemmule.core.spec import VISION, tower_of
@@ -67,7 +67,8 @@ def read(
             projector = read_gguf(file)
             metadata = projector.metadata
             of_towers = _of_towers(projector)
-        of_sound = {name: of_towers.pop(name) for name in list(of_towers) if name.startswith(SOUND_PREFIXES)}
+        for_sound = _OF_TOWERS if family.no_images else SOUND_PREFIXES
+        of_sound = {name: of_towers.pop(name) for name in list(of_towers) if name.startswith(for_sound)}
         if of_towers or (mmproj and not of_sound):
             decoder = _with_tower(decoder, metadata, of_towers)
     except GemmuleError as error:
@@ -136,6 +137,9 @@ def plan(request: WriteRequest) -> list[OutputFile]:
     tower = checkpoint.family.tower
     if config is None:
         raise request.lacks_architecture("GGUF")
+    if config.write is None:
+        title = checkpoint.family.title
+        raise UnsupportedError(f"gemmule reads {title} from GGUF, but cannot write it. Use llama.cpp's converter.")
     stored = _tensors(request, of_tower=False) | config.write_tensors(spec)
     metadata = general_keys(request.out.stem, request.quantize)
     if spec.layer_table_rows:

@@ -34,7 +34,8 @@ def read(folder: Folder, tokenizer: Path | None, processor: Path | None) -> Chec
     spec = config.decoder_spec(has_head=HEAD in folder.tensors)
     stored = family.hf.split(folder.tensors)
     of_tower = {name: stored[name] for name in stored if config.tower and name.startswith(TOWER_PREFIXES)}
-    of_sound = {name: stored[name] for name in stored if name.startswith(SOUND_PREFIXES)}
+    for_sound = SOUND_PREFIXES + (TOWER_PREFIXES if family.no_images else ())
+    of_sound = {name: stored[name] for name in stored if name.startswith(for_sound)}
     of_decoder = {name: stored[name] for name in stored if name not in of_tower and name not in of_sound}
     rules = registry.text_rules(family)
     decoder = Checkpoint(

@@ -82,6 +82,8 @@ def _open(
         places=(*checkpoint.places, *filter(None, places)),
         find_sentencepiece=partial(find_sentencepiece, found, tokenizer),
     )
+    if checkpoint.family.no_images:
+        checkpoint = replace(checkpoint, vision_fault=checkpoint.family.no_images)
     if found.drafter and checkpoint.family.drafter:
         checkpoint = replace(checkpoint, drafter=Located(found.drafter, open=found.open))
     if found.manifest:

@@ -9,7 +9,7 @@ from gemmule.checkpoints.config import ModelConfig
 from gemmule.core.errors import GemmuleError
 from gemmule.core.media_setup import SoundSetup
 from gemmule.core.settings import Settings
-from gemmule.core.spec import SoundSpec
+from gemmule.core.spec import LAYER_TABLE, SoundSpec
 from gemmule.families import registry
 from gemmule.families.family import SoundTower, Tensors
 from gemmule.families.shared import media_processor
@@ -53,8 +53,11 @@ def _unless_faulty(model: Checkpoint, join: Callable[[], Checkpoint]) -> Checkpo
 def _joined(
     model: Checkpoint, tower: SoundTower, sound: SoundSpec, setup: SoundSetup, kind: Format, stored: Tensors, path: Path
 ) -> Checkpoint:
-    spec = replace(model.spec, sound=sound)
-    tensors = tower.weights.claim(kind, stored, sound.weight_shapes(spec.hidden_size), spec, path)
+    stored, spec = tower.with_derived(stored, kind, replace(model.spec, sound=sound), path)
+    assert spec.sound
+    tensors = tower.weights.claim(kind, stored, spec.sound.weight_shapes(spec.hidden_size), spec, path)
+    if spec.layer_table_rows < model.spec.layer_table_rows:
+        tensors[LAYER_TABLE] = model.tensors[LAYER_TABLE].part(0, spec.layer_table_rows)
     family = tower.family(model.family)
     return replace(model, family=family, spec=spec, sounds=setup, tensors={**model.tensors, **tensors})
 

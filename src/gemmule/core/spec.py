@@ -14,6 +14,7 @@ LORA_GAIN = ".lora_gain"  # DoRA's factor for each output of an adapted matrix, 
 # A matrix that was trained so has its input and output rounded to int8 multiples of a number, unless that is zero.
 INPUT_STEP, OUTPUT_STEP = ".input_step", ".output_step"
 LAYER_TABLE = "layer_embedding"  # a row for each token, with a part for each layer. It stays on disk
+MARKER_TABLE = "marker_embedding"  # rows for the last ids, which are the encoders' tokens, in place of the usual ones
 EXPERT_MATRICES = ("expert_gate", "expert_up", "expert_down")  # each holds all experts' rows, one after another
 MAX_EXPERTS = 4096
 MAX_SOUND_WINDOW = 1024
@@ -146,6 +147,28 @@ class LayerSpec:
         return shapes
 
 
+@dataclass(frozen=True, kw_only=True)
+class AltUpSpec:
+    """Several residual streams, with a low-rank residual beside each attention, and MLPs that may be sparse."""
+
+    streams: int
+    laurel_rank: int
+    cutoffs: tuple[float | None, ...]  # for each layer: the standard deviations above their mean where its gates open
+    scales_gate: bool = True  # of the per-layer input, by `correct_scale`
+
+    def weight_shapes(self, hidden: int) -> dict[str, Shape]:
+        layer: dict[str, Shape] = {
+            "router": (self.streams, hidden),
+            "predict_coefficients": (self.streams**2, self.streams),
+            "correct_coefficients": (self.streams, self.streams),
+            "laurel_down": (self.laurel_rank, hidden),
+            "laurel_up": (hidden, self.laurel_rank),
+            **dict.fromkeys(("router_norm", "correct_scale", "laurel_norm"), (hidden,)),
+        }
+        ends = in_layers(self.streams - 1, dict.fromkeys(("in", "out"), (hidden, hidden)))
+        return in_layers(len(self.cutoffs), layer) | {f"stream_{name}": shape for name, shape in ends.items()}
+
+
 @dataclass(frozen=True)
 class VisionSpec:
     """An image encoder and its projector, which may first pool or stack squares of `merge` by `merge` patches.
@@ -260,16 +283,26 @@ class SoundSpec:
     soft_cap: float = 0.0
     clamps: bool = False
     output_size: int = 0  # of a last matrix before the projector
+    reduction: int = 1  # one in so many of the last layer's frames becomes a token
+    tokens: int = 0  # that every sound is padded to. Such an encoder has a norm with a weight before its projector
+    markers: int = 0  # rows of MARKER_TABLE
 
     def token_count(self, frames: int) -> int:
-        return frames if self.design == "direct" else -(-frames // 4)
+        return self.tokens or -(-frames // self.frames_per_token)
+
+    @property
+    def frames_per_token(self) -> int:
+        return 1 if self.design == "direct" else 4 * self.reduction
 
     def weight_shapes(self, output_size: int) -> dict[str, Shape]:
         shapes = {} if self.design == "direct" else self._conformer_shapes()
         if self.output_size:
             shapes |= {"output": (self.output_size, self.hidden_size), "output.bias": (self.output_size,)}
         shapes["projector"] = (output_size, self.output_size or self.hidden_size or self.features)
-        return {SOUND + name: shape for name, shape in shapes.items()}
+        if self.tokens:
+            shapes |= {"projector_norm": (self.hidden_size,), "padding": (output_size,)}
+        markers: dict[str, Shape] = {MARKER_TABLE: (self.markers, output_size)} if self.markers else {}
+        return {SOUND + name: shape for name, shape in shapes.items()} | markers
 
     def _conformer_shapes(self) -> dict[str, Shape]:
         """A convolution's kernels are one vector."""
@@ -334,6 +367,7 @@ class ModelSpec:
     layer_table_rows: int = 0
     pad_token: int = 0  # whose row of that table an image's tokens get
     sound: SoundSpec | None = None
+    altup: AltUpSpec | None = None
 
     def weight_shapes(self) -> dict[str, Shape]:
         """Every weight by its name inside gemmule. Matrices are [outputs, inputs]; norms are plain multipliers."""
@@ -349,8 +383,8 @@ class ModelSpec:
         shapes["final_norm"] = (self.hidden_size,)
         if not self.tied_head:
             shapes["head"] = table
-        for tower in (self.vision, self.sound):
-            shapes |= tower.weight_shapes(self.hidden_size) if tower else {}
+        for part in (self.altup, self.vision, self.sound):
+            shapes |= part.weight_shapes(self.hidden_size) if part else {}
         return shapes
 
     def unused_weights(self) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from gemmule.core.media_setup import SoundSetup, VideoSetup
 from gemmule.core.settings import Settings
 from gemmule.core.spec import ImageSetup, ModelSpec, SoundSpec, VisionSpec
 from gemmule.families.reference import ReferenceOutput, ReferenceRun
-from gemmule.families.weights import WeightTable
+from gemmule.families.weights import Format, WeightTable
 from gemmule.formats.sbs.records import LayerRecord, ModelRecord
 from gemmule.nn.drafter import DrafterForward
 from gemmule.nn.network import Forward
@@ -57,8 +58,8 @@ class GgufConfig:
 
     architecture: str
     read: Callable[[Settings, Tensors], ModelSpec]  # gets the whole metadata
-    write: Callable[[ModelSpec], Keys]
-    write_tensors: Callable[[ModelSpec], Tensors]  # those that hold settings, and no weights
+    write: Callable[[ModelSpec], Keys] | None  # None: it is only read
+    write_tensors: Callable[[ModelSpec], Tensors] = _no_keys  # those that hold settings, and no weights
     complete: Callable[[Tensors, Settings], Tensors] = _unchanged  # evens out what converters do differently
     opens_in_transformers: bool = True
 
@@ -115,6 +116,7 @@ class Family:
     chat: type[ChatFormat]
     capabilities: Capabilities = frozenset({"completion", "chat", "tools"})
     presets: Mapping[str, Preset] = field(default_factory=dict)
+    no_images: str | None = None  # why its published image encoder does not run. The sound tower gets its tensors
     # `Tower.family` and `SoundTower.family` set these three.
     tower: Tower | None = None
     sound_tower: SoundTower | None = None
@@ -224,6 +226,10 @@ class SoundTower(ABC):
     @abstractmethod
     def forward(self, ops: SoundOps[Rows], spec: SoundSpec, features: Floats) -> Floats:
         """From a sound's frames to the decoder's input."""
+
+    def with_derived(self, stored: Tensors, kind: Format, spec: ModelSpec, path: Path) -> tuple[Tensors, ModelSpec]:
+        """For weights that are worked out from a file's own."""
+        return stored, spec
 
     # In a Hugging Face folder. The three tables are as a `Tower`'s.
 

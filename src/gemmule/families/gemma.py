@@ -60,15 +60,15 @@ TEXT = TextRules(
     control_pieces=TURNS,
     published=PublishedVocabulary(_ENCODINGS, fixed=(range(5), range(106, 255999))),
 )
-TEMPLATE = (
-    templates.text_macro("<start_of_image>")
-    + "{{ bos_token }}"
+TURNS_TEMPLATE = (
+    "{{ bos_token }}"
     + templates.with_system_in_first_turn(
         "<start_of_turn>{{ 'model\\n' if turn.role == 'assistant' else 'user\\n' + held.system }}"
         "{{ text(turn) }}<end_of_turn>{{ '\\n' }}"
     )
     + "{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}{% endif %}"
 )
+TEMPLATE = templates.text_macro("<start_of_image>") + TURNS_TEMPLATE
 
 
 class GemmaChat(ChatFormat):

@@ -8,6 +8,8 @@ from gemmule.families.gemma import GEMMA
 from gemmule.families.gemma2 import GEMMA2
 from gemmule.families.gemma3.text import GEMMA3
 from gemmule.families.gemma3.vision import Gemma3Tower
+from gemmule.families.gemma3n.sound import Gemma3nSound
+from gemmule.families.gemma3n.text import GEMMA3N
 from gemmule.families.gemma4.sound import ConformerTower, DirectSound
 from gemmule.families.gemma4.text import GEMMA4
 from gemmule.families.gemma4.towers import DirectTower, RotaryTower
@@ -19,10 +21,10 @@ from gemmule.families.vaultgemma import VAULTGEMMA
 from gemmule.media.detection import Detector
 from gemmule.tokenizer.base import TextRules
 
-FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA4, VAULTGEMMA, LLAMA)
+FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA3N, GEMMA4, VAULTGEMMA, LLAMA)
 # Of two that recognise a file, the first gets it.
 TOWERS: tuple[Tower, ...] = (Gemma3Tower(), RotaryTower(), DirectTower(), PaliGemmaTower(), SmolVlmTower())
-SOUND_TOWERS: tuple[SoundTower, ...] = (ConformerTower(), DirectSound())
+SOUND_TOWERS: tuple[SoundTower, ...] = (ConformerTower(), DirectSound(), Gemma3nSound())
 DETECTOR: Detector = PaliGemmaDetector()  # for the models that are capable of "detection"
 
 _ALL: tuple[Family | Tower, ...] = (*FAMILIES, *TOWERS)

@@ -104,6 +104,26 @@ class DecoderOps(Ops[Rows]):
     def columns(self, x: Rows, start: int, count: int) -> Rows:
         raise NotImplementedError
 
+    def embed_from(self, table: str, first: int, x: Rows) -> Rows:
+        """x, but for the tokens from the id `first` on, which have their rows in this table."""
+        raise NotImplementedError
+
+    def add_weighted(self, x: Rows, terms: Sequence[Rows], factors: Rows, start: int, offset: float = 0.0) -> Rows:
+        """x + Σ terms[i] · (factors[start + i] + offset), where each row has factors of its own."""
+        raise NotImplementedError
+
+    def with_magnitude(self, x: Rows, like: Rows, least: float) -> Rows:
+        """Each row scaled to the other's mean square. Its own counts as at least `least`."""
+        raise NotImplementedError
+
+    def excess(self, x: Rows, deviations: float) -> Rows:
+        """How far each value lies above its row's mean and so many standard deviations, or zero."""
+        raise NotImplementedError
+
+    def times(self, x: Rows, weight: str) -> Rows:
+        """Column by column."""
+        raise NotImplementedError
+
     def experts(self, x: Rows, scores: Rows, layer: int) -> Rows:
         """The sum of each row's best experts, weighted by a softmax of their scores and by their stored scales."""
         raise NotImplementedError

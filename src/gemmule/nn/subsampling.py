@@ -40,3 +40,11 @@ def _convolved(x: Floats, kernels: Floats, frames_before: int) -> Floats:
 def layer_norm(x: Floats, epsilon: float) -> None:
     x -= x.mean(axis=2, keepdims=True)
     x /= np.sqrt(np.einsum("fbc,fbc->fb", x, x)[:, :, None] / x.shape[2] + epsilon)
+
+
+def cumulative_norm(x: Floats, epsilon: float) -> None:
+    """By the mean of all frames so far, and by the spread of each around the mean of its own time."""
+    counts = np.arange(1, len(x) + 1)[:, None, None] * x[0].size
+    x -= x.sum(axis=(1, 2), keepdims=True, dtype=np.float64).cumsum(axis=0) / counts
+    squares = np.einsum("fbc,fbc->fb", x, x).sum(axis=1, dtype=np.float64)[:, None, None]
+    x /= np.sqrt(squares.cumsum(axis=0) / counts + epsilon).astype(np.float32)

@@ -39,7 +39,9 @@ class SoundEncoder:
 
     @property
     def longest_seconds(self) -> float:
-        _, setup = self._encoder()
+        spec, setup = self._encoder()
+        if spec.tokens and setup.mel:
+            return min(setup.most_seconds, spec.tokens * spec.frames_per_token * setup.mel.hop / setup.rate)
         return setup.most_seconds
 
     def open(self, sources: Sequence[Any]) -> list[Sound]:

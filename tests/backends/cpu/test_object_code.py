@@ -21,6 +21,7 @@ from gemmule.backends.cpu.kernels import (
     scale_search,
     screening,
     sound,
+    streams,
 )
 from gemmule.backends.cpu.kernels.activations import Bfloats, Record, rounding_for
 from gemmule.backends.cpu.kernels.kernel import Kernel
@@ -53,6 +54,8 @@ KERNELS = [
     *map(Kernel.of, (screening.ceilings, screening.soft_cap_picked)),
     Kernel.of(packing.pack, layout=LAYOUTS["q6_k"]),
     *(Kernel.of(body, lanes=4) for body in (rows.copy_columns, sound.gated_convolution, sound.local_attention)),
+    *map(Kernel.of, (streams.with_magnitude, streams.excess)),
+    Kernel.of(streams.add_weighted, terms=4),
     *map(Kernel.of, (rows.round_to_steps, rows.scale_columns)),
     Kernel.of(scale_search.round_span, grid=GRIDS["q4_k"], with_feedback=True),
     Kernel.of(scale_search.round_span, grid=GRIDS["iq4_nl"], with_feedback=False),
@@ -86,6 +89,7 @@ def test_the_list_has_every_kernel():
             scale_search,
             screening,
             sound,
+            streams,
         )
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if not name.startswith("_") and "worker" in inspect.signature(function).parameters

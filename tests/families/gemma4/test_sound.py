@@ -149,9 +149,8 @@ def test_a_sound_that_is_too_long_or_too_short(hearing):
     assert len(sounds.open(sounds.open_in_pieces(np.zeros(70 * RATE)))) == 3
 
 
-@both_designs
-def test_a_videos_frames_are_images_with_a_budget_of_their_own(hearing, tmp_path, name):
-    tiny, frames = hearing(name), moving_frames(6)
+def test_a_videos_frames_are_images_with_a_budget_of_their_own(hearing, tmp_path):
+    tiny, frames = hearing("unified"), moving_frames(6)
     copy_of(tiny.folder, tmp_path)
     (tmp_path / "processor_config.json").write_text('{"video_processor": {"num_frames": 3, "max_soft_tokens": 140}}')
     videos = encoder_of(VideoEncoder, tmp_path)

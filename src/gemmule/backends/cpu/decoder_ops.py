@@ -7,7 +7,7 @@ import numpy as np
 
 from gemmule.backends.cpu.expert_ops import RecordingExpertOps
 from gemmule.backends.cpu.inputs import PoolInputs, StepInputs
-from gemmule.backends.cpu.kernels import rope, rows
+from gemmule.backends.cpu.kernels import rope, rows, streams
 from gemmule.backends.cpu.kernels.activations import Rounding
 from gemmule.backends.cpu.kernels.kernel import Kernel
 from gemmule.backends.cpu.kernels.matmul import Gate
@@ -77,6 +77,37 @@ class RecordingDecoderOps(RecordingExpertOps, DecoderOps[Rows]):
 
     def columns(self, x: Rows, start: int, count: int) -> Rows:
         return self._copy(x, start, count)
+
+    def embed_from(self, table: str, first: int, x: Rows) -> Rows:
+        return self._look_up(table, self._inputs.ids, x, 1.0, first)
+
+    def add_weighted(self, x: Rows, terms: Sequence[Rows], factors: Rows, start: int, offset: float = 0.0) -> Rows:
+        for at in range(0, len(terms), streams.MOST_TERMS):
+            some = [term.memory for term in terms[at : at + streams.MOST_TERMS]]
+            out = x.like()
+            self._call(
+                streams.add_weighted,
+                *(x.memory, *some, *[UNUSED] * (streams.MOST_TERMS - len(some)), factors.memory, out.memory),
+                *(x.count, x.stride, factors.stride, start + at, offset),
+                terms=len(some),
+            )
+            x = out
+        return x
+
+    def with_magnitude(self, x: Rows, like: Rows, least: float) -> Rows:
+        out = x.like()
+        self._call(streams.with_magnitude, x.memory, like.memory, out.memory, x.count, x.stride, x.width, least)
+        return out
+
+    def excess(self, x: Rows, deviations: float) -> Rows:
+        out = x.like()
+        self._call(streams.excess, x.memory, out.memory, x.count, x.stride, x.width, deviations)
+        return out
+
+    def times(self, x: Rows, weight: str) -> Rows:
+        out = self.scale(x, 1.0)
+        self._call(rows.scale_columns, out.memory, self._weights.vectors[weight], self._no_bias, x.count, x.stride)
+        return out
 
     def experts(self, x: Rows, scores: Rows, layer: int) -> Rows:
         spec = self._spec.layers[layer]

@@ -231,12 +231,12 @@ class RecordingOps(Ops[Rows]):
         self._call(rows.activate, x.memory, factors, x.count, x.stride, activation=activation, gated=bool(times))
         return replace(x, rounded={})
 
-    def _look_up(self, table: str, ids: NDArray[np.int32], given: Rows, scale: float) -> Rows:
-        """Rows of a table; where an id is negative, the row of `given`."""
+    def _look_up(self, table: str, ids: NDArray[np.int32], given: Rows, scale: float, first: int = 0) -> Rows:
+        """Rows of a table that starts at the id `first`; where an id is below that, the row of `given`."""
         matrix = self._weights.matrices[table]
         out = given.like()
         arguments = (ids, matrix.packed, given.memory, out.memory, out.count, matrix.strips, scale * matrix.scale)
-        self._call(rows.embed, *arguments, layout=matrix.layout)
+        self._call(rows.embed, *arguments, layout=matrix.layout, first=first)
         down = self._weights.matrices.get(table + LORA_DOWN)
         if down is None:
             return out

@@ -106,6 +106,26 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
     def columns(self, x: torch.Tensor, start: int, count: int) -> torch.Tensor:
         return x[:, start : start + count]
 
+    def embed_from(self, table: str, first: int, x: torch.Tensor) -> torch.Tensor:
+        ids = self._inputs.ids - first
+        return torch.where(ids[:, None] < 0, x, self.look_up(table, ids.clamp(min=0)))
+
+    def add_weighted(
+        self, x: torch.Tensor, terms: Sequence[torch.Tensor], factors: torch.Tensor, start: int, offset: float = 0.0
+    ) -> torch.Tensor:
+        own = factors[:, start : start + len(terms), None] + offset
+        return x + (torch.stack(list(terms), 1) * own).sum(1)
+
+    def with_magnitude(self, x: torch.Tensor, like: torch.Tensor, least: float) -> torch.Tensor:
+        return x * (_mean_square(like) / _mean_square(x).clamp(min=least)).sqrt()
+
+    def excess(self, x: torch.Tensor, deviations: float) -> torch.Tensor:
+        centred = x - x.mean(-1, keepdim=True)
+        return (centred - deviations * _mean_square(centred).sqrt()).relu()
+
+    def times(self, x: torch.Tensor, weight: str) -> torch.Tensor:
+        return x * self._tensors[weight]
+
     def experts(self, x: torch.Tensor, scores: torch.Tensor, layer: int) -> torch.Tensor:
         """Rows are sorted into tiles of one expert each, so that no size depends on what the router chose."""
         if not len(x):
@@ -126,6 +146,10 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
             rows.copy_(multiply(hidden, down[these]))
         weights = best.softmax(-1) * self._tensors[at + "expert_scales"][picks]
         return (tiles.flatten(0, 1)[places.view_as(picks)] * weights[:, :, None]).sum(1)
+
+
+def _mean_square(x: torch.Tensor) -> torch.Tensor:
+    return x.square().mean(-1, keepdim=True)
 
 
 def _tiled(picks: torch.Tensor, experts: int, height: int) -> tuple[torch.Tensor, torch.Tensor]:

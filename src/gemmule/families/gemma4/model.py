@@ -27,7 +27,8 @@ def run_layers(stream: ResidualStream[Rows]) -> None:
         gain = ops.number(layer.weight("gain"))
         if layer.spec.input_size:
             stream.add(x, norm=layer.weight("mlp_out_norm"))
-            stream.add(_per_layer_input(stream, layer), norm=layer.weight("input_out_norm"), gain=gain)
+            update = per_layer_input(stream, layer, stream.rows())
+            stream.add(update, norm=layer.weight("input_out_norm"), gain=gain)
         else:
             stream.add(x, norm=layer.weight("mlp_out_norm"), gain=gain)
 
@@ -40,10 +41,9 @@ def _mixture_of_experts(stream: ResidualStream[Rows], layer: Layer) -> Rows:
     return ops.rms_norm(mixed, layer.weight("experts_out_norm"))
 
 
-def _per_layer_input(stream: ResidualStream[Rows], layer: Layer) -> Rows:
-    """The layer's own embedding of each token, gated by the stream."""
+def per_layer_input(stream: ResidualStream[Rows], layer: Layer, hidden: Rows) -> Rows:
+    """The layer's own embedding of each token, gated by the hidden state."""
     ops = stream.ops
-    hidden = stream.rows()
     size = layer.spec.input_size
     projected = ops.columns(stream.beside["projected"], layer.index * size, size)
     stored = ops.columns(stream.beside["stored"], layer.index * size, size)

@@ -9,7 +9,6 @@ from gemmule.chat.media_format import SoundFormat
 from gemmule.core.media_setup import MelSetup, SoundSetup
 from gemmule.core.settings import Settings
 from gemmule.core.spec import ModelSpec, SoundSpec
-from gemmule.core.step import EMBEDDED
 from gemmule.families.family import Family, Keys, SoundTower, Tensors
 from gemmule.families.gemma4 import sound_weights
 from gemmule.families.gemma4.text import GEMMA4
@@ -30,8 +29,7 @@ class Gemma4Sounds(SoundFormat):
     marker = SLOT
 
     def fragments(self, rows: int) -> list[Fragment]:
-        begin = self.token(BEGIN, self.setup.begin_token)
-        return [[begin, *[EMBEDDED] * rows, self.token(END, self.setup.end_token)]]
+        return [self.enclosed(BEGIN, rows, END)]
 
 
 class _Gemma4Sound(SoundTower):
@@ -134,8 +132,8 @@ class ConformerTower(_Gemma4Sound):
             "hidden_size": keys.size("embedding_length"),
             "num_hidden_layers": gguf_config.layer_count(keys),
             "num_attention_heads": keys.size("attention.head_count"),
-            "subsampling_conv_channels": [gguf_config.rows_of(stored, f"a.conv1d.{at}.weight", keys) for at in (0, 1)],
-            "conv_kernel_size": gguf_config.required(stored, "a.blk.0.conv_dw.weight", keys).shape[-1],
+            "subsampling_conv_channels": shared.stored_channels(stored, keys),
+            "conv_kernel_size": shared.stored_taps(stored, keys),
             "use_clipped_linears": "a.blk.0.attn_q.input_min" in stored,
             "rms_norm_eps": _epsilon(keys),
             "output_proj_dims": gguf_config.rows_of(stored, "a.pre_encode.out.weight", keys),

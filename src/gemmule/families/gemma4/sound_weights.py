@@ -6,7 +6,7 @@ from gemmule.core.spec import CLAMPS
 from gemmule.families.family import Tensors
 from gemmule.families.gemma4.tower_weights import Bound
 from gemmule.families.shared import conformer
-from gemmule.families.weights import Layout, Stored, WeightTable
+from gemmule.families.weights import Stored, WeightTable
 
 Rows = dict[str, tuple[str | Stored, ...]]
 
@@ -46,29 +46,17 @@ def _clamped(ours: str, hf: str, gguf: str) -> Rows:
 
 
 def _feed_forward(ours: str, hf: str, ending: str) -> Rows:
-    return {
-        **_plain(f"{ours}_norm", f"{hf}.pre_layer_norm", f"ffn_norm{ending}"),
-        **_clamped(f"{ours}_up", f"{hf}.ffw_layer_1", f"ffn_up{ending}"),
-        **_clamped(f"{ours}_down", f"{hf}.ffw_layer_2", f"ffn_down{ending}"),
-        **_plain(f"{ours}_out_norm", f"{hf}.post_layer_norm", f"ffn_post_norm{ending}"),
-    }
-
-
-def _subsampling(index: int, layout: Layout) -> Rows:
-    hf = f"{_SUBSAMPLING}layer{index}"
-    gguf = f"a.conv1d.{index}"
-    return {
-        f"sound.subsample_{index}": (Stored(f"{hf}.conv.weight", layout), Stored(f"{gguf}.weight", layout)),
-        f"sound.subsample_{index}_norm": (f"{hf}.norm.weight", f"{gguf}.norm.weight"),
-    }
+    rows: Rows = {}
+    for name, modules in conformer.mlp_names(ours, hf, ending).items():
+        rows |= _plain(name, *modules) if name.endswith("norm") else _clamped(name, *modules)
+    return rows
 
 
 DIRECT = WeightTable({"sound.projector": ("embed_audio.embedding_projection.weight", "mm.a.input_projection.weight")})
 
 CONFORMER = DIRECT | WeightTable(
     {
-        **_subsampling(0, conformer.SUBSAMPLING[0]),
-        **_subsampling(1, conformer.SUBSAMPLING[1]),
+        **conformer.subsampling_names(_SUBSAMPLING + "layer"),
         "sound.input": (_SUBSAMPLING + "input_proj_linear.weight", "a.input_projection.weight"),
         **_feed_forward("first", "feed_forward1", ""),
         **_plain("attention_norm", "norm_pre_attn", "attn_pre_norm"),

@@ -8,7 +8,9 @@ import numpy as np
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.settings import Settings
 from gemmule.core.spec import MAX_SOUND_WINDOW, ModelSpec, Shape, SoundSpec
-from gemmule.families.weights import Layout
+from gemmule.families.family import Tensors
+from gemmule.families.shared.gguf_config import required
+from gemmule.families.weights import Layout, Stored
 
 _SMALLEST_CLIPPING = 1e6  # activations stay far below this, so the clipping is left out
 _USE_PUBLISHED = "Use a published model of this architecture."
@@ -42,12 +44,40 @@ class AfterSoftplus(Layout):
         return Tensor.computed(tensor.shape, lambda: np.logaddexp(0, tensor.values()), tensor.origin)
 
 
-SUBSAMPLING = (
-    Kernels(lambda sound: (sound.channels[0], 1, 3, 3)),
-    Kernels(lambda sound: (*sound.channels[::-1], 3, 3)),
-)
 TAPS = Kernels(lambda sound: (sound.hidden_size, 1, sound.taps))
 SQUEEZED_TAPS = Kernels(lambda sound: (sound.hidden_size, sound.taps))
+
+
+def subsampling_names(hf: str) -> dict[str, tuple[str | Stored, ...]]:
+    """Rows for a `WeightTable`. In a folder, the number of the convolution follows `hf`."""
+    first = Kernels(lambda sound: (sound.channels[0], 1, 3, 3))
+    second = Kernels(lambda sound: (sound.channels[1], sound.channels[0], 3, 3))
+    rows: dict[str, tuple[str | Stored, ...]] = {}
+    for at, layout in enumerate((first, second)):
+        rows[f"sound.subsample_{at}"] = (
+            Stored(f"{hf}{at}.conv.weight", layout),
+            Stored(f"a.conv1d.{at}.weight", layout),
+        )
+        rows[f"sound.subsample_{at}_norm"] = (f"{hf}{at}.norm.weight", f"a.conv1d.{at}.norm.weight")
+    return rows
+
+
+def mlp_names(ours: str, hf: str, ending: str) -> dict[str, tuple[str, str]]:
+    """The modules of one of a layer's two MLPs, in a folder and in GGUF."""
+    return {
+        f"{ours}_norm": (f"{hf}.pre_layer_norm", f"ffn_norm{ending}"),
+        f"{ours}_up": (f"{hf}.ffw_layer_1", f"ffn_up{ending}"),
+        f"{ours}_down": (f"{hf}.ffw_layer_2", f"ffn_down{ending}"),
+        f"{ours}_out_norm": (f"{hf}.post_layer_norm", f"ffn_post_norm{ending}"),
+    }
+
+
+def stored_channels(stored: Tensors, keys: Settings) -> list[int]:
+    return [required(stored, f"a.conv1d.{at}.weight", keys).shape[0] for at in (0, 1)]
+
+
+def stored_taps(stored: Tensors, keys: Settings) -> int:
+    return required(stored, "a.blk.0.conv_dw.weight", keys).shape[-1]
 
 
 def read_channels(keys: Settings, key: str) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from gemmule.core.media_setup import MelSetup, SoundSetup, VideoSetup
 from gemmule.core.spec import (
+    AltUpSpec,
     AttentionSpec,
     ExpertsSpec,
     ImageSetup,
@@ -28,7 +29,7 @@ def _same(keys: str) -> dict[str, str]:
 KEYS: dict[type, dict[str, str]] = {
     ModelSpec: _same(
         "vocabulary_size hidden_size layers context norm_epsilon embedding_scale logit_cap tied_head first_position "
-        "two_way vision layer_table_rows pad_token sound"
+        "two_way vision layer_table_rows pad_token sound altup"
     ),
     LayerSpec: _same("attention mlp_size activation output_norms mlp_bias experts input_size gain"),
     AttentionSpec: _same(
@@ -46,8 +47,9 @@ KEYS: dict[type, dict[str, str]] = {
     ),
     SoundSpec: _same(
         "design features norm_epsilon hidden_size layers heads activation channels subsampling_epsilon taps "
-        "residual_weight chunk past future soft_cap clamps output_size"
+        "residual_weight chunk past future soft_cap clamps output_size reduction tokens markers"
     ),
+    AltUpSpec: _same("streams laurel_rank cutoffs scales_gate"),
     SoundSetup: _same("rate most_seconds mel slot_token begin_token end_token"),
     MelSetup: _same("frame hop fft lowest highest floor preemphasis gain centred adds_floor length_step mean std"),
     VideoSetup: _same("token_budget spacing most_frames fps overflow timestamps slot_token"),
@@ -57,13 +59,14 @@ _NESTED: dict[tuple[type, str], type] = {
     (ModelSpec, "layers"): LayerSpec,
     (ModelSpec, "vision"): VisionSpec,
     (ModelSpec, "sound"): SoundSpec,
+    (ModelSpec, "altup"): AltUpSpec,
     (SoundSetup, "mel"): MelSetup,
     (LayerSpec, "attention"): AttentionSpec,
     (LayerSpec, "experts"): ExpertsSpec,
     (AttentionSpec, "rope"): RopeSpec,
 }
 # Written only where a model has them, so that earlier releases still read the caches of other models.
-_LATER = {(ModelSpec, "sound")}
+_LATER = {(ModelSpec, "sound"), (ModelSpec, "altup")}
 
 
 def encode(value: Any) -> Any:

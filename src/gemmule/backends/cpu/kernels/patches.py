@@ -2,8 +2,8 @@
 
 from gemmule.backends.cpu.kernels.kernel import Count, Float, Floats, Int, Worker
 from gemmule.backends.cpu.kernels.layouts import STRIP
-from gemmule.backends.cpu.kernels.rows import inverse_rms
-from gemmule.backends.cpu.lang import F32, I32, Var, const, loop, select
+from gemmule.backends.cpu.kernels.rows import centre, inverse_rms
+from gemmule.backends.cpu.lang import F32, const, loop
 
 
 def layer_norm(
@@ -20,13 +20,7 @@ def layer_norm(
     target, lanes = worker.target, worker.target.lanes
     with worker.tiles(rows) as row:
         source, result = x.at(row * stride), out.at(row * stride)
-        total = Var(const(0, F32, lanes))
-        with loop(0, stride, lanes) as index:
-            total.value += source.load(index, lanes)
-        mean = total.value.sum() / width.to(F32)
-        with loop(0, stride, lanes) as index:
-            inside = const(list(range(lanes)), I32) + index.to(I32) < width.to(I32)
-            result.store(index, select(inside, source.load(index, lanes) - mean, 0.0))
+        centre(target, source, result, stride, width)
         factor = inverse_rms(target, result, stride, width, epsilon, lanes, STRIP)
         with loop(0, stride, lanes) as index:
             scaled = result.load(index, lanes) * factor
@@ -34,11 +28,11 @@ def layer_norm(
 
 
 def standardise(
-    worker: Worker, x: Floats, centre: Floats, spread: Floats, out: Floats, rows: Count, stride: Int
+    worker: Worker, x: Floats, middle: Floats, spread: Floats, out: Floats, rows: Count, stride: Int
 ) -> None:
     lanes = worker.target.lanes
     with worker.tiles(rows) as row, loop(0, stride, lanes) as index:
-        centred = x.load(row * stride + index, lanes) - centre.load(index, lanes)
+        centred = x.load(row * stride + index, lanes) - middle.load(index, lanes)
         out.store(row * stride + index, centred * spread.load(index, lanes))
 
 

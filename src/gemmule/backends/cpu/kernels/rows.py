@@ -11,7 +11,7 @@ from gemmule.backends.cpu.kernels import maths
 from gemmule.backends.cpu.kernels.activations import Place, Rounding
 from gemmule.backends.cpu.kernels.kernel import Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, Layout
-from gemmule.backends.cpu.lang import F32, Buffer, Index, Var, Vec, const, either, loop, maximum, minimum, select
+from gemmule.backends.cpu.lang import F32, I32, Buffer, Index, Var, Vec, const, either, loop, maximum, minimum, select
 from gemmule.backends.cpu.targets import Target
 from gemmule.core.spec import Activation
 
@@ -29,12 +29,16 @@ def embed(
     scale: Float,
     *,
     layout: Layout,
+    first: int = 0,
 ) -> None:
-    """Look up rows in a packed matrix, so that a tied head needs no second copy. A negative id takes `given`'s row."""
+    """Look up rows in a packed matrix, so that a tied head needs no second copy.
+
+    Its first row is for the id `first`. An id below that takes `given`'s row.
+    """
     target = worker.target
     panel = worker.scratch(F32, STRIP * target.lanes)
     with worker.tiles(tokens) as token:
-        token_id, start = ids.index(token), token * strips * STRIP
+        token_id, start = ids.index(token) - first, token * strips * STRIP
         with either(token_id < 0) as (is_given, is_token):
             with is_given:
                 _copy(target, given.at(start), out.at(start), strips * STRIP)
@@ -90,6 +94,18 @@ def inverse_rms(target: Target, x: Buffer, span: Index, width: Index, epsilon: V
             total.value = target.fma(values, values, total.value)
     squares = sum((total.value for total in sums[1:]), sums[0].value).sum()
     return 1.0 / (squares / const(width, F32) + epsilon).sqrt()
+
+
+def centre(target: Target, source: Buffer, result: Buffer, stride: Vec, width: Vec) -> None:
+    """A row less its mean."""
+    lanes = target.lanes
+    total = Var(const(0, F32, lanes))
+    with loop(0, stride, lanes) as index:
+        total.value += source.load(index, lanes)
+    mean = total.value.sum() / width.to(F32)
+    with loop(0, stride, lanes) as index:
+        inside = const(list(range(lanes)), I32) + index.to(I32) < width.to(I32)
+        result.store(index, select(inside, source.load(index, lanes) - mean, 0.0))
 
 
 def _normalised(

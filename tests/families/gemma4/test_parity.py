@@ -56,8 +56,7 @@ def test_what_gemma_4_cannot_take(gemma4, model, tmp_path):
             (lambda: model.generate("a", image_tokens=70), gemmule.OptionError, "Gemma 4"),
             (lambda: own.generate("a", images=[picture(900, 3)], image_tokens=280), gemmule.ImageError, "positions"),
             (lambda: own.generate(np.zeros((3, 84))), gemmule.UnsupportedError, "token ids"),
-            (lambda: own.chat([{"role": "user", "content": [{"type": "audio"}]}]), gemmule.UnsupportedError, "audio"),
-            (lambda: own.chat([{"role": "user", "content": [{"type": "video"}]}]), gemmule.UnsupportedError, "video"),
+            (lambda: own.generate("a", audio=[np.zeros(999)]), gemmule.UnsupportedError, "no sound encoder"),
             (lambda: gemmule.convert(folder, tmp_path / "m.tflite"), gemmule.UnsupportedError, "Gemma 4"),
             (lambda: gemmule.convert(folder, tmp_path / "m.sbs"), gemmule.UnsupportedError, "Gemma 4"),
         ]:

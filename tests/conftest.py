@@ -93,6 +93,14 @@ def drafter(gemma4, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """embedder(1) and embedder(2) are random EmbeddingGemmas of those generations."""
+    from helpers.embedders import BUILDERS
+
+    return functools.cache(lambda generation: BUILDERS[generation](tmp_path_factory.mktemp("embedder") / "model"))
+
+
+@pytest.fixture(scope="session")
 def styles(tiny, tmp_path_factory):
     from helpers.styles import load_styles
 

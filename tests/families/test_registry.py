@@ -37,7 +37,7 @@ def test_no_two_families_claim_one_name():
     claims = [
         [family.name for family in registry.FAMILIES],
         [(tower.name, tower.design) for tower in registry.TOWERS],
-        [kind for family in registry.FAMILIES for kind in family.hf.model_types],
+        [(kind, family.hf.recognises) for family in registry.FAMILIES for kind in family.hf.model_types],
         [family.gguf.architecture for family in registry.FAMILIES if family.gguf],
     ]
     for names in claims:

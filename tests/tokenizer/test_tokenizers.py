@@ -96,6 +96,6 @@ def test_a_long_run_of_spaces_is_cut_as_sentencepiece_cuts_it(tmp_path):
     texts = [f"the{' ' * count}keeper" for count in range(1, 20)]
     published = tokenizers.Tokenizer.from_str(json.dumps(content))
     assert [published.encode(text, add_special_tokens=False).ids for text in texts] != trained.encode(texts)
-    ours = from_json(json.dumps(content))
-    for tokenizer in (ours, from_json(ours.state()[1].decode())):
+    ours = from_json(json.dumps(content).encode())
+    for tokenizer in (ours, from_json(ours.state()[1])):
         assert list(map(tokenizer.encode, texts)) == trained.encode(texts)

@@ -135,7 +135,7 @@ def _waves(rows: Iterable[Row]) -> Iterator[list[Row]]:
     size = 0
     for row in rows:
         wave.append(row)
-        size += len(row.prompt) + sum(map(len, row.images))
+        size += len(row.prompt) + sum(map(len, (*row.images, *row.sounds, *row.videos)))
         if len(wave) == WAVE_ROWS or size > WAVE_BYTES:
             yield wave
             wave = []
@@ -145,7 +145,7 @@ def _waves(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _parts(wave: list[Row], actors: int) -> list[list[Row]]:
-    most = IMAGE_TASK_ROWS if any(row.images for row in wave) else TASK_ROWS
+    most = IMAGE_TASK_ROWS if any(row.images or row.sounds or row.videos for row in wave) else TASK_ROWS
     size = max(1, min(most, len(wave) // (2 * TASKS_AT_ONCE * actors)))
     return [wave[start : start + size] for start in range(0, len(wave), size)]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from gemmule.batch.rows import DataSet, Row, key_of
 from gemmule.batch.worker import JobConfig, RowResult, Worker
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import LOAD_OPTIONS
-from gemmule.runtime.fingerprint import identify
+from gemmule.runtime.embedding import check_options
+from gemmule.runtime.fingerprint import Identity, identify
 from gemmule.runtime.loading import check_load_options, check_sampling
 
 
@@ -22,6 +23,7 @@ class JobStats:
     finished: int
     failed: int
     resumed: int  # among the finished
+    embeds: bool = False
     prompt_tokens: int = 0  # these three count the new rows
     cached_tokens: int = 0
     tokens: int = 0
@@ -42,11 +44,15 @@ def run_job(
     check_load_options(config.load_options)
     if out.exists() and source.exists() and out.samefile(source):
         raise gemmule.OutputError(f"{out} is the input. Name another output.")
-    rows = DataSet(source, prompt)
-    config, fingerprint = _settled(config, rows)
-    with Journal(out, _stored_settings(config, fingerprint, prompt)) as journal:
+    model = identify(config.source, config.load_options)
+    _check_options(config, model)
+    rows = DataSet(source, prompt, embeds=model.pooling is not None)
+    config = _settled(config, model, rows)
+    with Journal(out, _stored_settings(config, model.fingerprint, prompt)) as journal:
         journal.resume(rows, retry_failed)
-        stats = JobStats(rows.count, len(journal.finished), journal.failed, resumed=len(journal.finished))
+        stats = JobStats(
+            rows.count, len(journal.finished), journal.failed, resumed=len(journal.finished), embeds=rows.embeds
+        )
         if stats.finished == stats.rows:
             return stats
         on_progress(stats)
@@ -66,13 +72,27 @@ def _stored_settings(config: JobConfig, fingerprint: str, prompt: str | None) ->
     settings = {"model": fingerprint, "prompt": prompt, "system": config.system, "raw": config.raw or None}
     settings |= {name: config.load_options.get(name) for name, option in LOAD_OPTIONS.items() if option.shapes_answers}
     settings |= {name: value for name, value in config.sampling.items() if name != "speculate"}
+    settings |= {name: value for name, value in asdict(config.embedding).items() if value}
     return settings | {"thinking": config.thinking or None}
 
 
-def _settled(config: JobConfig, rows: DataSet) -> tuple[JobConfig, str]:
-    """With what the model's files decide, and its fingerprint."""
-    model = identify(config.source, config.load_options)
+def _check_options(config: JobConfig, model: Identity) -> None:
     check_sampling(config.sampling, model.vocabulary_size)
+    embedding = config.embedding
+    unused = asdict(embedding)
+    if model.pooling:
+        size = model.pooling.size(model.hidden_size)
+        check_options(dict(model.pooling.prompts), size, embedding.prompt_name, embedding.dimensions)
+        unused = {**config.sampling, "system": config.system, "raw": config.raw, "thinking": config.thinking}
+        unused.pop("speculate", None)
+    for name, value in unused.items():
+        if value is not None and value is not False:
+            kind = "an embedding model" if model.pooling else "no embedding model"
+            raise gemmule.OptionError(f"{config.source} is {kind}, so it takes no --{name.replace('_', '-')}.")
+
+
+def _settled(config: JobConfig, model: Identity, rows: DataSet) -> JobConfig:
+    """With what the model's files decide."""
     if rows.with_images == rows.count and not model.takes_images:
         raise gemmule.UnsupportedError(
             f"{config.source} takes no images, and every row has one. Use a vision model; a GGUF also needs --mmproj."
@@ -80,7 +100,7 @@ def _settled(config: JobConfig, rows: DataSet) -> tuple[JobConfig, str]:
     if model.is_base and not (config.raw or config.thinking or config.system):
         notices.warning("%s is a base model, so it continues the text. --tuned applies a chat template.", config.source)
         config = replace(config, raw=True)
-    return config, model.fingerprint
+    return config
 
 
 def _answers(config: JobConfig, rows: Iterable[Row], ray: str | None) -> Generator[RowResult, None, None]:
@@ -98,8 +118,8 @@ def _count(stats: JobStats, answer: RowResult) -> None:
     stats.finished += 1
     stats.prompt_tokens += result["prompt_tokens"]
     stats.cached_tokens += answer.cached_tokens
-    stats.tokens += result["completion_tokens"]
-    if result["finish_reason"] == "length":
+    stats.tokens += result.get("completion_tokens", 0)
+    if result.get("finish_reason") == "length" or result.get("truncated"):
         stats.cut_off += 1
     if result["error"] is not None:
         stats.failed += 1

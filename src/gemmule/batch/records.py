@@ -19,7 +19,6 @@ IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".avif", ".heic", ".heif"),
 }
-OWN_COLUMNS = ("id", "image")
 PARQUET_ROWS = 64
 
 _NO_TABLES = {
@@ -38,8 +37,8 @@ class Record:
     fault: str | None = None
 
 
-def open_records(path: Path, columns: Collection[str]) -> Callable[[], Iterator[Record]]:
-    """A function that reads them from the start. `columns` are those that the prompt needs."""
+def open_records(path: Path, columns: Collection[str], optional: Collection[str]) -> Callable[[], Iterator[Record]]:
+    """Reads them from the start. `columns` are those that the prompt needs, and `optional` ones may be there."""
     if path.is_dir():
         return partial(_folder, path, warned=set())
     if not path.is_file():
@@ -48,7 +47,7 @@ def open_records(path: Path, columns: Collection[str]) -> Callable[[], Iterator[
     with path.open("rb") as file:
         head = file.read(4096)
     if head.startswith(b"PAR1"):
-        return partial(_parquet, path, columns)
+        return partial(_parquet, path, columns, optional)
     for magic, cure in _NO_TABLES.items():
         if head.startswith(magic):
             raise PromptError(f"{path} is {cure}.")
@@ -59,8 +58,8 @@ def open_records(path: Path, columns: Collection[str]) -> Callable[[], Iterator[
     if re.match(r"\[\s*\{", start):
         raise PromptError(f"{path} is one JSON array. Write an object on each line, as `jq -c '.[]'` does.")
     if re.match(r'\{\s*["}]', start) or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return partial(_json_lines, path, columns)
-    return partial(_csv, path, columns)
+        return partial(_json_lines, path, columns, optional)
+    return partial(_csv, path, columns, optional)
 
 
 def _folder(root: Path, warned: set[str]) -> Iterator[Record]:
@@ -84,12 +83,12 @@ def _folder(root: Path, warned: set[str]) -> Iterator[Record]:
                 notices.warning("Passing over files that are not named as images, such as %s.", relative)
 
 
-def _csv(path: Path, columns: Collection[str]) -> Iterator[Record]:
-    for line, cells, fault in csv_cells(path, columns, OWN_COLUMNS):
+def _csv(path: Path, columns: Collection[str], optional: Collection[str]) -> Iterator[Record]:
+    for line, cells, fault in csv_cells(path, columns, optional):
         yield Record(f"line {line}", cells, fault)
 
 
-def _json_lines(path: Path, columns: Collection[str]) -> Iterator[Record]:
+def _json_lines(path: Path, columns: Collection[str], optional: Collection[str]) -> Iterator[Record]:
     for number, line in enumerate(lines_of(path), 1):
         line = line.lstrip("\ufeff").strip("\x1a \t\n")
         if not line:
@@ -101,10 +100,14 @@ def _json_lines(path: Path, columns: Collection[str]) -> Iterator[Record]:
         else:
             is_object = isinstance(value, dict)
             fault = 'It is no JSON object. Write it as {"prompt": "..."}.'
-            yield _named(f"line {number}", value, columns) if is_object else Record(f"line {number}", fault=fault)
+            yield (
+                _named(f"line {number}", value, columns, optional)
+                if is_object
+                else Record(f"line {number}", fault=fault)
+            )
 
 
-def _parquet(path: Path, columns: Collection[str]) -> Iterator[Record]:
+def _parquet(path: Path, columns: Collection[str], optional: Collection[str]) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -113,19 +116,19 @@ def _parquet(path: Path, columns: Collection[str]) -> Iterator[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
             names = file.schema_arrow.names
-            used = [name for name in names if column_name(name) in (*columns, *OWN_COLUMNS)]
+            used = [name for name in names if column_name(name) in (*columns, *optional)]
             batches = file.iter_batches(PARQUET_ROWS, columns=used or names[:1], use_threads=False)
             for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield _named(f"row {number}", dict.fromkeys(names) | values, columns)
+                yield _named(f"row {number}", dict.fromkeys(names) | values, columns, optional)
     except (pyarrow.ArrowException, OSError) as error:
         raise PromptError(f"{path} is a damaged Parquet file: {str(error).strip()} Write it again.") from error
 
 
-def _named(place: str, values: dict[str, Any], columns: Collection[str]) -> Record:
+def _named(place: str, values: dict[str, Any], columns: Collection[str], optional: Collection[str]) -> Record:
     cells: Cells = {}
     for key, value in values.items():
         name = column_name(key)
-        if name in cells and name in (*columns, *OWN_COLUMNS):
+        if name in cells and name in (*columns, *optional):
             return Record(place, cells, f"It has two columns named {name!r}. Rename one.")
         cells[name] = None if value != value else value  # pandas writes NaN for an empty cell
     return Record(place, cells)

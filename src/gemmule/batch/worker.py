@@ -4,10 +4,11 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import gemmule
+from gemmule.batch.embedding import EmbeddingOptions, RowEmbedder
 from gemmule.batch.rows import Row
 from gemmule.runtime.detection import GEOMETRY_SAMPLING, read_detections
 from gemmule.runtime.images import MAX_IMAGES
@@ -28,6 +29,7 @@ class JobConfig:
     system: str | None = None
     raw: bool = False
     thinking: bool | None = None
+    embedding: EmbeddingOptions = field(default_factory=EmbeddingOptions)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Worker:
         self._config = config
         self._model = gemmule.load(config.source, **config.load_options)
         keep_few_pages(self._model, IDLE_PAGES)
+        embeds = "embedding" in self._model.capabilities
+        self._embedder = RowEmbedder(self._model, config.embedding) if embeds else None
         self._encoding = threading.Lock()  # one decoded image is in memory at a time
         self._group = threading.Condition()
         self._unencoded = 0  # rows whose images wait for the encoder
@@ -68,6 +72,8 @@ class Worker:
 
     def _answer(self, row: Row) -> RowResult:
         digest = row.digest()
+        if self._embedder:
+            return RowResult(self._embedder.result(row), digest)
         stream = size = None
         try:
             if row.fault:

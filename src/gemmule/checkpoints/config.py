@@ -33,13 +33,13 @@ class ModelConfig:
         outer = tower or sound_tower
         text = _text_config(config, outer.hf_types[model_type]) if outer else config
         decoder_type = text.values["model_type"]
-        decoder = registry.family_where(lambda each: decoder_type in each.hf.model_types)
+        decoder = registry.family_of_config(text)
         if decoder is None:
             raise config.unsupported(f"the architecture {decoder_type!r}", registry.supported())
         check_quantization(config)
         is_two_way = text.values.get("use_bidirectional_attention") in (True, "all")
-        if is_two_way and not (tower and tower.has_two_way_prefix):
-            raise config.unsupported("a two-way embedding model", "Use a model that generates text.")
+        if is_two_way and not ("embedding" in decoder.capabilities or (tower and tower.has_two_way_prefix)):
+            raise config.unsupported(f"a {decoder.title} that reads both ways", registry.supported())
         tower = tower if tower and tower.is_in(config) else None
         return ModelConfig(config, text, decoder, tower, sound_tower if config.has("audio_config") else None)
 

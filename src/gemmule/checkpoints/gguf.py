@@ -41,7 +41,7 @@ def read(
     metadata = model.metadata
     architecture = model.architecture
     refuse_drafter(metadata.path, architecture)
-    family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
+    family = registry.family_of_gguf(metadata)
     if family is None or family.gguf is None:
         raise metadata.unsupported(f"the architecture {architecture!r}", registry.supported())
     stored = dict(family.gguf.complete(model.tensors(), metadata))
@@ -86,8 +86,7 @@ def _of_towers(file: GgufFile) -> Tensors:
     stored = file.tensors()
     if "token_embd.weight" not in stored:
         return stored
-    architecture = file.metadata.get("general.architecture", str)
-    family = registry.family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
+    family = registry.family_of_gguf(file.metadata)
     if family and family.gguf:
         stored = family.gguf.complete(stored, file.metadata)
     return {name: tensor for name, tensor in stored.items() if name.startswith(_OF_TOWERS)}
@@ -97,7 +96,8 @@ def _with_tower(decoder: Checkpoint, metadata: Settings, stored: Tensors) -> Che
     if not any(name.startswith(TOWER_PREFIXES) for name in stored):
         raise ModelFileError(f"{metadata.path} holds no image encoder. Name the model's mmproj file.")
     kind = metadata.get("clip.projector_type", str) or metadata.get("clip.vision.projector_type", str)
-    tower = registry.tower_where(lambda each: each.recognises(kind, metadata, stored))
+    fitting = [each for each in registry.TOWERS if each.recognises(kind, metadata, stored)]
+    tower = min(fitting, key=lambda each: decoder.family not in each.decoders, default=None)
     if tower is None:
         raise metadata.unsupported(f"the projector {kind or 'mlp'!r}", _known_towers())
     if metadata.path == decoder.path and decoder.family not in tower.decoders:
@@ -142,6 +142,8 @@ def plan(request: WriteRequest) -> list[OutputFile]:
         raise UnsupportedError(f"gemmule reads {title} from GGUF, but cannot write it. Use llama.cpp's converter.")
     stored = _tensors(request, of_tower=False) | config.write_tensors(spec)
     metadata = general_keys(request.out.stem, request.quantize)
+    if spec.pooling:
+        metadata[PREFIX + "add_eos_token"] = True
     if spec.layer_table_rows:
         metadata[PREFIX + "padding_token_id"] = spec.pad_token
     metadata |= {f"{config.architecture}.{key}": value for key, value in config.write(spec).items()}
@@ -160,7 +162,7 @@ def plan(request: WriteRequest) -> list[OutputFile]:
         beside.append(OutputFile(path, gguf_parts(_MMPROJ, _MMPROJ_KEYS | keys, of_tower), "mmproj"))
     request.require_same("GGUF", read_back, ignore=["sound"])
     request.require_plain_weights("GGUF")
-    parts = gguf_parts(config.architecture, metadata | text_keys(request.vocabulary), stored)
+    parts = gguf_parts(config.architecture, metadata | text_keys(request.vocabulary), config.fuse(stored))
     return [OutputFile(request.out, parts), *beside]
 
 

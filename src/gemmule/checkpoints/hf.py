@@ -13,11 +13,14 @@ from gemmule.checkpoints.writing import WriteRequest
 from gemmule.codecs.recoding import with_shift
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import GemmuleError
-from gemmule.core.file_names import PROCESSOR_FILES
+from gemmule.core.file_names import MODULES, PROCESSOR_FILES
+from gemmule.core.notices import notices
 from gemmule.core.settings import Settings
+from gemmule.core.spec import ModelSpec
 from gemmule.families import registry
 from gemmule.families.family import Tensors, Tower
 from gemmule.families.shared import media_processor
+from gemmule.formats.hf import modules
 from gemmule.formats.hf.folder import DTYPES, Folder, folder_files, read_processor, read_video_processor
 from gemmule.formats.hf.names import HEAD, SOUND_PREFIXES, TOWER_PREFIXES
 from gemmule.formats.hf.text import read_text_setup, text_files
@@ -33,6 +36,9 @@ def read(folder: Folder, tokenizer: Path | None, processor: Path | None) -> Chec
     family = config.decoder
     spec = config.decoder_spec(has_head=HEAD in folder.tensors)
     stored = family.hf.split(folder.tensors)
+    if spec.pooling:
+        spec, dense = _with_modules(folder, spec)
+        stored = stored | dense
     of_tower = {name: stored[name] for name in stored if config.tower and name.startswith(TOWER_PREFIXES)}
     for_sound = SOUND_PREFIXES + (TOWER_PREFIXES if family.no_images else ())
     of_sound = {name: stored[name] for name in stored if name.startswith(for_sound)}
@@ -51,6 +57,19 @@ def read(folder: Folder, tokenizer: Path | None, processor: Path | None) -> Chec
     processor = processor or folder.path
     model = _with_tower(decoder, config, of_tower, folder.weights, processor)
     return sound.from_folder(model, config, of_sound, folder.weights, processor)
+
+
+def _with_modules(folder: Folder, spec: ModelSpec) -> tuple[ModelSpec, Tensors]:
+    assert spec.pooling
+    if not (folder.path / MODULES).exists():
+        if not spec.pooling.dense:
+            notices.warning(
+                "%s has no %s, so its vectors are mean hidden states, with no dense layer.", folder.path, MODULES
+            )
+        return spec, {}
+    pooling, dense = modules.read_modules(folder, spec.pooling)
+    context = min(spec.context, modules.longest_input(folder) or spec.context)
+    return replace(spec, pooling=pooling, context=context), dense
 
 
 def _with_tower(
@@ -137,6 +156,8 @@ def _as_published(name: str, prefixes: Mapping[str, str]) -> str:
 def _config(request: WriteRequest) -> dict[str, Any]:
     family = request.checkpoint.family
     spec = request.checkpoint.spec
+    if family.hf.write is None:
+        raise request.lacks_architecture(_TARGET)
     shared = {"tie_word_embeddings": spec.tied_head, "bos_token_id": request.text.bos, "eos_token_id": request.text.eos}
     text = {"model_type": family.hf.model_types[0], **shared, **family.hf.write(spec)}
     tower = family.tower

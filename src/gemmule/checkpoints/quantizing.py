@@ -8,6 +8,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
+from gemmule.core.pooling import is_dense
 from gemmule.core.spec import LORA_DOWN, LORA_UP, MARKER_TABLE, VISION, tower_of
 
 _SENSITIVE = (LORA_DOWN, LORA_UP, VISION + "patches", VISION + "positions", ".router", "_coefficients", MARKER_TABLE)
@@ -22,7 +23,7 @@ def chosen_formats(tensors: Mapping[str, Tensor], quantize: str | None) -> dict[
     """
     formats = {}
     for name, tensor in tensors.items():
-        if quantize is None or len(tensor.shape) != 2 or name.endswith(_SENSITIVE):
+        if quantize is None or len(tensor.shape) != 2 or name.endswith(_SENSITIVE) or is_dense(name):
             continue
         if quantize != "sfp" or name.startswith("layers."):
             formats[name] = "q8_0" if quantize == "q4_0" and tower_of(name) else quantize

@@ -11,6 +11,7 @@ import gemmule
 from gemmule.cli.batch import batch
 from gemmule.cli.convert import convert
 from gemmule.cli.detect import locate
+from gemmule.cli.embed import embed
 from gemmule.cli.moderate import moderate
 from gemmule.cli.output import NoticeHandler, fail
 from gemmule.cli.reports import bench, inspect, verify
@@ -27,7 +28,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
 app.command("segment", help="The same, with a mask for each.")(locate)
-for command in (transcribe, moderate, serve, batch, convert, inspect, verify, bench):
+for command in (embed, transcribe, moderate, serve, batch, convert, inspect, verify, bench):
     app.command()(command)
 
 

@@ -25,24 +25,31 @@ def batch(
     source: options.Source,
     data: Annotated[Path, Argument(metavar="INPUT", help="A folder of images, or a JSONL, CSV or Parquet table.")],
     out: Annotated[Path, Argument(metavar="OUT", help="A JSONL file. The same command completes it after a kill.")],
-    prompt: Annotated[str | None, Option(help='May name columns: "Classify: {text}". Default: "{prompt}".')] = None,
+    prompt: Annotated[
+        str | None, Option(help='May name columns: "Classify: {text}". Default: "{prompt}", or "{text}" to embed.')
+    ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster: auto, local or HOST:PORT.")] = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Also do the rows again that failed.")] = False,
     system: options.System = None,
     raw: options.Raw = False,
+    prompt_name: options.PromptName = None,
+    dimensions: options.Dimensions = None,
+    truncate: options.Truncate = False,
     *,
     load_options: options.LoadFlags,
     sampling: options.SamplingFlags,
 ) -> None:
-    """Answer every row of a data set, on this machine or a Ray cluster. Exits with 1 if a row failed."""
+    """Answer or embed every row of a data set, on this machine or a Ray cluster. Exits with 1 if a row failed."""
     thinking = sampling.pop("thinking")
     sampling = options.read_sampling(sampling)
     options.check_raw(raw, system, thinking)
 
+    from gemmule.batch.embedding import EmbeddingOptions
     from gemmule.batch.job import run_job
     from gemmule.batch.worker import JobConfig
 
-    config = JobConfig(source, without_unset(load_options), without_unset(sampling), system, raw, thinking)
+    embedding = EmbeddingOptions(prompt_name, dimensions, truncate)
+    config = JobConfig(source, without_unset(load_options), without_unset(sampling), system, raw, thinking, embedding)
     try:
         with _Progress() as progress:
             stats = run_job(
@@ -97,9 +104,10 @@ def _summarise(stats: "JobStats", seconds: float, out: Path) -> None:
         summary += f", {stats.resumed:,} from an earlier run"
     if new:
         summary += f"; {new:,} in {seconds:.1f} s, {new / seconds:.3g} rows/s; {stats.prompt_tokens:,} prompt tokens"
-        summary += f" ({stats.cached_tokens:,} cached), {stats.tokens:,} generated"
+        if not stats.embeds:
+            summary += f" ({stats.cached_tokens:,} cached), {stats.tokens:,} generated"
     if stats.cut_off:
-        summary += f"; {stats.cut_off:,} answers were cut off"
+        summary += f"; {stats.cut_off:,} {'texts' if stats.embeds else 'answers'} were cut off"
     note(summary)
     if stats.failed:
         example = f" For example, {stats.first_error}" if stats.first_error else ""

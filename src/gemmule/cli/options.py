@@ -39,6 +39,9 @@ TargetLanguage = Annotated[
 TemplateVariables = Annotated[
     str | None, Option("--chat-template-kwargs", metavar="JSON", help="An object of variables for the chat template.")
 ]
+PromptName = Annotated[str | None, Option(help="An embedder's prompt to put first, such as query or document.")]
+Dimensions = Annotated[int | None, Option(help="Keep only so many of a vector's numbers.")]
+Truncate = Annotated[bool, Option("--truncate", help="Cut a text that is too long to embed, in place of refusing it.")]
 LoadFlags = Annotated[
     dict[str, Any], all_load_flags(first=("quantize", "precision", "context", "memory", "threads", "device", "draft"))
 ]

@@ -28,6 +28,12 @@ TEXT_SETTINGS_FILES = (
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
+# sentence-transformers' own.
+MODULES = "modules.json"
+PROMPTS = "config_sentence_transformers.json"
+TRANSFORMER_MODULE = "sentence_bert_config.json"
+MODULE_FOLDER = re.compile(r"\d+_\w+")
+
 
 def shard_names(index_path: Path) -> list[str]:
     weight_map = Settings.read(index_path).get("weight_map", dict)

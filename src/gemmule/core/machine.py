@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, with container limits taken into account."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +22,12 @@ def default_threads() -> int:
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
     return max(1, min(limits))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed for later use, and parsing a Gemma's tokenizer.json frees 300 MB."""
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim"):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory() -> int:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from gemmule.core.pooling import PoolingSpec
+
 Activation = Literal["gelu_tanh", "gelu", "silu"]
 Shape = tuple[int, ...]
 
@@ -21,8 +23,8 @@ MAX_SOUND_WINDOW = 1024
 CLAMPS = ("input_min", "input_max", "output_min", "output_max")
 IMAGE_BUDGETS = (70, 140, 280, 560, 1120)  # tokens, for encoders that keep the aspect ratio
 
-# How a layer treats a two-way block: as causal text, within its window, or whole.
-Blocks = Literal["ignored", "inside", "override"]
+# How a layer treats a two-way block: as causal text, within its window, whole, or with its window on both sides.
+Blocks = Literal["ignored", "inside", "override", "around"]
 
 
 def biases_of(shapes: dict[str, Shape]) -> dict[str, Shape]:
@@ -114,6 +116,7 @@ class LayerSpec:
     mlp_bias: bool = False
     experts: ExpertsSpec | None = None
     input_size: int = 0  # of the layer's own embedding of each token
+    projects_input: bool = False  # that embedding is its own projection of the model's input, and no table's row
     gain: bool = False  # a stored number multiplies the layer's output
 
     def weight_shapes(self, hidden: int) -> dict[str, Shape]:
@@ -142,6 +145,8 @@ class LayerSpec:
             shapes["input_gate"] = (self.input_size, hidden)
             shapes["input_out"] = (hidden, self.input_size)
             shapes["input_out_norm"] = (hidden,)
+        if self.projects_input:
+            shapes["input_projection"] = (self.input_size, hidden)
         if self.gain:
             shapes["gain"] = (1,)
         return shapes
@@ -366,6 +371,7 @@ class ModelSpec:
     vision: VisionSpec | None = None
     layer_table_rows: int = 0
     pad_token: int = 0  # whose row of that table an image's tokens get
+    pooling: PoolingSpec | None = None  # an embedder has this in place of logits
     sound: SoundSpec | None = None
     altup: AltUpSpec | None = None
 
@@ -381,6 +387,10 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.weight_shapes(self.hidden_size).items()}
         shapes["final_norm"] = (self.hidden_size,)
+        if self.layers[0].projects_input:
+            shapes["layer_projection_norm"] = (self.layers[0].input_size,)
+        if self.pooling:
+            shapes |= self.pooling.weight_shapes(self.hidden_size)
         if not self.tied_head:
             shapes["head"] = table
         for part in (self.altup, self.vision, self.sound):
@@ -401,6 +411,8 @@ class ModelSpec:
         return replace(self, layers=tuple(layers))
 
     def longest_block(self, context: int) -> int:
+        if self.pooling:
+            return context
         if self.two_way == "images" and self.vision:
             return min(context, self.vision.most_tokens)
         return context if self.two_way else 0

@@ -58,13 +58,17 @@ class Segment:
         for start, stop in self.blocks:
             for row in range(max(0, start - self.start), stop - self.start):
                 first, _ = visible[row]
-                visible[row] = (min(start, first) if blocks == "override" else first, stop)
+                end = min(stop, self.start + row + window) if blocks == "around" and window else stop
+                visible[row] = (min(start, first) if blocks == "override" else first, end)
         return visible
 
 
 class Backend(Protocol):
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
         """Extend the cache and return the wanted logits, valid until the next step; None if it was aborted."""
+
+    def hidden_states(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        """An embedder's step: a row for each token, valid until the next step; None if it was aborted."""
 
     def abort(self) -> None:
         """Cut short the step that is running, if there is one. Any thread may call this."""

@@ -35,6 +35,7 @@ class Engine:
     ) -> None:
         self.scheduler = Scheduler(capacity)  # only the engine's thread changes it
         self.speculator = Speculator(capacity, self.scheduler.cache, draft, clock)
+        self.capacity = capacity
         self._clock = clock
         self._backend: Backend | None = backend
         self._pools = len(capacity.pools)

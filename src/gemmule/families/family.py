@@ -46,7 +46,8 @@ class HfConfig:
 
     model_types: tuple[str, ...]  # the first is written
     read: Callable[[Settings], ModelSpec]
-    write: Callable[[ModelSpec], Keys]
+    write: Callable[[ModelSpec], Keys] | None = None
+    recognises: Callable[[Settings], bool] = lambda text: True  # where families share a `model_type`
     # For weights that a folder stores as one tensor, which the table of names cannot say.
     split: Callable[[Tensors], Tensors] = _unchanged
     fuse: Callable[[Tensors, ModelSpec, Recoder], Tensors] = _unchanged
@@ -61,6 +62,8 @@ class GgufConfig:
     write: Callable[[ModelSpec], Keys] | None  # None: it is only read
     write_tensors: Callable[[ModelSpec], Tensors] = _no_keys  # those that hold settings, and no weights
     complete: Callable[[Tensors, Settings], Tensors] = _unchanged  # evens out what converters do differently
+    fuse: Callable[[Tensors], Tensors] = _unchanged  # joins what `complete` cuts up, if llama.cpp needs that
+    also_recognises: Callable[[Settings], bool] = lambda metadata: False  # a file that names another architecture
     opens_in_transformers: bool = True
 
 

@@ -18,13 +18,17 @@ GLOBAL_EVERY = 2
 
 def forward(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
     stream = ResidualStream(ops, spec)
+    run_layers(stream)
+    return logits_head(stream)
+
+
+def run_layers(stream: ResidualStream[Rows]) -> None:
     for layer in stream.layers:
         x = stream.rms_norm(layer.weight("attention_norm"))
         stream.add(attention(stream, layer, x), norm=layer.weight("attention_out_norm"))
 
         x = stream.rms_norm(layer.weight("mlp_norm"))
         stream.add(gated_mlp(stream, layer, x), norm=layer.weight("mlp_out_norm"))
-    return logits_head(stream)
 
 
 # `post_attention_layernorm` names another norm than it did in Gemma 1.

@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from gemmule.core.settings import Settings
+from gemmule.families.embeddinggemma.first import EMBEDDINGGEMMA
+from gemmule.families.embeddinggemma.second import EMBEDDINGGEMMA2
+from gemmule.families.embeddinggemma.towers import EmbedderSound, EmbedderTower
 from gemmule.families.family import Family, Preset, SoundTower, Tower
 from gemmule.families.gemma import GEMMA
 from gemmule.families.gemma2 import GEMMA2
@@ -21,10 +25,27 @@ from gemmule.families.vaultgemma import VAULTGEMMA
 from gemmule.media.detection import Detector
 from gemmule.tokenizer.base import TextRules
 
-FAMILIES: tuple[Family, ...] = (GEMMA, GEMMA2, GEMMA3, GEMMA3N, GEMMA4, VAULTGEMMA, LLAMA)
+FAMILIES: tuple[Family, ...] = (
+    GEMMA,
+    GEMMA2,
+    GEMMA3,
+    GEMMA3N,
+    GEMMA4,
+    VAULTGEMMA,
+    EMBEDDINGGEMMA,
+    EMBEDDINGGEMMA2,
+    LLAMA,
+)
 # Of two that recognise a file, the first gets it.
-TOWERS: tuple[Tower, ...] = (Gemma3Tower(), RotaryTower(), DirectTower(), PaliGemmaTower(), SmolVlmTower())
-SOUND_TOWERS: tuple[SoundTower, ...] = (ConformerTower(), DirectSound(), Gemma3nSound())
+TOWERS: tuple[Tower, ...] = (
+    Gemma3Tower(),
+    RotaryTower(),
+    DirectTower(),
+    PaliGemmaTower(),
+    SmolVlmTower(),
+    EmbedderTower(),
+)
+SOUND_TOWERS: tuple[SoundTower, ...] = (ConformerTower(), DirectSound(), Gemma3nSound(), EmbedderSound())
 DETECTOR: Detector = PaliGemmaDetector()  # for the models that are capable of "detection"
 
 _ALL: tuple[Family | Tower, ...] = (*FAMILIES, *TOWERS)
@@ -33,6 +54,19 @@ PRESETS: dict[str, Preset] = {name: preset for each in _ALL for name, preset in 
 
 def family_where(fits: Callable[[Family], object]) -> Family | None:
     return next(filter(fits, FAMILIES), None)
+
+
+def family_of_config(text: Settings) -> Family | None:
+    """Of two families that share a `model_type`, the later is the more particular."""
+    model_type = text.values["model_type"]
+    fitting = [each for each in FAMILIES if model_type in each.hf.model_types and each.hf.recognises(text)]
+    return fitting[-1] if fitting else None
+
+
+def family_of_gguf(metadata: Settings) -> Family | None:
+    architecture = metadata.get("general.architecture", str)
+    particular = family_where(lambda each: each.gguf and each.gguf.also_recognises(metadata))
+    return particular or family_where(lambda each: each.gguf and each.gguf.architecture == architecture)
 
 
 def tower_where(fits: Callable[[Tower], object]) -> Tower | None:
@@ -77,6 +111,10 @@ def titles(chosen: Iterable[Family | Tower], conjunction: str = "and") -> str:
 
 def supported() -> str:
     return f"gemmule runs {titles(_ALL)}."
+
+
+def embedders() -> str:
+    return titles((family for family in FAMILIES if "embedding" in family.capabilities), "or")
 
 
 def takers_of(option: str) -> str:

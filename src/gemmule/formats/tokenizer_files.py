@@ -43,7 +43,8 @@ def read_tokenizer(path: Path, rules: TextRules) -> tuple[Tokenizer, bool]:
         if content[0:3:2] != b"\n\n":
             from gemmule.tokenizer.huggingface import from_json
 
-            fast = from_json(read_text(path))
+            content = read_text(path).encode()
+            fast = from_json(content)
             return fast, bool(fast.leading_tokens())
 
         listed = tokenizer_settings(path.parent).get("added_tokens_decoder", dict) or {}

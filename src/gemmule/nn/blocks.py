@@ -31,7 +31,7 @@ class ResidualStream(Generic[Rows]):
         self._rows = ops.embed("embedding", spec.embedding_scale) if rows is None else rows
         self._waiting: tuple[Rows, str | None, float] | None = None
         caching = [layer.index for layer in self.layers if layer.spec.attention.reads_layer is None]
-        self._last_to_cache = max(caching, default=None)
+        self._last_to_cache = None if spec.pooling else max(caching, default=None)
 
     def add(self, update: Rows, norm: str | None = None, gain: float = 1.0) -> None:
         """stream = (stream + RMSNorm(update)) · gain. Without `norm`, the update is added as it is."""
@@ -87,6 +87,11 @@ def logits_head(stream: ResidualStream[Rows]) -> Rows:
     x = stream.rms_norm("final_norm")
     stream.ops.keep_states(x)
     return stream.ops.logits(x, spec.head, spec.logit_cap)
+
+
+def final_states(stream: ResidualStream[Rows]) -> Rows:
+    """An embedder's result, which `PooledHead` takes on."""
+    return stream.rms_norm("final_norm")
 
 
 def pre_norm_decoder(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:

@@ -12,6 +12,7 @@ from typing import Any
 
 from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.core.capabilities import runs_raw
+from gemmule.core.pooling import PoolingSpec, is_dense
 from gemmule.runtime.cache_fallback import source_or_cache
 
 BLOCK_BYTES = 4096
@@ -26,6 +27,8 @@ class Identity:
     vocabulary_size: int
     takes_images: bool
     is_base: bool  # it continues text, and has no use for a chat template
+    pooling: PoolingSpec | None  # an embedder's
+    hidden_size: int
 
 
 def identify(source: str, options: Mapping[str, Any]) -> Identity:
@@ -37,12 +40,18 @@ def identify(source: str, options: Mapping[str, Any]) -> Identity:
     for folder in filter(Path.is_dir, checkpoint.places):
         paths |= {path for path in folder.iterdir() if _MODEL_FILE.fullmatch(path.name)}
     samples = sorted({_content(path) for path in paths})
+    if checkpoint.spec.pooling:  # its dense layers lie in folders of their own
+        dense = (tensor.read_rows(0, 1).tobytes() for name, tensor in checkpoint.tensors.items() if is_dense(name))
+        samples += [repr(checkpoint.spec.pooling).encode(), *dense]
     if _is_preset(options):
         samples.append(str(options["config"]).encode())
     fingerprint = hashlib.sha256(b"".join(samples)).hexdigest()
     capabilities = checkpoint.capabilities
     is_base = runs_raw(options.get("tuned", checkpoint.tuned), capabilities)
-    return Identity(fingerprint, checkpoint.spec.vocabulary_size, "vision" in capabilities, is_base)
+    spec = checkpoint.spec
+    return Identity(
+        fingerprint, spec.vocabulary_size, "vision" in capabilities, is_base, spec.pooling, spec.hidden_size
+    )
 
 
 def _content(path: Path) -> bytes:

@@ -59,7 +59,11 @@ class Footprint:
             rows = [(spec.vision.patches, spec.vision.mlp_size, spec.vision.hidden_size)]
             rows.append((spec.vision.tokens, 2 * spec.layers[0].mlp_size, spec.hidden_size))
             working += max(4 * count * (wide + 6 * hidden) for count, wide, hidden in rows)
-        cache = CacheShape(device.page_bytes(spec), spec.longest_block, device.step_tokens)
+        step_tokens = device.step_tokens
+        if spec.pooling:  # a whole input is one step, and no answer waits for it
+            working += 4 * spec.context * (spec.layers[0].mlp_size + 16 * spec.hidden_size)
+            step_tokens *= 2
+        cache = CacheShape(device.page_bytes(spec), spec.longest_block, step_tokens)
         total = sum(sizes.values())
         idle = 0
         experts = spec.layers[0].experts

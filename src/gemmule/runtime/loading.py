@@ -16,10 +16,11 @@ from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import GemmuleError, ModelFileError, OptionError
 from gemmule.core.files import PathLike, as_path
-from gemmule.core.machine import default_threads
+from gemmule.core.machine import default_threads, release_freed_memory
 from gemmule.core.notices import notices
 from gemmule.core.options.declaration import lists_keywords
 from gemmule.core.options.loading import LOAD_OPTIONS, LoadOptions, checked_option, resolve_load_options
+from gemmule.core.pooling import is_dense
 from gemmule.core.sampling import Sampling
 from gemmule.core.spec import LAYER_TABLE
 from gemmule.core.step import Backend, Capacity
@@ -110,7 +111,9 @@ class _Starter:
     def model(self, checkpoint: Checkpoint, capacity: Capacity, has_drafter: bool = False) -> tuple[Backend, TextSetup]:
         network = replace(checkpoint.network, has_drafter=has_drafter)
         with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
-            text = background.submit(checkpoint.load_text)
+            text = background.submit(_load_text, checkpoint)
+            if checkpoint.spec.pooling:  # its weights are smaller than the peak of reading its vocabulary
+                text.result()
             tensors, formats = self._in_formats(checkpoint.tensors)
             return self.device.start(network, tensors, formats, capacity, self.threads), text.result()
 
@@ -121,9 +124,16 @@ class _Starter:
         return Drafter(backend, network.spec.decoder.vocabulary_size)
 
     def _in_formats(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+        tensors = {name: tensor for name, tensor in tensors.items() if not is_dense(name)}  # `PooledHead` has those
         formats = chosen_formats(tensors, self.quantize)
         formats.pop(LAYER_TABLE, None)  # it stays on disk as it is
         return with_sfp(tensors, formats, self.coder), formats
+
+
+def _load_text(checkpoint: Checkpoint) -> TextSetup:
+    text = checkpoint.load_text()
+    release_freed_memory()
+    return text
 
 
 def _same_vocabulary(one: Tokenizer, other: Tokenizer, size: int) -> bool:

@@ -13,12 +13,13 @@ from gemmule.chat.messages import Messages, attached, parse_messages
 from gemmule.chat.tools import parse_tools
 from gemmule.chat.variables import parse_variables
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.core.errors import OptionError, PromptError, StateError
+from gemmule.core.errors import OptionError, PromptError, StateError, UnsupportedError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.notices import notices
 from gemmule.core.options.sampling import SamplingOptions
 from gemmule.core.step import EMBEDDED
 from gemmule.engine.engine import Engine
+from gemmule.families import registry
 from gemmule.runtime.conversation import Conversation
 from gemmule.runtime.detection import (
     GEOMETRY_SAMPLING,
@@ -28,6 +29,7 @@ from gemmule.runtime.detection import (
     read_detections,
     task_prompt,
 )
+from gemmule.runtime.embedding import Embeddable, Embedder
 from gemmule.runtime.images import ImageFeatures
 from gemmule.runtime.inputs import Files, Prompt, token_list
 from gemmule.runtime.moderation import Policies, policy_scores
@@ -229,6 +231,26 @@ class Model(Runner):
             embeddings[np.equal(read.tokens, EMBEDDED)] = read.embeddings
         return embeddings
 
+    def encode(
+        self,
+        inputs: Embeddable | Iterable[Embeddable],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """Vectors of unit length: [size] for one input, and [inputs, size] for a list.
+
+        An input is a string, or a dict of "text", "image", "audio" and "video".
+        """
+        return embedder_of(self).encode(inputs, prompt_name, dimensions, truncate)
+
+    def rerank(
+        self, query: Embeddable, documents: Iterable[Embeddable], *, truncate: bool = False
+    ) -> list[tuple[int, float]]:
+        """Each document's index and its cosine with the query, best first."""
+        return embedder_of(self).rerank(query, documents, truncate)
+
     def detect(self, image: Any, labels: str | Sequence[str], **sampling: Unpack[SamplingOptions]) -> Detections:
         """Boxes around the things named, from a model that is capable of "detection"."""
         return read_detections(*self._locate(task_prompt("detect", labels), image, sampling), masks=None)
@@ -329,3 +351,10 @@ class Model(Runner):
                 "The list of objects was cut off after %d tokens: raise max_tokens.", len(completion.tokens)
             )
         return completion.text, features.size
+
+
+def embedder_of(model: Model) -> Embedder:
+    """For front ends, which count each input's tokens."""
+    if model._embedder is None:
+        raise UnsupportedError(f"{model.name} does not support embeddings. Use {registry.embedders()}.")
+    return model._embedder

@@ -23,6 +23,7 @@ from gemmule.core.sampling import Sampling
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input
 from gemmule.families import registry
+from gemmule.runtime.embedding import Embedder
 from gemmule.runtime.images import ImageEncoder
 from gemmule.runtime.inputs import InputReader, Variables
 from gemmule.runtime.media import MediaReader
@@ -64,8 +65,17 @@ class Runner:
         sounds = SoundEncoder.of(name, checkpoint, engine.backend)
         media = MediaReader(chat_format, images, sounds, VideoEncoder.of(name, checkpoint, engine.backend))
         self._reader = InputReader(chat_format, media, spec, context, name, text.system, checkpoint.messages)
+        self._embedder = Embedder(checkpoint, text, self._reader, engine) if spec.pooling else None
+
+    def _require_logits(self) -> None:
+        if self._embedder:
+            raise UnsupportedError(
+                f"{self.name} is an embedding model, and does not support chat or generate. It makes vectors: use "
+                "model.encode, `gemmule embed` or /v1/embeddings."
+            )
 
     def _sampling(self, options: Mapping[str, Any]) -> Sampling:
+        self._require_logits()
         return Sampling.resolve(options, self._text.sampling, self.vocabulary_size)
 
     def _generation(
@@ -128,6 +138,7 @@ class Runner:
         return streams
 
     def _score(self, read: Input, positions: Iterable[int] | None) -> NDArray[np.float32]:
+        self._require_logits()
         picked = _positions(positions, len(read.tokens))
         if not picked:
             return np.empty((0, self.vocabulary_size), np.float32)

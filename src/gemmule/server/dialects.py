@@ -8,11 +8,12 @@ from fastapi import APIRouter
 
 from gemmule.server import geometry
 from gemmule.server.errors import ApiError, Json
-from gemmule.server.llama_server import infill, tokens
+from gemmule.server.llama_server import infill, rerank, tokens
+from gemmule.server.ollama import embeddings as ollama_embeddings
 from gemmule.server.ollama import errors as ollama_errors
 from gemmule.server.ollama import generation
 from gemmule.server.ollama import models as ollama_models
-from gemmule.server.openai import chat, completions, models, responses, transcriptions
+from gemmule.server.openai import chat, completions, embeddings, models, responses, transcriptions
 from gemmule.server.openai import errors as openai_errors
 
 
@@ -24,9 +25,9 @@ class Dialect:
 
 
 DIALECTS = (
-    Dialect([chat.router, completions.router, responses.router, transcriptions.router, models.router, geometry.router]),
-    Dialect([generation.router, ollama_models.router], "/api/", ollama_errors.error_body),
-    Dialect([tokens.router, infill.router]),
+    Dialect([each.router for each in (chat, completions, responses, embeddings, transcriptions, models, geometry)]),
+    Dialect([generation.router, ollama_embeddings.router, ollama_models.router], "/api/", ollama_errors.error_body),
+    Dialect([tokens.router, infill.router, rerank.router]),
 )
 
 

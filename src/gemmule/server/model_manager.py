@@ -94,12 +94,16 @@ class ModelManager:
         self._tasks: set[asyncio.Future[None]] = set()
 
     def find(self, name: str | None) -> ServedModel:
-        """No name means the first model."""
-        served = self._names.get(name_key(name.rstrip("/"))) if name else self.models[0]
+        """No name means the first model that writes text."""
+        served = self._names.get(name_key(name.rstrip("/"))) if name else self.first_with("completion")
         if served:
             return served
         message = f"The model {name!r:.200} was not found. This server has: {', '.join(m.name for m in self.models)}."
         raise ApiError(404, message, param="model", code="model_not_found")
+
+    def first_with(self, capability: str) -> ServedModel:
+        """Or else the very first, which then refuses by name."""
+        return next((each for each in self.models if capability in each.capabilities), self.models[0])
 
     def statuses(self) -> dict[str, Status | None]:
         return {each.name: each.model.status() if each.model else None for each in self.models}

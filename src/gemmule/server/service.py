@@ -121,7 +121,7 @@ class InferenceService:
         if len(media) > MAX_MEDIA:
             nouns = " and ".join(sorted({f"{NOUNS[each.kind]}s" for each in media}))
             raise ApiError(400, f"The request has {len(media)} {nouns}, and the limit is {MAX_MEDIA}. Send fewer.")
-        self._join_queue(answers, state)
+        self.join_queue(answers, state)
         asked = time.perf_counter()
         served, model = await self.use(request.model, state)
         load_seconds = time.perf_counter() - asked
@@ -136,7 +136,7 @@ class InferenceService:
 
     async def admit_long_sound(self, state: RequestState) -> None:
         """Waits in the queue for a turn, which lasts until the request ends."""
-        self._join_queue(1, state)
+        self.join_queue(1, state)
         await self._long_sounds.acquire()
         state.cleanup.callback(self._long_sounds.release)
 
@@ -145,7 +145,7 @@ class InferenceService:
         for threads in self._threads.values():
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _join_queue(self, answers: int, state: RequestState) -> None:
+    def join_queue(self, answers: int, state: RequestState) -> None:
         if state.is_queued:  # a request of several rounds keeps its place
             return
         if self._queued >= self._max_queue:

@@ -19,7 +19,6 @@ _POLICY = (
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _FILES = {file.name: file for file in files(__package__).joinpath("web").iterdir() if file.is_file()}
 _LACKING = {
-    "computes no embeddings": ("/api/embed", "/api/embeddings", "/v1/embeddings", "/v1/rerank"),
     "serves only the models that were named when it started": (
         *(f"/api/{verb}" for verb in ("pull", "push", "create", "copy", "delete", "blobs")),
     ),

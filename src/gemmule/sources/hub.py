@@ -28,6 +28,9 @@ _SMALL_FILES = (
     file_names.ADAPTER_CONFIG,
     *file_names.TEXT_SETTINGS_FILES,
     *file_names.PROCESSOR_FILES,
+    file_names.MODULES,
+    file_names.PROMPTS,
+    file_names.TRANSFORMER_MODULE,
 )
 
 
@@ -69,7 +72,13 @@ class _Choice:
         return Located.within(folder, self.weights[0], self.mmproj, self.drafter)
 
     def beside(self, name: str) -> str:
-        return PurePosixPath(self.weights[0]).with_name(name).as_posix()
+        return (PurePosixPath(self.weights[0]).parent / name).as_posix()
+
+    def of_modules(self, files: Collection[str], name: str) -> list[str]:
+        """The files of this name in sentence-transformers' folders, as `beside` takes them."""
+        folders = {PurePosixPath(path).parent.name for path in files}
+        wanted = (f"{folder}/{name}" for folder in sorted(folders) if file_names.MODULE_FOLDER.fullmatch(folder))
+        return [path for path in wanted if self.beside(path) in files]
 
 
 def fetch(
@@ -102,13 +111,15 @@ def fetch(
     if not large[0].lower().endswith(".gguf"):
         # Small files come first: an unsupported model stops here, and a cached copy with weights is a whole one.
         is_sharded = large == [choice.beside(file_names.SHARD_INDEX)]
-        folder = download_beside(*_SMALL_FILES, *[file_names.SHARD_INDEX] * is_sharded) or folder
+        configs = choice.of_modules(files, file_names.CONFIG)
+        folder = download_beside(*_SMALL_FILES, *configs, *[file_names.SHARD_INDEX] * is_sharded) or folder
         if choice.beside(file_names.CONFIG) in files:
             check_config(Settings.read(folder / choice.beside(file_names.CONFIG)))
         if weights:
             download_beside(*[each for each in file_names.TOKENIZER_FILES if choice.beside(each) in files][:1])
         if is_sharded:
             large = list(map(choice.beside, file_names.shard_names(folder / large[0])))
+        large = [*map(choice.beside, choice.of_modules(files, file_names.WEIGHTS)), *large]
 
     remote = replace(choice.within(folder), open=partial(_open_anywhere, name, folder))
     if not weights:

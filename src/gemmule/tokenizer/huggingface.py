@@ -103,8 +103,9 @@ class HuggingFaceTokenizer(Tokenizer):
         return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
 
-def from_json(text: str) -> HuggingFaceTokenizer:
-    return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(text))
+def from_json(content: bytes) -> HuggingFaceTokenizer:
+    """UTF-8. As a string, a Gemma's would take four times the memory."""
+    return HuggingFaceTokenizer(tokenizers.Tokenizer.from_buffer(content))
 
 
 def _splitter(name: str) -> Any:

@@ -16,7 +16,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.merging import merged
 from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.checkpoints.writing import WriteRequest
-from gemmule.core.errors import OptionError, OutputError
+from gemmule.core.errors import OptionError, OutputError, UnsupportedError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.notices import notices
 from gemmule.formats.output import OutputFile, Written, byte_count
@@ -98,6 +98,10 @@ def convert(
     rounder = Rounder(Compiler.from_environment(), thread_count(threads))
     coder = recoder(rounder.compiler, rounder.threads)
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=lora)
+    if checkpoint.spec.pooling and (kind != "gguf" or quantize in MIXES or calibration is not None):
+        raise UnsupportedError(
+            f"{source} is an embedding model. Write it as a GGUF in q8_0, q4_0, bf16 or f32, with no calibration."
+        )
     if checkpoint.vision_fault:
         notices.warning("Leaving out the image encoder. %s", checkpoint.vision_fault)
     if checkpoint.sound_fault:
@@ -243,7 +247,8 @@ def _config_of(checkpoint: Checkpoint) -> Path | None:
 
 
 def _command(kind: str, out: Path, files: Sequence[OutputFile], checkpoint: Checkpoint, config: PathLike | None) -> str:
-    words = ["gemmule", "run", str(out)]
+    embeds = "embedding" in checkpoint.capabilities
+    words = ["gemmule", "embed" if embeds else "run", str(out)]
     for file in files:
         words += [f"--{file.option}", str(file.path)] if file.option else []
     if kind == "sbs" and len(files) > 1:  # without a table of contents, the file describes nothing
@@ -251,6 +256,8 @@ def _command(kind: str, out: Path, files: Sequence[OutputFile], checkpoint: Chec
             words += ["--config", str(config or _config_of(checkpoint) or "CONFIG.json")]
         if "chat" in checkpoint.capabilities:
             words.append("--tuned" if checkpoint.tuned else "--base")
-    if "chat" not in checkpoint.capabilities:
+    if embeds:
+        words.append("Some text")
+    elif "chat" not in checkpoint.capabilities:
         words += ["caption en", "--image", "photo.jpg"]
     return shlex.join(words)

@@ -50,6 +50,8 @@ class ModelInfo:
     capabilities: list[str] = field(default_factory=list)  # as `Model.capabilities`, in alphabetical order
     draft: str | None = None  # the one that was named, or a drafter that was found beside the model
     draft_bytes: int = 0
+    dimensions: int | None = None  # of an embedder's vectors
+    prompts: dict[str, str] = field(default_factory=dict)  # an embedder's, by name
 
 
 def inspect(
@@ -113,4 +115,6 @@ def inspect(
         capabilities=sorted(capabilities_of(str(source), checkpoint)),
         draft=chosen.name if chosen else None,
         draft_bytes=draft_bytes,
+        dimensions=spec.pooling.size(spec.hidden_size) if spec.pooling else None,
+        prompts=dict(spec.pooling.prompts) if spec.pooling else {},
     )

@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -61,6 +62,11 @@ class _Program:
         count = int(self._inputs.output_count[0])
         return reader.rows(count) if reader else [HostLogits(row, self._exp) for row in self._logits[:count]]
 
+    def all_rows(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        """Of a network that ends without a head."""
+        self._inputs.fill(segments)
+        return self._logits[: self._inputs.token_count[0]] if self.plan.run() else None
+
     def _array(self, rows: Rows) -> NDArray[np.float32]:
         assert isinstance(rows.memory, Temporary)
         return self.plan.memory[rows.memory].view(np.float32).reshape(-1, rows.stride)
@@ -95,14 +101,22 @@ class CpuBackend:
         self._usual.allow_screen(machine, capacity.spare_bytes, step_bytes)
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
+        with self._program_for(segments) as program:
+            return program.run(segments)
+
+    def hidden_states(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        with self._program_for(segments) as program:
+            return program.all_rows(segments)
+
+    @contextmanager
+    def _program_for(self, segments: Sequence[Segment]) -> Iterator[_Program]:
         tokens = sum(len(each.tokens) for each in segments)
         outputs = sum(len(each.outputs) for each in segments)
-        if tokens <= self._capacity.step_tokens and outputs <= self._capacity.step_outputs:
-            return self._usual.run(segments)
-        # A long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards.
-        self._running = self._program(tokens, max(1, outputs))
+        if tokens > self._capacity.step_tokens or outputs > self._capacity.step_outputs:
+            # A long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards.
+            self._running = self._program(tokens, max(1, outputs))
         try:
-            return self._running.run(segments)
+            yield self._running
         finally:
             self._running = self._usual
 

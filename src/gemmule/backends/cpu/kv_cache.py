@@ -1,4 +1,7 @@
-"""The memory of the paged KV cache. A page holds all layers of its pool, so unused pages stay untouched."""
+"""The memory of the paged KV cache. A page holds all layers of its pool, so unused pages stay untouched.
+
+An embedder needs a layer's keys and values only during that layer, so all its layers use the same place in a page.
+"""
 
 from dataclasses import dataclass
 
@@ -26,7 +29,8 @@ def page_bytes(spec: ModelSpec, exact: bool) -> dict[int | None, int]:
     for layer in spec.layers:
         if layer.attention.reads_layer is None:
             heads = Heads(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_size, not exact)
-            sizes[layer.attention.window] += heads.page_bytes
+            size = sizes[layer.attention.window]
+            sizes[layer.attention.window] = max(size, heads.page_bytes) if spec.pooling else size + heads.page_bytes
     return sizes
 
 
@@ -41,5 +45,6 @@ def allocate_cache(spec: ModelSpec, capacity: Capacity, machine: Machine) -> lis
         heads = machine.heads(layer.attention.heads, layer.attention.kv_heads, layer.attention.head_size)
         window = layer.attention.window
         layers.append(LayerCache(heads, list(rest).index(window), rest[window], strides[window]))
-        rest[window] = rest[window][heads.page_bytes :]
+        if not spec.pooling:
+            rest[window] = rest[window][heads.page_bytes :]
     return layers

@@ -52,7 +52,7 @@ class TorchBackend:
             if network.has_drafter:
                 states = torch.zeros((max(capacity.step_outputs, GRAPH_ROWS), spec.hidden_size), device=place.device)
             self._decoder = Decoder(spec, weights, place, caches, frequencies, threading.Event(), states)
-            self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" else None
+            self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" and not spec.pooling else None
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
         self._decoder.aborted.clear()
@@ -60,17 +60,26 @@ class TorchBackend:
             if self._graphs and self._graphs.takes(segments):
                 rows, wanted = self._graphs.run(segments)
             else:
-                inputs = StepInputs(self._spec, segments, self._table, self._place.put)
                 try:
-                    rows = self._network.forward(
-                        TorchDecoderOps(self._decoder, inputs, self._attends(self._spec, inputs))
-                    )
+                    rows = self._forward(segments)
                 except AbortedError:
                     return None
                 wanted = list(range(len(rows)))
         self._output_rows = wanted
         logits = StepLogits(rows)
         return [TorchLogits(logits, row) for row in wanted]
+
+    def hidden_states(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        self._decoder.aborted.clear()
+        with self._place.working():
+            try:
+                return np.asarray(self._forward(segments).cpu().numpy())
+            except AbortedError:
+                return None
+
+    def _forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        inputs = StepInputs(self._spec, segments, self._table, self._place.put)
+        return self._network.forward(TorchDecoderOps(self._decoder, inputs, self._attends(self._spec, inputs)))
 
     def abort(self) -> None:
         self._decoder.aborted.set()
@@ -136,10 +145,12 @@ class TorchBackend:
 
 
 def _caches(spec: ModelSpec, capacity: Capacity, place: Place) -> list[LayerCache]:
-    """With a spare page after the engine's."""
+    """With a spare page after the engine's. An embedder's layers take turns with the cache of their kind."""
     pages, caches = {pool.window: pool.pages + 1 for pool in capacity.pools}, list[LayerCache]()
     for attention in (layer.attention for layer in spec.layers):
         shape = (attention.kv_heads, pages[attention.window], PAGE_TOKENS, attention.head_size)
         shared = attention.reads_layer
+        if spec.pooling:
+            shared = next((at for at in range(len(caches)) if spec.layers[at].attention == attention), None)
         caches.append(LayerCache(place.zeros(*shape), place.zeros(*shape)) if shared is None else caches[shared])
     return caches

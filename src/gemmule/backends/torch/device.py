@@ -49,7 +49,8 @@ class TorchDevice:
 
     def page_bytes(self, spec: ModelSpec) -> dict[int | None, int]:
         sizes = dict.fromkeys(spec.windows, 0)
-        for attention in (layer.attention for layer in spec.layers if layer.attention.reads_layer is None):
+        owners = [layer.attention for layer in spec.layers if layer.attention.reads_layer is None]
+        for attention in set(owners) if spec.pooling else owners:
             sizes[attention.window] += 2 * PAGE_TOKENS * attention.kv_heads * attention.head_size
         return {window: size * self._place.dtype.itemsize for window, size in sizes.items()}
 

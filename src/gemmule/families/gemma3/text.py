@@ -47,9 +47,10 @@ def write_hf(spec: ModelSpec) -> dict[str, Any]:
 
 
 def read_gguf(metadata: Settings, stored: Tensors) -> ModelSpec:
-    keys = metadata.under("gemma3.")
-    if keys.optional_number("pooling_type") or "dense.0.weight" in stored:  # Ollama's EmbeddingGemma
-        raise keys.unsupported("a two-way embedding model", "Use a model that generates text.")
+    return read_gguf_keys(metadata.under("gemma3."), stored)
+
+
+def read_gguf_keys(keys: Settings, stored: Tensors) -> ModelSpec:
     layers = gguf_config.layer_count(keys)
     if keys.has("rope.global.freq_base"):  # Ollama's first files, which carry a cap that the model does not have
         keys = keys.with_changes({"final_logit_softcapping": None})

@@ -27,14 +27,17 @@ def read(metadata: Settings, stored: Tensors) -> ModelSpec:
     return read_decoder(metadata.under("gemma4."), stored, metadata.token_id("tokenizer.ggml.padding_token_id"))
 
 
-def read_decoder(keys: Settings, stored: Tensors, pad_token: int | None) -> ModelSpec:
+def read_decoder(
+    keys: Settings, stored: Tensors, pad_token: int | None, global_rope: RopeSpec | None = None
+) -> ModelSpec:
+    """Without `global_rope`, the file must have its divisors."""
     experts = None
     if keys.count("expert_count"):
         size = keys.size("expert_feed_forward_length")
         experts = ExpertsSpec(keys.size("expert_count", most=MAX_EXPERTS), keys.size("expert_used_count"), size)
     built = layers.build_layers(
         keys,
-        _layer_sizes(keys, stored),
+        _layer_sizes(keys, stored, global_rope),
         heads=keys.size("attention.head_count", most=decoder.MAX_HEADS),
         shared_layers=keys.count("attention.shared_kv_layers"),
         experts=experts,
@@ -46,7 +49,7 @@ def read_decoder(keys: Settings, stored: Tensors, pad_token: int | None) -> Mode
     return layers.with_embeddings(keys, spec, table_rows, pad_token)
 
 
-def _layer_sizes(keys: Settings, stored: Tensors) -> list[LayerSizes]:
+def _layer_sizes(keys: Settings, stored: Tensors, global_rope: RopeSpec | None) -> list[LayerSizes]:
     windows = gguf_config.read_windows(keys, layers.GLOBAL_EVERY)
 
     def per_layer(key: str, index: int) -> int:
@@ -59,7 +62,7 @@ def _layer_sizes(keys: Settings, stored: Tensors) -> list[LayerSizes]:
 
     global_size = keys.size("attention.key_length", most=decoder.MAX_HEAD_SIZE)
     sliding_size = keys.size("attention.key_length_swa", most=decoder.MAX_HEAD_SIZE)
-    global_rope = _global_rope(keys, global_size, stored)
+    global_rope = global_rope or _global_rope(keys, global_size, stored)
     sliding_rope = RopeSpec(keys.number("rope.freq_base_swa", keys.number("rope.local.freq_base", 1e4)))
     global_kv_heads = keys.count("attention.global_head_count_kv")  # Ollama's
     return [

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmule.core.media_setup import MelSetup, SoundSetup, VideoSetup
+from gemmule.core.pooling import DenseSpec, PoolingSpec
 from gemmule.core.spec import (
     AltUpSpec,
     AttentionSpec,
@@ -29,13 +30,15 @@ def _same(keys: str) -> dict[str, str]:
 KEYS: dict[type, dict[str, str]] = {
     ModelSpec: _same(
         "vocabulary_size hidden_size layers context norm_epsilon embedding_scale logit_cap tied_head first_position "
-        "two_way vision layer_table_rows pad_token sound altup"
+        "two_way vision layer_table_rows pad_token sound altup pooling"
     ),
-    LayerSpec: _same("attention mlp_size activation output_norms mlp_bias experts input_size gain"),
+    LayerSpec: _same("attention mlp_size activation output_norms mlp_bias experts input_size projects_input gain"),
     AttentionSpec: _same(
         "heads kv_heads head_size scale rope window soft_cap qk_norm bias blocks value_norm key_as_value reads_layer"
     ),
     RopeSpec: _same("base linear_factor divisors") | {"llama3": "bands", "still": "still"},
+    PoolingSpec: _same("mode includes_prompt dense prompts default_prompt"),
+    DenseSpec: _same("size bias tanh"),
     ExpertsSpec: _same("count chosen size"),
     VisionSpec: _same(
         "image_size patch_size hidden_size mlp_size layers heads norm_epsilon activation projector merge design "
@@ -61,6 +64,8 @@ _NESTED: dict[tuple[type, str], type] = {
     (ModelSpec, "sound"): SoundSpec,
     (ModelSpec, "altup"): AltUpSpec,
     (SoundSetup, "mel"): MelSetup,
+    (ModelSpec, "pooling"): PoolingSpec,
+    (PoolingSpec, "dense"): DenseSpec,
     (LayerSpec, "attention"): AttentionSpec,
     (LayerSpec, "experts"): ExpertsSpec,
     (AttentionSpec, "rope"): RopeSpec,
@@ -107,4 +112,4 @@ def _tokenizer(state: Mapping[str, Any], model: bytes, path: Path) -> Tokenizer:
     if state["kind"] == "sentencepiece":
         aliases = {int(token): piece for token, piece in state["aliases"].items()}
         return sentencepiece.SentencePieceTokenizer(model, state["added"], state["control"], aliases)
-    return huggingface.from_json(model.decode()) if state["kind"] == "json" else MissingTokenizer(str(path))
+    return huggingface.from_json(model) if state["kind"] == "json" else MissingTokenizer(str(path))

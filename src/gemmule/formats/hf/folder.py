@@ -24,6 +24,7 @@ class Folder:
     weights: Path  # a safetensors file or an index
     config: Settings
     tensors: dict[str, Tensor]  # in their usual spelling
+    open: Callable[[Path], WeightFile]
 
     @property
     def path(self) -> Path:
@@ -48,7 +49,7 @@ def read_folder(weights: WeightFile, config: Settings | None, open_file: Callabl
             f"{folder} has no config.json to describe {weights.path.name}. "
             "Copy it there, or name it with --config (config= in Python)."
         )
-    return Folder(weights.path, config or Settings.read(folder / file_names.CONFIG), tensors)
+    return Folder(weights.path, config or Settings.read(folder / file_names.CONFIG), tensors, open_file)
 
 
 def read_processor(folder: Path) -> Settings:

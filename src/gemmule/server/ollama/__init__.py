@@ -4,14 +4,8 @@ from datetime import UTC, datetime
 
 from gemmule.core.options.sampling import SAMPLING_OPTIONS
 
-CAPABILITIES = (
-    "completion",
-    "vision",
-    "audio",
-    "tools",
-    "insert",
-    "thinking",
-)  # those that Ollama has a word for, in its order
+# Those that Ollama has a word for, in its order.
+CAPABILITIES = ("completion", "embedding", "vision", "audio", "tools", "insert", "thinking")
 OPTION_NAMES = {name: option.ollama_name or name for name, option in SAMPLING_OPTIONS.items()}
 
 

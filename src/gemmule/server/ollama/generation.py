@@ -70,12 +70,15 @@ def _is_zero(duration: Any) -> bool:
     return not re.search("[1-9]", duration)
 
 
+Unloads = Annotated[bool, PlainValidator(_is_zero, float | str), Field(alias="keep_alive")]
+
+
 class Request(Body):
     model: str | None = None
     stream: bool = True
     options: Options = Options()
     format: Annotated[Any, PlainValidator(_schema, Literal["json"] | dict[str, Any])] = None
-    unloads: Annotated[bool, PlainValidator(_is_zero, float | str)] = Field(False, alias="keep_alive")
+    unloads: Unloads = False
     think: Any = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0

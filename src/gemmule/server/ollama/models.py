@@ -57,7 +57,7 @@ async def show(body: ShowRequest, service: ServiceDep) -> Json:
     ]
     sizes = {
         "context_length": served.context,
-        "embedding_length": info.hidden_size,
+        "embedding_length": info.dimensions or info.hidden_size,
         "block_count": info.layers,
         "feed_forward_length": info.mlp_size,
         "vocab_size": info.vocabulary_size,

@@ -26,7 +26,9 @@ async function call(path, body, signal) {
 }
 
 export async function listModels() {
-  return (await (await call("v1/models")).json()).data;
+  const { data } = await (await call("v1/models")).json();
+  const writers = data.filter((each) => !each.capabilities.includes("embedding"));
+  return writers.length ? writers : data; // an embedder explains itself when it is asked
 }
 
 export async function locate(task, request, signal) {

@@ -1,0 +1,52 @@
+"""`gemmule embed`."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import gemmule
+from gemmule.cli import options
+from gemmule.cli.flags import all_load_flags, with_flags
+from gemmule.core.text import decode_text
+from gemmule.runtime.embedding import as_numbers
+
+_UNUSED_OPTIONS = ("draft", "tuned", "pan_and_scan")
+
+
+@with_flags
+def embed(
+    source: options.Source,
+    texts: Annotated[
+        list[str] | None, Argument(metavar="[TEXT]...", help="Default: all of stdin, as one text.")
+    ] = None,
+    images: Annotated[list[str] | None, Option("--image", metavar="FILE", help="A picture. Repeatable.")] = None,
+    sounds: Annotated[list[str] | None, Option("--audio", metavar="FILE", help="A sound. Repeatable.")] = None,
+    videos: Annotated[list[str] | None, Option("--video", metavar="FILE", help="A video. Repeatable.")] = None,
+    prompt_name: options.PromptName = None,
+    dimensions: options.Dimensions = None,
+    truncate: options.Truncate = False,
+    *,
+    load_options: Annotated[dict[str, Any], all_load_flags(without=_UNUSED_OPTIONS)],
+) -> None:
+    """Print a vector for each input, as a line of JSON: the texts', then the pictures', sounds' and videos'."""
+    files = {"image": images, "audio": sounds, "video": videos}
+    media = [{kind: path} for kind, paths in files.items() for path in paths or ()]
+    if not (texts or media):
+        texts = [_piped()]
+    with gemmule.load(source, **load_options) as model:
+        # The model's prompts are for text.
+        vectors = [
+            *model.encode(texts or [], prompt_name=prompt_name, dimensions=dimensions, truncate=truncate),
+            *model.encode(media, dimensions=dimensions),
+        ]
+    for vector in vectors:
+        print(json.dumps(as_numbers(vector)))
+
+
+def _piped() -> str:
+    text = "" if sys.stdin is None or sys.stdin.isatty() else decode_text(sys.stdin.buffer.read())
+    if not text.strip():
+        raise gemmule.PromptError("There is nothing to embed. Give a TEXT, pipe one in, or name a file with --image.")
+    return text.rstrip("\r\n")

@@ -1,0 +1,78 @@
+"""What both generations have in common."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gemmule.core.capabilities import Capabilities
+from gemmule.core.pooling import MAX_DENSE_LAYERS, DenseSpec, PoolingSpec
+from gemmule.core.settings import Settings
+from gemmule.core.spec import ModelSpec
+from gemmule.families.family import Keys
+from gemmule.families.shared import decoder
+from gemmule.families.weights import WeightTable
+
+CAPABILITIES: Capabilities = frozenset({"embedding"})
+
+# The published prompts, for files that hold none.
+_TASKS = {
+    "search result": ("query", "BitextMining", "Reranking", "Retrieval", "Retrieval-query", "SearchQuery"),
+    "question answering": ("QuestionAnswering",),
+    "fact checking": ("FactChecking",),
+    "code retrieval": ("CodeRetrieval", "InstructionRetrieval"),
+    "classification": ("Classification", "MultilabelClassification"),
+    "clustering": ("Clustering",),
+    "sentence similarity": ("PairClassification", "STS", "SentenceSimilarity", "Summarization"),
+}
+PROMPTS = {name: f"task: {task} | query: " for task, names in _TASKS.items() for name in names}
+PROMPTS |= dict.fromkeys(("document", "Document", "Retrieval-document"), "title: none | text: ")
+
+_GGUF_MODES: Mapping[int, Any] = {1: "mean", 2: "first", 3: "last"}
+_GGUF_PROMPTS = "prompts"  # llama.cpp has no key for them, and ignores ours
+
+
+def dense_names(*published: tuple[str, str]) -> WeightTable:
+    """In a folder and in GGUF. Layers after the published ones are a fine-tune's."""
+    further = [(f"dense.{index}.weight",) * 2 for index in range(len(published), MAX_DENSE_LAYERS)]
+    return WeightTable({f"dense.{index}": names for index, names in enumerate([*published, *further])})
+
+
+def as_embedder(spec: ModelSpec, radius: int, dense: list[int], prompts: Mapping[str, str]) -> ModelSpec:
+    """In a sliding layer, a token sees `radius` others on each side."""
+    layers = (
+        replace(layer, attention=replace(layer.attention, window=radius + 1)) if layer.attention.window else layer
+        for layer in spec.layers
+    )
+    pooling = PoolingSpec(dense=tuple(map(DenseSpec, dense)), prompts=tuple(sorted(prompts.items())))
+    spec = replace(spec, layers=tuple(layers), tied_head=True, logit_cap=None, pooling=pooling)
+    return spec.with_attention(blocks="around")
+
+
+def with_gguf_pooling(spec: ModelSpec, keys: Settings) -> ModelSpec:
+    assert spec.pooling
+    kind = keys.count("pooling_type") or 1
+    if kind not in _GGUF_MODES:
+        raise keys.unsupported(f"pooling_type {kind}", "gemmule pools by the mean, the first token or the last.")
+    pooling = replace(spec.pooling, mode=_GGUF_MODES[kind])
+    if keys.has(_GGUF_PROMPTS):
+        try:
+            stored = json.loads(keys.values[_GGUF_PROMPTS])
+            prompts = {str(name): str(text) for name, text in stored["prompts"].items()}
+            default = stored["default"] if stored["default"] in prompts else None
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise keys.invalid(_GGUF_PROMPTS, "JSON with prompts and a default") from None
+        pooling = replace(pooling, prompts=tuple(sorted(prompts.items())), default_prompt=default)
+    return replace(spec, pooling=pooling)
+
+
+def gguf_keys(spec: ModelSpec) -> Keys:
+    """GGUF counts a window's whole width."""
+    pooling = spec.pooling
+    assert pooling
+    return {
+        "attention.causal": False,
+        "attention.sliding_window": 2 * max(0, decoder.sliding_window(spec) - 1),
+        "pooling_type": next(kind for kind, mode in _GGUF_MODES.items() if mode == pooling.mode),
+        _GGUF_PROMPTS: json.dumps({"prompts": dict(pooling.prompts), "default": pooling.default_prompt}),
+    }

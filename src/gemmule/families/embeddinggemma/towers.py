@@ -1,0 +1,27 @@
+"""EmbeddingGemma 2 has Gemma 4's towers. It takes longer sounds, and frames at a steady rate with no timestamps."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from gemmule.core.media_setup import VideoSetup
+from gemmule.families.embeddinggemma.second import CONTEXT, EMBEDDINGGEMMA2
+from gemmule.families.gemma4.sound import ConformerTower
+from gemmule.families.gemma4.towers import RotaryTower
+
+SOUND_TOKENS_PER_SECOND = 25
+_HF_TYPES = {"embedding_gemma2": "embedding_gemma2_text"}
+
+
+class EmbedderTower(RotaryTower):
+    name = "embeddinggemma2"
+    decoders = (EMBEDDINGGEMMA2,)
+    hf_types: ClassVar[Mapping[str, str]] = _HF_TYPES
+    videos = VideoSetup(token_budget=140, spacing="rate", fps=1, timestamps=False)
+
+
+class EmbedderSound(ConformerTower):
+    name = "embeddinggemma2"
+    decoders = (EMBEDDINGGEMMA2,)
+    hf_types: ClassVar[Mapping[str, str]] = _HF_TYPES
+    setup = replace(ConformerTower.setup, most_seconds=CONTEXT // SOUND_TOKENS_PER_SECOND)

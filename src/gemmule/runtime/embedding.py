@@ -1,0 +1,222 @@
+"""From a caller's texts, pictures, sounds and videos to an embedder's vectors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmule.chat.messages import NOUNS, Attachment, image_list
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.core.errors import ContextError, ModelFileError, OptionError, PromptError
+from gemmule.core.pooling import is_dense
+from gemmule.core.sampling import whole_number
+from gemmule.core.step import EMBEDDED
+from gemmule.engine.embedding import EmbeddingEngine, Pooled
+from gemmule.engine.engine import Engine
+from gemmule.engine.request import Input
+from gemmule.nn.pooling import PooledHead
+from gemmule.runtime.inputs import CHARACTERS_PER_TOKEN, InputReader, token_list
+from gemmule.tokenizer.base import TextSetup
+
+Embeddable: TypeAlias = str | Mapping[str, Any]
+Vectors = NDArray[np.float32]
+
+WAVE_INPUTS = 512  # that are read at once, so that a long list's pictures need no more memory than these
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An input as tokens, with its pictures and sounds encoded."""
+
+    pooled: Pooled
+    was_cut: bool
+
+    @property
+    def token_count(self) -> int:
+        return len(self.pooled.input.tokens)
+
+
+class Embedder:
+    def __init__(self, checkpoint: Checkpoint, text: TextSetup, reader: InputReader, engine: Engine) -> None:
+        pooling = checkpoint.spec.pooling
+        assert pooling
+        self.size = pooling.size(checkpoint.spec.hidden_size)
+        self.prompts = dict(pooling.prompts)
+        self._default_prompt = pooling.default_prompt
+        self._text = text
+        self._reader = reader
+        dense = {name: tensor.values() for name, tensor in checkpoint.tensors.items() if is_dense(name)}
+        self._head = PooledHead(pooling, dense)
+        self._engine = EmbeddingEngine(engine.backend, engine.capacity)
+
+    def encode(self, inputs: Any, prompt_name: str | None, dimensions: int | None, truncate: bool) -> Vectors:
+        self.check(prompt_name, dimensions)
+        if isinstance(inputs, str | Mapping):
+            return self._awaited([self.prepare(inputs, prompt_name, truncate)], dimensions).ravel()
+        listed = _listed(inputs, "inputs")
+        return self._in_waves([(each, prompt_name) for each in listed], "inputs", dimensions, truncate)
+
+    def rerank(self, query: Embeddable, documents: Any, truncate: bool) -> list[tuple[int, float]]:
+        listed = _listed(documents, "documents")
+        asked = self.encode(_one(query), self.search_prompt(query, "query"), None, truncate)
+        named = [(each, self.search_prompt(each, "document")) for each in listed]
+        return ranked(asked, self._in_waves(named, "documents", None, truncate))
+
+    def search_prompt(self, item: Any, name: str) -> str | None:
+        """The model's prompts are for text."""
+        has_text = not isinstance(item, Mapping) or item.get("text")
+        return name if has_text and name in self.prompts else None
+
+    def check(self, prompt_name: str | None, dimensions: int | None) -> None:
+        check_options(self.prompts, self.size, prompt_name, dimensions)
+
+    def prepare(self, item: Any, prompt_name: str | None, truncate: bool, most_tokens: int | None = None) -> Prepared:
+        """`most_tokens` may lower the context."""
+        reader = self._reader
+        limit = min(most_tokens or reader.context, reader.context)
+        prompt = self.prompts.get(prompt_name or self._default_prompt or "", "")
+        parts = _parts(item)
+        opened = reader.media.open([part for part in parts if isinstance(part, Attachment)])
+        whole = prompt + self._with_markers(parts)
+        # What lies so far beyond the context is not worth tokenizing.
+        text = whole[: CHARACTERS_PER_TOKEN * limit]
+        if text != whole and (opened or not truncate):
+            raise self._too_long(f"{len(whole):,} characters", limit, can_cut=not opened)
+        tokens = reader.format.raw(text, reader.media.inserts(opened))
+        token_list([max(0, token) for token in tokens], reader.spec.vocabulary_size)
+        ending = [] if self._text.eos is None else [self._text.eos]
+        room = max(1, limit - len(ending))
+        # A sound or a picture has a closing token after its slots.
+        can_cut = all(token >= 0 for token in tokens[room - 1 :])
+        if len(tokens) > room and not (truncate and can_cut):
+            raise self._too_long(f"{len(tokens) + len(ending):,} tokens", limit, can_cut)
+        kept = tokens[:room] + ending
+        rows, _ = reader.media.rows(kept, opened)
+        prompt_tokens = min(len(reader.format.plain(prompt)), len(kept) - 1) if prompt else 0
+        pool = partial(self._head.vector, prompt_tokens=prompt_tokens)
+        read = Input([max(token, EMBEDDED) for token in kept], rows)
+        return Prepared(Pooled(read, pool), was_cut=len(tokens) > room or text != whole)
+
+    def prepare_ids(self, ids: Sequence[int]) -> Prepared:
+        """They come as `tokenize` gives them."""
+        tokens = token_list(ids, self._reader.spec.vocabulary_size)
+        if tokens[:1] != [self._text.bos]:
+            raise PromptError(
+                f"These token ids do not begin with {self._reader.model}'s BOS, so they are another tokenizer's. Send "
+                "text. In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
+            )
+        if self._text.eos is not None and tokens[-1] != self._text.eos:
+            tokens.append(self._text.eos)
+        if len(tokens) > self._reader.context:
+            raise self._too_long(f"{len(tokens):,} tokens", self._reader.context, can_cut=False)
+        return Prepared(Pooled(Input(tokens), partial(self._head.vector, prompt_tokens=0)), was_cut=False)
+
+    def submit(self, prepared: Sequence[Prepared]) -> Future[list[Vectors]]:
+        """`finished` takes the result on."""
+        return self._engine.submit([each.pooled for each in prepared])
+
+    def finished(self, vectors: Sequence[Vectors], dimensions: int | None) -> Vectors:
+        """[inputs, dimensions], each row of unit length."""
+        kept = np.array(vectors, np.float64).reshape(-1, self.size)[:, :dimensions]
+        if not np.isfinite(kept).all():
+            raise ModelFileError(
+                f"{self._reader.model} gave a vector with NaN or infinity. Its weights may be damaged."
+            )
+        lengths = np.sqrt((kept * kept).sum(axis=1, keepdims=True))
+        return np.asarray(kept / np.maximum(lengths, 1e-12), np.float32)
+
+    def _in_waves(
+        self, named: Sequence[tuple[Any, str | None]], noun: str, dimensions: int | None, truncate: bool
+    ) -> Vectors:
+        vectors = np.empty((len(named), dimensions or self.size), np.float32)
+        for start in range(0, len(named), WAVE_INPUTS):
+            wave = []
+            for index, (item, prompt_name) in enumerate(named[start : start + WAVE_INPUTS], start):
+                with blaming(f"{noun}[{index}]"):
+                    wave.append(self.prepare(item, prompt_name, truncate))
+            vectors[start : start + WAVE_INPUTS] = self._awaited(wave, dimensions)
+        return vectors
+
+    def _awaited(self, prepared: Sequence[Prepared], dimensions: int | None) -> Vectors:
+        job = self.submit(prepared)
+        try:
+            return self.finished(job.result(), dimensions)
+        finally:
+            job.cancel()
+
+    def _with_markers(self, parts: Sequence[str | Attachment]) -> str:
+        """A text may say where the others go. Otherwise they keep their order."""
+        text = "".join(part for part in parts if isinstance(part, str))
+        formats = self._reader.format.media
+        markers = [part if isinstance(part, str) else formats[part.kind].marker for part in parts]
+        return "".join(each for part, each in zip(parts, markers, strict=True) if each is part or each not in text)
+
+    def _too_long(self, size: str, limit: int, can_cut: bool) -> ContextError:
+        cure = "Split it, or let it be cut with truncate" if can_cut else "Split it"
+        return ContextError(f"The input has {size}, but the context of {self._reader.model} holds {limit:,}. {cure}.")
+
+
+def check_options(prompts: Mapping[str, str], size: int, prompt_name: str | None, dimensions: int | None) -> None:
+    if prompt_name is not None and (not isinstance(prompt_name, str) or prompt_name not in prompts):
+        raise OptionError(
+            f"The model has no prompt named {prompt_name!r:.100}. It has: {', '.join(prompts) or 'none'}."
+        )
+    if dimensions is not None:
+        whole_number("dimensions", dimensions, 1, size)
+
+
+def ranked(query: Vectors, documents: Vectors) -> list[tuple[int, float]]:
+    """Each document's index and cosine, best first."""
+    scores = (documents.astype(np.float64) * query).sum(axis=1)
+    return [(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")]
+
+
+def as_numbers(vector: Vectors) -> list[float]:
+    """For JSON: with no more digits than give back the same float32."""
+    return [float(digits) for digits in vector.astype(str)]
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Says which of many inputs is at fault."""
+    try:
+        yield
+    except PromptError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def _listed(inputs: Any, noun: str) -> list[Any]:
+    if isinstance(inputs, str | bytes | Mapping) or not hasattr(inputs, "__iter__"):
+        raise PromptError(f"{noun} must be a list of strings or dicts, not a {type(inputs).__name__}.")
+    return list(inputs)
+
+
+def _one(item: Any) -> Any:
+    _parts(item)
+    return item
+
+
+def _parts(item: Any) -> list[str | Attachment]:
+    if isinstance(item, str):
+        return [item]
+    keys = ", ".join(map(repr, ("text", *NOUNS)))
+    if not isinstance(item, Mapping):
+        raise PromptError(f"An input must be a string, or a dict of {keys}, not a {type(item).__name__}.")
+    parts: list[str | Attachment] = []
+    for key, value in item.items():
+        if key in NOUNS:
+            parts += [Attachment(source, key) for source in image_list(value)]
+        elif key != "text":
+            raise PromptError(f"An input has the key {key!r:.100}. It may have: {keys}.")
+        elif isinstance(value, str):
+            parts.append(value)
+        elif value is not None:
+            raise PromptError(f"An input's text must be a string, not a {type(value).__name__}.")
+    if not parts:
+        raise PromptError(f"An input is empty. Give it one of: {keys}.")
+    return parts

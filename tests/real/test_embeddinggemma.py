@@ -1,0 +1,96 @@
+"""google/embeddinggemma-2 from the hub, with the photo, speech and video that llama.cpp's source brings."""
+
+import io
+import itertools
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from helpers import DATA, HARD_TEXTS, run_python
+from helpers.sounds import RATE, video_file
+from PIL import Image
+
+import gemmule
+
+NAME = "google/embeddinggemma-2"
+NEEDED = ("GEMMULE_TEST_LLAMA_CPP", "GEMMULE_TEST_TORCHVISION")
+
+pytestmark = pytest.mark.xdist_group("embeddinggemma")
+
+
+@pytest.fixture(autouse=True)
+def _as_users_run_it(monkeypatch):
+    monkeypatch.setenv("GEMMULE_CHECKED", "0")
+
+
+def speech(path, seconds):
+    with av.open(path) as file:
+        resampler = av.AudioResampler("flt", "mono", RATE)
+        parts = [each.to_ndarray()[0] for frame in file.decode(audio=0) for each in resampler.resample(frame)]
+    return np.concatenate(parts)[: seconds * RATE]
+
+
+def frames(source, count):
+    with av.open(source) as file:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in itertools.islice(file.decode(video=0), count)])
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    """By name: our input, its prompt's name, and the vector of sentence-transformers."""
+    samples = Path(os.environ["GEMMULE_TEST_LLAMA_CPP"]) / "tools" / "mtmd"
+    photo = Image.open(samples / "test-1.jpeg").convert("RGB")
+    sound = speech(samples / "test-2.mp3", seconds=6)
+    clip = video_file(frames(samples / "test-3.mp4", 100)[::5], fps=10)
+    metadata = {"fps": 10, "total_num_frames": 20, "duration": 2.0}
+    prose = (DATA / "prose.txt").read_text()[:3200]
+    both = {
+        "short text": ("Which planet is known as the Red Planet?", "query"),
+        "hard text": (" ".join(HARD_TEXTS[1:]), None),
+        "long text": (prose, "document"),
+        "picture": ({"image": photo}, None),
+        "speech": ({"audio": sound}, None),
+    }
+    few_tokens = {"picture": {"processing_kwargs": {"image": {"max_soft_tokens": 70}}}}
+    theirs = [(item, {"prompt_name": prompt, **few_tokens.get(name, {})}) for name, (item, prompt) in both.items()]
+    theirs.append(({"video": {"array": frames(io.BytesIO(clip), 20), "video_metadata": metadata}}, {}))
+    ours = both | {"video": ({"video": clip}, None)}
+
+    folder = tmp_path_factory.mktemp("reference")
+    (folder / "inputs").write_bytes(pickle.dumps(theirs))
+    command = [
+        sys.executable,
+        Path(__file__).with_name("sentence_reference.py"),
+        NAME,
+        folder / "inputs",
+        folder / "out",
+    ]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": os.environ["GEMMULE_TEST_TORCHVISION"]}, check=True)
+    return {name: (*ours[name], vector) for name, vector in zip(ours, np.load(folder / "out.npy"), strict=True)}
+
+
+@pytest.mark.skipif(not all(name in os.environ for name in NEEDED), reason=f"needs {' and '.join(NEEDED)}")
+@pytest.mark.parametrize(
+    ("options", "least"), [({"precision": "float32"}, 0.9999), ({}, 0.999), ({"quantize": "q8_0"}, 0.999)], ids=str
+)
+def test_against_sentence_transformers(cases, options, least):
+    with gemmule.load(NAME, image_tokens=70, **options) as model:
+        assert len(model.tokenize(cases["long text"][0])) > 600  # a token sees 512 others on each side
+        cosines = {name: float(model.encode(item, prompt_name=p) @ vector) for name, (item, p, vector) in cases.items()}
+    print(json.dumps(cosines))
+    assert min(cosines.values()) >= least, cosines
+
+
+def test_the_readmes_search_finds_the_note(tmp_path):
+    notes = {"tax.md": "The return is due in April.", "soup.txt": "Simmer lentils with onion for half an hour."}
+    for name, text in notes.items():
+        (tmp_path / name).write_text(text)
+    script = Path(__file__).parents[2] / "examples" / "search.py"
+    code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    assert run_python(code, script, tmp_path, "what to cook tonight").splitlines()[0].endswith("soup.txt")

@@ -1,8 +1,10 @@
 """Tiny random EmbeddingGemmas, from every kind of file, against sentence-transformers and transformers."""
 
+import copy
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -11,6 +13,7 @@ import pytest
 import torch
 import transformers
 from helpers import copy_of, embedders
+from helpers.adapters import adapt
 from helpers.embedders import PROMPTS, TEXTS
 from helpers.ggufs import run_converter
 from helpers.ollama import add_to_store
@@ -68,6 +71,13 @@ def test_the_second_matches_transformers(embedder, device):
     ]
     inputs, expected = zip(*cases, strict=True)
     assert_close(vectors(tiny.folder, inputs, device=device), expected)
+
+
+def test_an_adapter_reaches_the_layers_and_the_projection(embedder, tmp_path):
+    tiny = embedder(2)
+    targets = r"language_model.*(q_proj|up_proj|embedding_projection)"
+    tuned = replace(tiny, reference=adapt(copy.deepcopy(tiny.reference), tmp_path, target_modules=targets))
+    assert_close(vectors(tiny.folder, lora=tmp_path), list(map(tuned.vector, TEXTS)))
 
 
 @pytest.mark.parametrize("generation", [1, 2])

@@ -211,3 +211,14 @@ def test_what_cannot_run_is_refused_before_the_download(nearby, tiny, tmp_path):
     with pytest.raises(ModelFileError, match="tensor"):
         gemmule.load("org/mixed")
     assert "model.safetensors" not in nearby.downloads
+
+
+@pytest.mark.xdist_group("embedders")
+def test_an_embedders_dense_layers_come_with_it(nearby, embedder):
+    tiny = embedder(1)
+    paths = (path for path in tiny.folder.rglob("*") if path.is_file())
+    nearby.repos["org/embedder"] = {path.relative_to(tiny.folder).as_posix(): path.read_bytes() for path in paths}
+    assert gemmule.inspect("org/embedder").prompts["query"].startswith("task:")
+    assert not any(name.endswith(".safetensors") for name in nearby.downloads)
+    with gemmule.load("org/embedder", precision="float32") as model:
+        np.testing.assert_allclose(model.encode("a"), tiny.reference.encode("a"), rtol=0, atol=1e-4)

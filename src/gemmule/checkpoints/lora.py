@@ -1,6 +1,8 @@
 """A checkpoint with an adapter. Its low-rank updates run beside the base's matrices."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -8,9 +10,10 @@ from gemmule.checkpoints import dora
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.checkpoints.merging import updated
 from gemmule.codecs.tensor import Tensor
-from gemmule.core.errors import ModelFileError
+from gemmule.core.errors import GemmuleError, ModelFileError
 from gemmule.core.file_names import ADAPTER_CONFIG
 from gemmule.core.files import WeightFile, damaged
+from gemmule.core.pooling import is_dense
 from gemmule.core.settings import Settings
 from gemmule.core.spec import LAYER_TABLE, LORA_DOWN, LORA_GAIN, LORA_UP, Shape, is_table
 from gemmule.formats.adapter import Adapter, Factors
@@ -18,7 +21,9 @@ from gemmule.formats.gguf import model as gguf_model
 from gemmule.formats.gguf.adapter import GgufAdapter
 from gemmule.formats.hf.adapter import PeftAdapter
 from gemmule.formats.hf.mlx_adapter import MlxAdapter
-from gemmule.formats.hf.names import TOWER_PREFIXES
+from gemmule.formats.hf.names import SOUND_PREFIXES, TOWER_PREFIXES
+
+Change = TypeVar("Change")
 
 
 def open_adapter(file: WeightFile) -> Adapter:
@@ -36,6 +41,22 @@ def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     if adapter.naming == "gguf" and not (gguf and gguf.architecture == adapter.architecture):
         raise _foreign(base, adapter, f"it is for the architecture {adapter.architecture!r}")
     updates, replacements = adapter.read()
+    if base.sounds:
+        try:
+            return _applied(base, adapter, updates, replacements)
+        except GemmuleError as error:  # if it is not about sound, it comes again
+            base = replace(base.without_sound(), sound_fault=str(error))
+    # Text and images do not depend on the changes to a sound encoder.
+    return _applied(base, adapter, _without_sound(updates), _without_sound(replacements))
+
+
+def _without_sound(changes: Mapping[str, Change]) -> dict[str, Change]:
+    return {key: change for key, change in changes.items() if not key.startswith(SOUND_PREFIXES)}
+
+
+def _applied(
+    base: Checkpoint, adapter: Adapter, updates: Mapping[str, Factors], replacements: Mapping[str, Tensor]
+) -> Checkpoint:
     weights = base.family.weights
     # Without a tie, the table and the head can each be adapted. One tensor under both names is loaded once.
     tensors = {**base.tensors, "head": base.tensors.get("head", base.tensors["embedding"])}
@@ -74,6 +95,8 @@ def _fitted(base: Checkpoint, adapter: Adapter, name: str, shape: Shape, factors
         raise adapter.config.unsupported("a LoRA on the per-layer embeddings", adapter.merge_cure)
     if ".expert_" in name:
         raise adapter.config.unsupported("a LoRA on the experts", adapter.merge_cure)
+    if is_dense(name) and (factors.magnitude or factors.bias):
+        raise adapter.config.unsupported("DoRA or a bias on an embedder's dense layer", adapter.merge_cure)
     spec = base.spec
     layout = base.family.weights.stored(name, adapter.naming).layout
     down, up, magnitude = factors.down, factors.up, factors.magnitude
@@ -105,6 +128,8 @@ def _low_rank(name: str, weight: Tensor, factors: Factors) -> dict[str, Tensor]:
     up = scaled(factors.up)
     if factors.magnitude and is_table(name):
         return {name: dora.merged_table(updated(weight, down, up.transposed()), factors.magnitude)}
+    if is_dense(name):  # it is never quantized, so merging loses nothing
+        return {name: updated(weight, up, down)}
     update = {name + LORA_DOWN: down, name + LORA_UP: up}
     if factors.magnitude:
         update[name + LORA_GAIN] = dora.gains(updated(weight, up, down), factors.magnitude)

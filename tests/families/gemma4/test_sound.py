@@ -1,5 +1,6 @@
 """Gemma 4's sound encoders and its video frames, against transformers, from each kind of file."""
 
+import copy
 import functools
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from helpers import copy_of
+from helpers.adapters import adapt
 from helpers.gemma4 import TinyGemma4
 from helpers.ggufs import run_converter
 from helpers.ollama import serving
@@ -181,3 +183,20 @@ def test_prompts_are_those_of_transformers_processor(hearing):
         parts = [tokenizer.encode(each) if isinstance(each, str) else each for each in form.fragments(given)]
         ids = [form.slot_token if token == EMBEDDED else token for part in parts for token in part]
         assert ids == tiny.tokenizer.encode(expected, add_special_tokens=False)
+
+
+def test_an_adapter_changes_the_sound_encoder_or_says_why_not(hearing, tmp_path):
+    tiny = hearing("e2b")
+    linears = r".*(audio_tower.*(q_proj|ffw_layer_1)\.linear|embed_audio\.embedding_projection)"
+    tuned = adapt(copy.deepcopy(tiny.reference), tmp_path / "linears", target_modules=linears).base_model.model
+    with gemmule.load(tiny.folder, lora=tmp_path / "linears", precision="float32") as model:
+        sounds = model._reader.media.sounds
+        rows = sounds.encode(*sounds.open([SOUND]))
+    np.testing.assert_allclose(rows, tiny.sound_rows(SOUND, tuned), rtol=0, atol=1e-3)
+    assert np.abs(rows - tiny.sound_rows(SOUND)).max() > 0.05
+
+    adapt(copy.deepcopy(tiny.reference), tmp_path / "convolution", target_modules=r".*layer0\.conv")
+    with gemmule.load(tiny.folder, lora=tmp_path / "convolution") as model:
+        assert "audio" not in model.capabilities and model.generate("a", max_tokens=1).tokens
+        with pytest.raises(gemmule.UnsupportedError, match="adapter"):
+            model.generate("a", audio=[SOUND])

@@ -7,7 +7,7 @@ from gemmule.codecs.tensor import Tensor
 from gemmule.core.files import WeightFile, damaged
 from gemmule.core.settings import Settings
 from gemmule.formats.adapter import Adapter, Factors, by_module
-from gemmule.formats.hf.names import HARMLESS, usual_spelling
+from gemmule.formats.hf.names import UNREAD, usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors, require_floats
 
 _FACTOR = re.compile(
@@ -55,7 +55,7 @@ class PeftAdapter(Adapter):
         return is_saved and not self.config.values.get("ensure_weight_tying")
 
     def read(self) -> tuple[dict[str, Factors], dict[str, Tensor]]:
-        tensors = read_safetensors(self.file, skip=HARMLESS)
+        tensors = read_safetensors(self.file, skip=UNREAD)
         require_floats(self.file.path, tensors)
         parts, others = by_module(tensors, _FACTOR)
         replacements = {usual_spelling(_WRAPPED.sub("", key)): tensor for key, tensor in others.items()}

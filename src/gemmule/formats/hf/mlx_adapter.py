@@ -4,7 +4,7 @@ import re
 
 from gemmule.codecs.tensor import Tensor
 from gemmule.formats.adapter import Adapter, Factors, by_module
-from gemmule.formats.hf.names import HARMLESS, usual_spelling
+from gemmule.formats.hf.names import UNREAD, usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors, require_floats
 
 _PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
@@ -18,7 +18,7 @@ class MlxAdapter(Adapter):
         return self.config.get("model", str) or None
 
     def read(self) -> tuple[dict[str, Factors], dict[str, Tensor]]:
-        tensors = read_safetensors(self.file, skip=HARMLESS)
+        tensors = read_safetensors(self.file, skip=UNREAD)
         require_floats(self.file.path, tensors)
         parts, others = by_module(tensors, _PART)
         replacements = {usual_spelling(key): tensor for key, tensor in others.items()}

@@ -11,7 +11,7 @@ from gemmule.core.files import damaged, read_text
 from gemmule.core.pooling import MAX_DENSE_LAYERS, DenseSpec, PoolingSpec
 from gemmule.core.settings import Settings
 from gemmule.formats.hf.folder import Folder
-from gemmule.formats.hf.names import HARMLESS
+from gemmule.formats.hf.names import UNREAD
 from gemmule.formats.hf.safetensors import read_safetensors
 
 _MODES = {"mean": "mean", "cls": "first", "lasttoken": "last"}
@@ -34,7 +34,7 @@ def read_modules(folder: Folder, pooling: PoolingSpec) -> tuple[PoolingSpec, dic
         if kind == "Pooling":
             pooling = _with_mode(pooling, Settings.read(place / file_names.CONFIG))
         elif kind == "Dense":
-            stored = read_safetensors(folder.open(place / file_names.WEIGHTS), skip=HARMLESS)
+            stored = read_safetensors(folder.open(place / file_names.WEIGHTS), skip=UNREAD)
             tensors |= {name.replace("linear", f"dense.{len(pooling.dense)}"): each for name, each in stored.items()}
             pooling = replace(pooling, dense=(*pooling.dense, _dense(Settings.read(place / file_names.CONFIG))))
     return _with_prompts(pooling, Settings.read(folder.path / file_names.PROMPTS, optional=True)), tensors

@@ -9,7 +9,6 @@ UNREAD = re.compile(
     r"|\.[kv]_cache_scale$"
 )
 SOUND_PREFIXES = ("audio_tower.", "embed_audio.")
-HARMLESS = re.compile(rf"{UNREAD.pattern}|\b(audio_tower|embed_audio)\.")  # in an adapter
 TOKEN_IDS = re.compile(r"\.token_ordering$")  # the only tensors of whole numbers that are no codes
 TOWER_PREFIXES = ("vision_tower.", "multi_modal_projector.", "connector.", "embed_vision.", "vision_embedder.")
 HEAD = "lm_head.weight"

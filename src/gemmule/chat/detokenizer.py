@@ -35,6 +35,11 @@ class Cutter:
         self.found = False
         self.held = ""  # what may begin a mark; once one is found, everything from it on
 
+    @property
+    def mark(self) -> str | None:
+        """The one that was found."""
+        return min(filter(self.held.startswith, self._marks), key=len) if self.found else None
+
     def add(self, piece: str) -> str:
         text = self.held + piece
         if self.found:

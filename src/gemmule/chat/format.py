@@ -17,7 +17,6 @@ from gemmule.chat.image_format import Fragment, ImageFormat
 from gemmule.chat.media_format import SoundFormat, VideoFormat
 from gemmule.chat.messages import NOUNS, Kind, Turn
 from gemmule.chat.reply import Reply
-from gemmule.chat.schemas import Schema
 from gemmule.chat.tools import Tool, Toolbox
 from gemmule.core.errors import PromptError, UnsupportedError
 from gemmule.core.spec import ModelSpec
@@ -144,16 +143,21 @@ class ChatFormat(ABC):
         text = self.renderer.render(turns, variables)
         return text.rstrip().removesuffix(dialogue.open_end) if dialogue.open_end else text
 
+    def begun(self, turn: Turn, prompt: Sequence[int], thinking: bool) -> list[int]:
+        """The start of an answer, to follow its prompt. No template sees it, since most would trim it."""
+        escaper = self.escaper()
+        return escaper.encode(escaper.hide(turn.text))
+
     def reply(
         self, decoder: TextDecoder, stops: Sequence[str], prompt: Sequence[int], toolbox: Toolbox | None
     ) -> Reply:
         return Reply(decoder, stops, may_call=toolbox is not None)
 
     def grammar(
-        self, grammars: Grammars, schema: Schema | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
+        self, grammars: Grammars, answer: str | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
     ) -> Grammar:
-        """For a reply that has a schema, or may call tools."""
-        return grammars.grammar(schema, toolbox)
+        """For a reply that may call tools, or whose `answer` must follow that Lark rule."""
+        return grammars.grammar(answer, toolbox)
 
     def escaper(self) -> Escaper:
         self.tokenizer.encode("")  # a missing tokenizer is the first thing to report

@@ -1,8 +1,8 @@
-"""Constrained decoding: which tokens may come next, under a JSON schema or a choice of tools. llguidance parses."""
+"""Constrained decoding: which tokens may come next, under a schema, a grammar or tools. llguidance parses."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,13 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from gemmule.chat.grammar_trial import LIMITS, faults
-from gemmule.chat.schemas import Schema, closed
-from gemmule.chat.tool_syntax import call_rules
-from gemmule.chat.tools import Tool, Toolbox
-from gemmule.core.errors import OptionError
+from gemmule.chat.notations import as_lark, nested, regex_terminal
+from gemmule.chat.relaxing import ever_looser, for_answer, is_lenient, without_hints
+from gemmule.chat.schemas import Schema, closed, plain_schema
+from gemmule.chat.tool_syntax import FREEFORM_END, call_rules
+from gemmule.chat.tools import Freeform, Tool, Toolbox
+from gemmule.core.errors import OptionError, PromptError
+from gemmule.core.sampling import Sampling
 from gemmule.tokenizer.base import Tokenizer
 
 # Unbounded, a model may write white space until its context is full.
@@ -23,8 +26,9 @@ WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
 class Grammar:
     """One reply's progress through its rules."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, size: int) -> None:
         self._matcher = matcher
+        self._tokenizer = tokenizer
         self._size = size
 
     def allowed(self) -> NDArray[np.intp]:
@@ -37,6 +41,11 @@ class Grammar:
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
+
+    def begin_with(self, text: str) -> None:
+        """The start of the reply, which the caller has written."""
+        if not self._matcher.consume_tokens(self._tokenizer.tokenize_str(text)):
+            raise PromptError("The message to be continued does not begin as the schema, regex or grammar demands.")
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -52,19 +61,15 @@ class Grammars:
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
         self._size = size
 
-    def grammar(self, schema: Schema | None, toolbox: Toolbox | None) -> Grammar:
-        answer = None if schema is None else self.json_rule(schema)
+    def grammar(self, answer: str | None, toolbox: Toolbox | None) -> Grammar:
+        """`answer` is from `answer_rule`."""
         if toolbox is None:
-            rules = f"start: {answer}"
-        else:
-            start = "calls" if toolbox.required else f"calls | {answer or 'talk'}"
-            may_talk = not (toolbox.required or answer)
-            rules = f"start: {start}\n" + call_rules(toolbox, _argument_rules(toolbox.allowed), may_talk)
-        return self.start(rules)
-
-    @staticmethod
-    def json_rule(schema: Schema) -> str:
-        return _rules([("json_schema", schema, True)])[0]
+            return self.start(f"start: {answer}")
+        start = "calls" if toolbox.required else f"calls | {answer or 'talk'}"
+        may_talk = not (toolbox.required or answer)
+        written = tool_rules(toolbox.allowed, _argument_rules, lambda name, rules: f"start: {name}\n{rules}")
+        calls = call_rules(toolbox, list(written), may_talk)
+        return self.start("\n".join([f"start: {start}", calls, *written.values()]))
 
     @staticmethod
     def check_tools(rules: str) -> None:
@@ -74,30 +79,89 @@ class Grammars:
             raise OptionError(f"The tools' parameters cannot be enforced: {_cause(fault)}. Correct or simplify them.")
 
     def start(self, rules: str) -> Grammar:
-        grammar = Grammar(LLMatcher(self._tokenizer, rules, log_level=0, limits=LIMITS), self._size)
+        grammar = Grammar(LLMatcher(self._tokenizer, rules, log_level=0, limits=LIMITS), self._tokenizer, self._size)
         grammar.allowed()  # so that a refusal comes before any work
         return grammar
 
 
-def _argument_rules(tools: Sequence[Tool]) -> list[str]:
-    rules = _rules([(f"The parameters of the tool {tool.name}", tool.parameters, tool.strict) for tool in tools])
-    return [rule if tool.takes_arguments else '"{}"' for tool, rule in zip(tools, rules, strict=True)]
+def answer_rule(sampling: Sampling) -> str:
+    """The body of a Lark rule, for the one of json_schema, regex and grammar that is set."""
+    names = [name for name in ("json_schema", "regex", "grammar") if getattr(sampling, name) is not None]
+    if len(names) > 1:
+        raise OptionError(f"{names[0]} and {names[1]} both shape the answer. Give one of them.")
+    if sampling.grammar is not None:
+        return _checked_lark("grammar", as_lark(sampling.grammar))
+    if sampling.regex is not None:
+        return _checked_lark("regex", f"start: {regex_terminal(sampling.regex)}")
+    schema = for_answer(plain_schema(sampling.json_schema, "json_schema"))
+    for rule in _json_rules(schema):
+        (fault,) = faults((f"start: {rule}",))
+        if not fault:
+            return rule
+    raise _refusal("json_schema", fault)
 
 
-def _rules(schemas: Sequence[tuple[str, Schema, bool]]) -> list[str]:
-    """For (name, schema, strict). Unless strict, keywords that cannot be enforced are left to the model."""
-    attempts = [
-        "%json " + json.dumps(attempt | {"x-guidance": {"whitespace_pattern": WHITE_SPACE, "lenient": not strict}})
-        for _, schema, strict in schemas
-        for attempt in (closed(schema), schema)
-    ]
-    distinct = list(dict.fromkeys(attempts))
-    fault = dict(zip(distinct, faults(tuple(f"start: {rule}" for rule in distinct)), strict=True))
-    rules = [as_given if fault[tight] else tight for tight, as_given in zip(attempts[::2], attempts[1::2], strict=True)]
-    for (name, _, _), rule in zip(schemas, rules, strict=True):
-        if fault[rule]:
-            raise OptionError(f"{name} cannot be enforced: {_cause(fault[rule])}. Correct or simplify the schema.")
+def tool_rules(
+    tools: Sequence[Tool], write: Callable[[Tool, Schema, str], Iterable[str]], as_grammar: Callable[[str, str], str]
+) -> dict[str, str]:
+    """For each tool, a rule's name, and the tightest lines that define it and compile.
+
+    `write(tool, parameters, name)` offers lines, or raises an OptionError. `as_grammar(name, lines)` makes them whole.
+    """
+    offers = {f"t{index}": _offers(tool, f"t{index}", write) for index, tool in enumerate(tools)}
+    rules = {name: next(each) for name, each in offers.items()}
+    failing = dict(zip(offers, tools, strict=True))
+    while failing:
+        found = faults(tuple(as_grammar(name, rules[name]) for name in failing))
+        for (name, tool), fault in zip(list(failing.items()), found, strict=True):
+            if not fault:
+                del failing[name]
+                continue
+            rules[name] = next(offers[name], "")
+            if not rules[name]:
+                raise _refusal(f"The {'format' if tool.freeform else 'parameters'} of the tool {tool.name}", fault)
     return rules
+
+
+def _offers(tool: Tool, name: str, write: Callable[[Tool, Schema, str], Iterable[str]]) -> Iterator[str]:
+    for parameters in [without_hints(tool.parameters)] if tool.strict else ever_looser(tool.parameters):
+        try:
+            yield from write(tool, parameters, name)
+        except OptionError:
+            if tool.strict:
+                raise
+
+
+def input_rule(tool: str, freeform: Freeform) -> str:
+    """The body of a Lark rule for a custom tool's input. Unless that has a Lark grammar, it is one terminal."""
+    if freeform.syntax == "lark":
+        return _checked_lark(f"The format of the tool {tool}", freeform.definition)
+    return regex_terminal(freeform.definition if freeform.syntax == "regex" else "(?s:.*)")
+
+
+def _argument_rules(tool: Tool, parameters: Schema, name: str) -> list[str]:
+    if tool.freeform:
+        lazy = "" if tool.freeform.syntax == "lark" else "[lazy]"  # or the input would swallow its own end
+        return [f"{name}{lazy}: {input_rule(tool.name, tool.freeform)} {json.dumps(FREEFORM_END)}"]
+    return [f"{name}: {rule}" for rule in (_json_rules(parameters) if tool.takes_arguments else ['"{}"'])]
+
+
+def _json_rules(schema: Schema) -> list[str]:
+    """The tighter one first."""
+    options = {"x-guidance": {"whitespace_pattern": WHITE_SPACE, "lenient": is_lenient(schema)}}
+    return list(dict.fromkeys("%json " + json.dumps(each | options) for each in (closed(schema), schema)))
+
+
+def _checked_lark(name: str, lark: str) -> str:
+    """It is tried alone, so that it cannot close the braces that it goes into."""
+    (fault,) = faults((lark,))
+    if fault:
+        raise _refusal(name, fault)
+    return nested(lark)
+
+
+def _refusal(name: str, fault: str) -> OptionError:
+    return OptionError(f"{name} cannot be enforced: {_cause(fault)}. Correct or simplify it.")
 
 
 def _cause(message: str) -> str:

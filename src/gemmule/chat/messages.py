@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gemmule.core.errors import PromptError, UnsupportedError
+from gemmule.core.errors import OptionError, PromptError, UnsupportedError
+from gemmule.core.text import with_whole_escapes
 
 Messages = str | Sequence[Mapping[str, Any]]
 Kind = Literal["image", "audio", "video"]
@@ -41,6 +42,7 @@ Part = str | Attachment | Mark
 class ToolCall:
     name: str
     arguments: Any  # JSON values; text, if it was not JSON
+    is_freeform: bool = False  # of a custom tool, whose one argument is its input
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,18 @@ def parse_messages(messages: Messages, attachments: Sequence[Attachment] = ()) -
             raise PromptError(f"There is no user message for the {NOUNS[attachments[0].kind]} to go with. Add one.")
         turns[asked[-1]] = replace(turns[asked[-1]], parts=around(turns[asked[-1]].parts, attachments))
     return turns
+
+
+def split_final(turns: Sequence[Turn], goes_on: Any) -> tuple[list[Turn], Turn | None]:
+    """With `goes_on`, the last turn is the start of the answer, and comes apart from those that it answers."""
+    if goes_on not in (None, True, False):
+        raise OptionError(f"continue_final_message must be True or False, not {goes_on!r}.")
+    if not goes_on:
+        return list(turns), None
+    *earlier, last = turns
+    if last.role != "assistant" or last.calls or last.attachments:
+        raise PromptError("continue_final_message needs a last message of the assistant's that holds text alone.")
+    return earlier or [Turn.of("user", "")], last
 
 
 def around(parts: Sequence[Part], attachments: Sequence[Attachment]) -> tuple[Part, ...]:
@@ -180,11 +194,15 @@ def _turn(message: Any, where: str, called: dict[str, str]) -> Turn:
 
 def _call(call: Any, where: str, called: dict[str, str]) -> ToolCall:
     match call:
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            called[str(call.get("id"))] = name
+            return ToolCall(name, {"input": text}, is_freeform=True)
         case {"function": {"name": str(name)} as function} | {"custom": {"name": str(name)} as function}:
             called[str(call.get("id"))] = name
             arguments = function.get("arguments") or function.get("input") or {}
             try:
-                return ToolCall(name, json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments)))
+                text = with_whole_escapes(arguments) if isinstance(arguments, str) else json.dumps(arguments)
+                return ToolCall(name, json.loads(text))
             except (TypeError, ValueError, RecursionError):
                 if isinstance(arguments, str):
                     return ToolCall(name, arguments)

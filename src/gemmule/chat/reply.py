@@ -13,6 +13,16 @@ class Reply:
         self._decoder, self._stops, self._calls = decoder, Cutter(stops), Cutter(list(FENCES) if may_call else [])
         self.tool_calls: list[dict[str, Any]] = []
         self.thoughts: list[str] = []  # in pieces, of a model that thinks
+        self.thought_tokens = 0
+
+    @property
+    def open_thought(self) -> tuple[int, int] | None:
+        """While the model is thinking: the tokens that begin and end a thought."""
+        return None
+
+    @property
+    def stop_sequence(self) -> str | None:
+        return self._stops.mark
 
     @property
     def stopped(self) -> bool:
@@ -27,6 +37,11 @@ class Reply:
         if self.stopped:
             return ""
         rest = self._calls.held + self._decoder.finish()
-        if self._calls.found:
-            self.tool_calls, rest = read_calls(rest)
+        if not self._calls.found:  # what began like a fence is text after all, and may hold a stop string
+            return self._last(rest)
+        self.tool_calls, rest = read_calls(rest)
         return self._stops.held + rest
+
+    def _last(self, text: str) -> str:
+        certain = self._stops.add(text)
+        return certain if self.stopped else certain + self._stops.held

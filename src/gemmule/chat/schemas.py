@@ -39,6 +39,10 @@ def plain_schema(given: Any, name: str) -> Schema:
     return schema
 
 
+def without(schema: Schema, *keys: str) -> Schema:
+    return {key: value for key, value in schema.items() if key not in keys}
+
+
 def closed(schema: Schema) -> Schema:
     """An object that lists its properties gets no others: unless told so, a small model invents keys without end."""
     return schema if '"allOf"' in json.dumps(schema) else dict(_closed(schema))  # each part lists only its own

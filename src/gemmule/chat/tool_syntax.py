@@ -15,6 +15,16 @@ TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 _HEAD = re.compile(rf'\s*(?:{"|".join(FENCES)})\s*\{{\s*"name": ("[^"]*"),\s*"arguments": ')
 _TAIL = re.compile(rf"\s*\}}\s*(?:{'|'.join(FENCES.values())})")
+# A custom tool's input is written as it is, since a grammar cannot be enforced through JSON's escapes.
+FREEFORM_END = "\n</tool_call>"
+_FREEFORM = re.compile(rf'\s*<tool_call>\s*\{{\s*"name": ("[^"]*")\}}\n(.*?){FREEFORM_END}', re.DOTALL)
+_FREEFORM_INSTRUCTIONS = """\
+A function that has an input in place of parameters takes plain text:
+<tool_call>
+{"name": "function name"}
+the input
+</tool_call>
+"""
 _INSTRUCTIONS = """\
 You can call these functions:
 {functions}
@@ -23,7 +33,7 @@ To call one, reply in exactly this form:
 <tool_call>
 {{"name": "function name", "arguments": {{"parameter name": "value"}}}}
 </tool_call>
-The result will come back in a <tool_response>. {rule}"""
+{freeform}The result will come back in a <tool_response>. {rule}"""
 
 
 def with_tools_as_text(turns: Sequence[Turn], toolbox: Toolbox | None) -> list[Turn]:
@@ -32,7 +42,9 @@ def with_tools_as_text(turns: Sequence[Turn], toolbox: Toolbox | None) -> list[T
     if toolbox is None:
         return written
     instructions = _INSTRUCTIONS.format(
-        functions="\n".join(map(_described, toolbox.offered)), rule=choice_rule(toolbox)
+        functions="\n".join(map(_described, toolbox.offered)),
+        freeform=_FREEFORM_INSTRUCTIONS if any(tool.freeform for tool in toolbox.offered) else "",
+        rule=choice_rule(toolbox),
     )
     if written[0].role != "system":
         return [Turn.of("system", instructions), *written]
@@ -55,10 +67,13 @@ def _json(value: Any) -> str:
 
 
 def _described(tool: Tool) -> str:
-    return _json({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+    takes = tool.parameters["properties"] if tool.freeform else {"parameters": tool.parameters}
+    return _json({"name": tool.name, "description": tool.description, **takes})
 
 
 def written_call(call: ToolCall) -> str:
+    if call.is_freeform and not re.search("</?tool_", call.arguments["input"]):
+        return f"<tool_call>\n{_json({'name': call.name})}\n{call.arguments['input']}{FREEFORM_END}"
     return f"<tool_call>\n{_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
 
 
@@ -73,37 +88,67 @@ def _as_text(turn: Turn) -> Turn:
 
 
 def call_rules(toolbox: Toolbox, argument_rules: Sequence[str], may_talk: bool) -> str:
-    """Lark rules for `calls`. With `may_talk`, text may come before them, or `talk` instead of them."""
+    """Lark rules for `calls`. With `may_talk`, text may come before them, or `talk` instead of them.
+
+    The rule for a custom tool's input includes FREEFORM_END.
+    """
     lines = [
         f"calls: first (GAP? another){{0,{toolbox.most_calls - 1}}}" if toolbox.most_calls > 1 else "calls: first",
-        "first: " + " | ".join(f'open{i} body "{close}"' for i, close in enumerate(FENCES.values())),
-        "another: " + " | ".join(f'"{opening}" body "{close}"' for opening, close in FENCES.items()),
-        *(f'open{i}[lazy]: {"TEXT" if may_talk else ""} "{opening}"' for i, opening in enumerate(FENCES)),
-        r'body: GAP? "{" GAP? "\"name\": " function GAP? "}" GAP?',
-        "function: " + " | ".join(f"function{i}" for i in range(len(toolbox.allowed))),
+        r'head: GAP? "{" GAP? "\"name\": "',
         "talk: TEXT",
         r"TEXT: /(?s:.*)/",
         r"GAP: /\n {0,8}| /",
     ]
-    for index, tool in enumerate(toolbox.allowed):
-        name = json.dumps(f'"{tool.name}",', ensure_ascii=False)
-        lines.append(rf'function{index}: {name} GAP "\"arguments\": " {argument_rules[index]}')
-    return "\n".join(lines)
+    functions = []
+    freeforms = []
+    for tool, rule in zip(toolbox.allowed, argument_rules, strict=True):
+        if tool.freeform:
+            freeforms.append(_literal(_json(tool.name) + "}\n") + f" {rule}")
+        else:
+            functions.append(rf'{_literal(_json(tool.name) + ",")} GAP "\"arguments\": " {rule}')
+    rests: dict[str, list[str]] = {opening: [] for opening in FENCES}
+    if functions:
+        lines.append(f'body: ({" | ".join(functions)}) GAP? "}}" GAP?')
+        rests = {opening: [f'body "{close}"'] for opening, close in FENCES.items()}
+    rests["<tool_call>"] += freeforms
+    firsts = []
+    others = []
+    for index, (opening, choices) in enumerate(rests.items()):
+        if choices:
+            lines.append(f'open{index}[lazy]: {"TEXT" if may_talk else ""} "{opening}"')
+            lines.append(f"rest{index}: head ({' | '.join(choices)})")
+            firsts.append(f"open{index} rest{index}")
+            others.append(f'"{opening}" rest{index}')
+    return "\n".join([*lines, f"first: {' | '.join(firsts)}", f"another: {' | '.join(others)}"])
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def read_calls(text: str) -> tuple[list[dict[str, Any]], str]:
     """The whole calls that a text starts with, as OpenAI writes them, and what is left."""
     calls = []
     at = 0
-    scanner = json.JSONDecoder(parse_int=str, parse_float=str)  # only where the value ends matters
-    while head := _HEAD.match(text, at):
-        try:
-            _, end = scanner.raw_decode(text, head.end())
-        except (ValueError, RecursionError):
-            break
-        tail = _TAIL.match(text, end)
-        if not tail:
-            break
-        calls.append(new_call(json.loads(head[1]), text[head.end() : end]))
-        at = tail.end()
+    while found := _read_freeform(text, at) or _read_function(text, at):
+        call, at = found
+        calls.append(call)
     return calls, text[at:] if text[at:].strip() else ""
+
+
+def _read_freeform(text: str, at: int) -> tuple[dict[str, Any], int] | None:
+    found = _FREEFORM.match(text, at)
+    return (new_call(json.loads(found[1]), json.dumps({"input": found[2]})), found.end()) if found else None
+
+
+def _read_function(text: str, at: int) -> tuple[dict[str, Any], int] | None:
+    head = _HEAD.match(text, at)
+    if not head:
+        return None
+    scanner = json.JSONDecoder(parse_int=str, parse_float=str)  # only where the value ends matters
+    try:
+        _, end = scanner.raw_decode(text, head.end())
+    except (ValueError, RecursionError):
+        return None
+    tail = _TAIL.match(text, end)
+    return (new_call(json.loads(head[1]), text[head.end() : end]), tail.end()) if tail else None

@@ -1,15 +1,26 @@
 """The functions that a chat offers to a model, checked."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from gemmule.chat.relaxing import repaired
 from gemmule.chat.schemas import Schema, plain_schema
 from gemmule.core.errors import OptionError, UnsupportedError
+from gemmule.core.options.sampling import MAX_GRAMMAR_CHARACTERS
 
 MAX_TOOLS, MAX_CALLS = 512, 32
 _NAME = re.compile(r"[\w.:/ -]{1,128}")
+
+
+@dataclass(frozen=True)
+class Freeform:
+    """What a custom tool takes in place of JSON arguments."""
+
+    syntax: Literal["text", "regex", "lark"]
+    definition: str = ""
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,7 @@ class Tool:
     parameters: Schema
     strict: bool  # refuse a schema that cannot be enforced whole
     has_parameters: bool = True  # false if the caller gave no schema at all
+    freeform: Freeform | None = None  # then its one parameter is the input
 
     @property
     def takes_arguments(self) -> bool:
@@ -31,6 +43,14 @@ class Toolbox:
     allowed: tuple[Tool, ...]  # those that this reply may call
     required: bool
     most_calls: int
+
+    def as_declared(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Every syntax is read as a function's call. A custom tool's has another form."""
+        name = call["function"]["name"]
+        if not any(tool.freeform and tool.name == name for tool in self.offered):
+            return call
+        text = json.loads(call["function"]["arguments"])["input"]
+        return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": text}}
 
 
 def parse_tools(tools: Any, choice: Any, parallel: Any) -> Toolbox | None:
@@ -67,7 +87,7 @@ def _choice(choice: Any, everything: list[str]) -> tuple[Sequence[str], bool, bo
 
 def _choice_name(choice: Any) -> str:
     match choice:
-        case {"function": {"name": str(name)}} | {"name": str(name)}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
             return name
     raise OptionError(
         "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}."
@@ -75,9 +95,12 @@ def _choice_name(choice: Any) -> str:
 
 
 def _tool(described: Any, where: str) -> Tool:
-    if isinstance(described, Mapping) and (kind := described.get("type")) not in (None, "", "function"):
-        raise UnsupportedError(f"{where} has type {kind!r}, but gemmule calls functions only. Leave it out.")
-    function = described.get("function", described) if isinstance(described, Mapping) else None
+    kind = (described.get("type") if isinstance(described, Mapping) else None) or "function"
+    if kind not in ("function", "custom"):
+        raise UnsupportedError(
+            f"{where} has type {kind!r}, but gemmule calls the caller's own functions only. Leave it out."
+        )
+    function = described.get(kind, described) if isinstance(described, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise OptionError(
             f"{where} must look like {{'type': 'function', 'function': {{'name': ..., 'parameters': ...}}}}."
@@ -88,7 +111,33 @@ def _tool(described: Any, where: str) -> Tool:
         )
     if not isinstance(description := function.get("description") or "", str):
         raise OptionError(f"The description of {where} must be a string.")
-    parameters = plain_schema(function.get("parameters") or {}, f"The parameters of {where}")
+    if kind == "custom":
+        return _custom_tool(name, description, _freeform(function.get("format"), where))
+    strict = function.get("strict") is True
+    given = plain_schema(function.get("parameters") or {}, f"The parameters of {where}")
+    parameters = given if strict else repaired(given)
     if (parameters.get("type") or "object") != "object":
         raise OptionError(f"The parameters of {where} must be a JSON schema of type 'object'.")
-    return Tool(name, description, parameters | {"type": "object"}, function.get("strict") is True, bool(parameters))
+    return Tool(name, description, parameters | {"type": "object"}, strict, bool(given))
+
+
+def _custom_tool(name: str, description: str, freeform: Freeform) -> Tool:
+    notation = {"regex": "regular expression", "lark": "Lark grammar"}.get(freeform.syntax)
+    meaning = f"Text that fits this {notation}:\n{freeform.definition}" if notation else "Any text."
+    text = {"type": "string", "description": meaning}
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return Tool(name, description, parameters, strict=True, freeform=freeform)
+
+
+def _freeform(given: Any, where: str) -> Freeform:
+    """Chats keep the grammar one level deeper than responses do."""
+    match given:
+        case None | {"type": "text"}:
+            return Freeform("text")
+        case {"grammar": {"syntax": syntax, "definition": str(text)}} | {"syntax": syntax, "definition": str(text)}:
+            if syntax in ("regex", "lark") and len(text) <= MAX_GRAMMAR_CHARACTERS:
+                return Freeform(syntax, text)
+    raise OptionError(
+        f"The format of {where} must be text, or a grammar whose syntax is 'lark' or 'regex' and whose definition has "
+        f"up to {MAX_GRAMMAR_CHARACTERS:,} characters."
+    )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from gemmule import OptionError
 from gemmule.chat.messages import LANGUAGE_KEYS
 from gemmule.chat.schemas import MAX_CHARACTERS, Schema, plain_schema
 from gemmule.cli.flags import all_load_flags, sampling_flags
+from gemmule.core.options.sampling import MAX_GRAMMAR_CHARACTERS
 from gemmule.core.text import decode_text
 
 Source = Annotated[
@@ -51,7 +53,18 @@ SamplingFlags = Annotated[dict[str, Any], sampling_flags()]
 def read_sampling(flags: dict[str, Any]) -> dict[str, Any]:
     """As Python takes them."""
     biases = _biases(flags["logit_bias"] or [])
-    return flags | {"logit_bias": biases or None, "json_schema": read_schema(flags["json_schema"])}
+    return flags | {
+        "logit_bias": biases or None,
+        "json_schema": read_schema(flags["json_schema"]),
+        "grammar": _read_grammar(flags["grammar"]),
+    }
+
+
+def _read_grammar(argument: str | None) -> str | None:
+    if argument is None or re.search(r"::=|\bstart\s*:", argument):
+        return argument
+    with Path(argument).open("rb") as file:
+        return decode_text(file.read(4 * MAX_GRAMMAR_CHARACTERS + 8))
 
 
 def read_variables(argument: str | None, source_language: str | None, target_language: str | None) -> dict[str, Any]:

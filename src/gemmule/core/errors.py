@@ -46,6 +46,9 @@ class VideoError(PromptError):
 class ContextError(PromptError):
     """A prompt is longer than the context."""
 
+    tokens: int | None = None  # of the prompt, if they were counted
+    context: int | None = None
+
 
 class OutOfMemoryError(GemmuleError):
     """The model, or the context asked for, does not fit in this machine's memory."""

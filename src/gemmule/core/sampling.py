@@ -32,6 +32,9 @@ class Sampling:
     logprobs: int | None
     prompt_logprobs: int | None
     json_schema: Any
+    regex: str | None
+    grammar: str | None
+    thinking_budget: int | None
     accept_token: Callable[[int], bool] | None
     on_prefill: Callable[[int, int], object] | None
     speculate: bool

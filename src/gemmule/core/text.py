@@ -7,10 +7,13 @@ for its character in Windows-1252. That reads what Windows tools save, and one b
 import codecs
 import io
 import json
+import re
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 _AS_WINDOWS_1252 = "gemmule.windows-1252"
+# A backslash that is itself escaped, a pair of surrogates, or else half of one.
+_ESCAPES = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
@@ -23,6 +26,13 @@ codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)
 
 def decode_text(content: bytes) -> str:
     return content.decode(json.detect_encoding(content), _AS_WINDOWS_1252)
+
+
+def with_whole_escapes(json_text: str) -> str:
+    """JavaScript can cut a string within an emoji. The half that is left becomes U+FFFD, as in Go and in browsers."""
+    if "\\ud" not in json_text and "\\uD" not in json_text:
+        return json_text
+    return _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], json_text)
 
 
 def open_text(path: Path) -> TextIO:

@@ -29,6 +29,7 @@ class Sampler:
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
         self._history = [token for token in prompt if token >= 0] if sampling.repetition_penalty != 1 else []
         self._generated: Counter[int] = Counter()
+        self._biases = sampling.logit_bias
 
     def sample(self, logits: Logits, allowed: Ids | None = None) -> int:
         logits = self._adjusted(logits)
@@ -40,21 +41,28 @@ class Sampler:
             token = int(allowed[self._choose(logits.only(allowed), accept_index)])
         else:
             raise OptionError("The schema calls for text that this model's tokens cannot spell. Simplify it.")
+        return self.force(token)
+
+    def force(self, token: int) -> int:
+        """The token counts as sampled."""
         self._history.append(token)
         self._generated[token] += 1
         return token
+
+    def ban(self, token: int) -> None:
+        self._biases = {**self._biases, token: -np.inf}
 
     def _adjusted(self, logits: Logits) -> Logits:
         options = self._options
         recent = self._history if options.repeat_last_n < 0 else self._history[: -options.repeat_last_n - 1 : -1]
         repeats = options.repetition_penalty != 1 and recent
         counts = (options.presence_penalty or options.frequency_penalty) and self._generated
-        if not (options.logit_bias or repeats or counts):
+        if not (self._biases or repeats or counts):
             return logits
-        ids = np.unique([*options.logit_bias, *(recent if repeats else ()), *(self._generated if counts else ())])
+        ids = np.unique([*self._biases, *(recent if repeats else ()), *(self._generated if counts else ())])
         values = logits.take(ids)
-        if options.logit_bias:
-            values[ids.searchsorted(list(options.logit_bias))] += np.array(list(options.logit_bias.values()))
+        if self._biases:
+            values[ids.searchsorted(list(self._biases))] += np.array(list(self._biases.values()))
         if repeats:
             seen = ids.searchsorted(recent)
             penalty = options.repetition_penalty

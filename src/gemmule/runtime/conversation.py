@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from gemmule.chat.history import prompt_limit
 from gemmule.chat.messages import Turn, around, attached
 from gemmule.chat.variables import parse_variables
 from gemmule.core.errors import PromptError, StateError
@@ -15,8 +16,6 @@ from gemmule.runtime.requests import Generation
 from gemmule.runtime.results import Completion
 from gemmule.runtime.runner import Runner
 from gemmule.runtime.stream import Stream
-
-MAX_RESERVED_TOKENS = 1024
 
 
 class Conversation:
@@ -86,8 +85,7 @@ class Conversation:
         question = Turn.of("user", *around([text], kept))
         self._wait_for_turn()
         try:
-            reserved = max(1, min(options.max_tokens or MAX_RESERVED_TOKENS, MAX_RESERVED_TOKENS, model.context // 4))
-            first = self._first_kept(question, variables, model.context - reserved)
+            first = self._first_kept(question, variables, prompt_limit(model.context, options.max_tokens))
             prompt = model._reader.chat([*self._turns(first), question], variables=variables)
             request = model._generation(prompt, options, is_reply=True, variables=variables)
             if first:
@@ -96,6 +94,7 @@ class Conversation:
                     model.context,
                     "turn" if first == 1 else f"{first} turns",
                 )
+            request.dropped_messages = 2 * first
             request.on_end = lambda completion: self._record(first, question, completion)
             self._request = request
             return model._start([request])[0]
@@ -130,8 +129,9 @@ class Conversation:
         reader.chat([*self._system, question], variables=variables)  # too long by itself: refused before more work
         if fits(0, limit):
             return 0
-        # Dropping changes the prefix and so costs a full prefill. Making some extra room spares the next turns that.
-        return bisect_left(range(len(self._exchanges)), True, key=lambda first: fits(first, limit * 3 // 4))
+        # Dropping changes the prefix and so costs a full prefill. Freeing half the room spares the next turns that.
+        fixed = len(reader.chat_tokens([*self._system, Turn.of("user", "")], variables=variables)[0])
+        return bisect_left(range(len(self._exchanges)), True, key=lambda first: fits(first, (fixed + limit) // 2))
 
     def _record(self, first: int, question: Turn, completion: Completion | None) -> None:
         if completion is not None and completion.tokens:

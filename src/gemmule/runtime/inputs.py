@@ -116,8 +116,24 @@ class InputReader:
         self._check_characters(len(prefix) + len(suffix) + sum(len(path) + len(text) for path, text in pairs))
         return self._input(self._in_table(self.format.infill(prefix, suffix, pairs)), [])
 
-    def chat(self, turns: Sequence[Turn], toolbox: Toolbox | None = None, variables: Variables | None = None) -> Input:
-        return self._input(*self.chat_tokens(turns, toolbox, variables))
+    def chat(
+        self,
+        turns: Sequence[Turn],
+        toolbox: Toolbox | None = None,
+        variables: Variables | None = None,
+        begun: Turn | None = None,
+    ) -> Input:
+        """`begun` is the start of the answer. It lies outside a two-way prefix, as the rest of the answer will."""
+        tokens, opened = self.chat_tokens(turns, toolbox, variables)
+        prefix_length = len(tokens) if self.spec.two_way == "prefix" else None
+        return self._input(self.with_begun(tokens, begun, variables), opened, prefix_length)
+
+    def with_begun(self, tokens: list[int], begun: Turn | None, variables: Variables | None) -> list[int]:
+        if begun is None or not (begun.text or begun.thinking):
+            return tokens
+        self._check_characters(len(begun.text) + len(begun.thinking))
+        thinking = bool(variables and variables.get("enable_thinking"))
+        return tokens + self._in_table(self.format.begun(begun, tokens, thinking))
 
     def chat_tokens(
         self, turns: Sequence[Turn], toolbox: Toolbox | None = None, variables: Variables | None = None
@@ -210,17 +226,21 @@ class InputReader:
 
     def _check_characters(self, count: int) -> None:
         if count > CHARACTERS_PER_TOKEN * self.context + SPARE_CHARACTERS:
-            raise self.too_long(f"{count:,} characters")
+            raise self.too_long(None, f"{count:,} characters")
 
     def check_length(self, count: int) -> None:
         if not count:
             raise PromptError("The prompt is empty. Give at least one token.")
         if count > self.context:
-            raise self.too_long(f"{count} tokens")
+            raise self.too_long(count)
 
-    def too_long(self, size: str) -> ContextError:
+    def too_long(self, tokens: int | None, size: str = "") -> ContextError:
         larger = ", or load the model with a larger context (--context)" if self.context < self.spec.context else ""
-        return ContextError(
+        size = size or f"{tokens} tokens"
+        error = ContextError(
             f"The prompt has {size}, but the context of {self.model} holds {self.context} tokens, "
             f"the answer included. Shorten the prompt{larger}."
         )
+        error.tokens = tokens
+        error.context = self.context
+        return error

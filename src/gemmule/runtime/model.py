@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.judge import Content
-from gemmule.chat.messages import Messages, attached, parse_messages
+from gemmule.chat.messages import Messages, Turn, attached, parse_messages, split_final
 from gemmule.chat.tools import parse_tools
 from gemmule.chat.variables import parse_variables
 from gemmule.checkpoints.checkpoint import Checkpoint
@@ -38,6 +38,7 @@ from gemmule.runtime.results import Completion, Status
 from gemmule.runtime.runner import Runner
 from gemmule.runtime.stream import Stream
 from gemmule.runtime.transcription import Transcript, Transcription, run_transcription
+from gemmule.runtime.truncation import truncated
 from gemmule.tokenizer.base import TextSetup
 
 
@@ -62,15 +63,18 @@ class Model(Runner):
         audio: Sequence[Any] = (),
         videos: Sequence[Any] = (),
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         image_tokens: int | None = None,
     ) -> list[int]:
         """The ids that `chat` would read, with the slots of images, sounds and videos."""
-        turns = parse_messages(messages, attached(images, audio, videos))
+        turns, begun = split_final(parse_messages(messages, attached(images, audio, videos)), continue_final_message)
         variables = parse_variables(chat_template_kwargs, thinking)
-        tokens, _ = self._reader.within(image_tokens).chat_tokens(turns, parse_tools(tools, None, None), variables)
-        return self._reader.with_slot_ids(tokens)
+        reader = self._reader.within(image_tokens)
+        tokens, _ = reader.chat_tokens(turns, parse_tools(tools, tool_choice, None), variables)
+        return reader.with_slot_ids(reader.with_begun(tokens, begun, variables))
 
     def token_bytes(self, token: int, *, control_tokens: bool = False) -> bytes:
         """A token's UTF-8, which may be part of a character. Control tokens have none unless asked for."""
@@ -156,6 +160,8 @@ class Model(Runner):
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        truncate: bool = False,
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Completion:
@@ -170,6 +176,8 @@ class Model(Runner):
             parallel_tool_calls=parallel_tool_calls,
             thinking=thinking,
             chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            truncate=truncate,
             image_tokens=image_tokens,
             **sampling,
         ).result()
@@ -186,6 +194,8 @@ class Model(Runner):
         parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        truncate: bool = False,
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
@@ -193,8 +203,25 @@ class Model(Runner):
         toolbox = parse_tools(tools, tool_choice, parallel_tool_calls)
         variables = parse_variables(chat_template_kwargs, thinking)
         reader = self._reader.within(image_tokens)
-        prompt = reader.chat(parse_messages(messages, attached(images, audio, videos)), toolbox, variables)
-        return self._start([self._generation(prompt, options, is_reply=True, toolbox=toolbox, variables=variables)])[0]
+        turns, begun = split_final(parse_messages(messages, attached(images, audio, videos)), continue_final_message)
+
+        def count(kept: Sequence[Turn]) -> int:
+            return len(reader.with_begun(reader.chat_tokens(kept, toolbox, variables)[0], begun, variables))
+
+        kept = turns
+        if truncate and "chat" in self.capabilities:  # any other model reads the last question alone
+            kept = truncated(reader, turns, count, options.max_tokens)
+        prompt = reader.chat(kept, toolbox, variables, begun)
+        request = self._generation(prompt, options, True, toolbox, variables, begun.text if begun else "")
+        request.dropped_messages = len(turns) - len(kept)
+        if request.dropped_messages:
+            notices.warning(
+                "The chat has outgrown the context of %d tokens: dropped the oldest %d of its %d messages.",
+                self.context,
+                request.dropped_messages,
+                len(turns) + bool(begun),
+            )
+        return self._start([request])[0]
 
     def transcribe(
         self, audio: Any, *, language: str | None = None, prompt: str | None = None, **sampling: Unpack[SamplingOptions]
@@ -351,6 +378,16 @@ class Model(Runner):
                 "The list of objects was cut off after %d tokens: raise max_tokens.", len(completion.tokens)
             )
         return completion.text, features.size
+
+
+def stream_reply(
+    model: Model, ids: Sequence[int], media: Mapping[str, Any], thinking: bool, sampling: Mapping[str, Any]
+) -> Stream:
+    """For front ends whose clients keep a chat as ids. Unlike in `Model.stream`, a thought comes apart."""
+    options = dict(sampling)
+    prompt = model._reader.within(options.pop("image_tokens", None)).raw(ids, **media)
+    variables = {"enable_thinking": thinking}
+    return model._start([model._generation(prompt, model._sampling(options), True, variables=variables)])[0]
 
 
 def embedder_of(model: Model) -> Embedder:

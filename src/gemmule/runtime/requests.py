@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.chat.reply import Reply
+from gemmule.chat.tools import Toolbox
 from gemmule.core.logits import Logits
 from gemmule.core.sampling import Sampling
 from gemmule.engine.request import Input, Request
@@ -31,13 +32,18 @@ class Generation(Request):
         grammar: Grammar | None,
         end_tokens: frozenset[int],
         room: int,
+        stop_tokens: Mapping[int, str],
+        toolbox: Toolbox | None,
     ) -> None:
         self._scored_tokens = [] if sampling.prompt_logprobs is None else prompt.tokens[1:]
         super().__init__(prompt, range(len(prompt.tokens) - 1 - len(self._scored_tokens), len(prompt.tokens)))
         self.channel = Channel()
         # Runs before the reader hears of the end. It gets None if the request fails, even by raising on a completion.
         self.on_end: Callable[[Completion | None], None] = lambda _: None
+        self.dropped_messages = 0
         self._sampling = sampling
+        self._stop_tokens = stop_tokens
+        self._toolbox = toolbox
         self._reply = reply
         self._grammar = grammar
         self._end_tokens = end_tokens
@@ -73,7 +79,7 @@ class Generation(Request):
         if not self._limit:
             self._reason = "length"
             return None
-        token = self._sampler.sample(logits, self._grammar.allowed() if self._grammar else None)
+        token = self._next_token(logits)
         if not self._tokens:
             self._first_token_at = time.perf_counter()
         self._tokens.append(token)
@@ -87,6 +93,17 @@ class Generation(Request):
             return None
         self.channel.put(self._piece())
         return token
+
+    def _next_token(self, logits: Logits) -> int:
+        allowed = self._grammar.allowed() if self._grammar else None
+        budget = self._sampling.thinking_budget
+        thought = self._reply.open_thought
+        if thought and budget is not None and 0 <= budget <= self._reply.thought_tokens:
+            opening, closing = thought
+            if allowed is None or closing in allowed:  # a grammar lets it finish its character first
+                self._sampler.ban(opening)
+                return self._sampler.force(closing)
+        return self._sampler.sample(logits, allowed)
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
@@ -109,6 +126,11 @@ class Generation(Request):
 
     def _complete(self) -> Completion:
         self._texts.append(self._reply.finish())
+        calls = (
+            list(map(self._toolbox.as_declared, self._reply.tool_calls)) if self._toolbox else self._reply.tool_calls
+        )
+        stop = self._reply.stop_sequence or (self._stop_tokens.get(self._tokens[-1]) if self._tokens else None)
+        reason = "stop" if stop else self._reason
         now = time.perf_counter()
         # A cancelled request may have reached neither.
         started = self._started_at or now
@@ -116,11 +138,13 @@ class Generation(Request):
         return Completion(
             text="".join(self._texts),
             thinking="".join(self._reply.thoughts),
-            tool_calls=self._reply.tool_calls,
+            tool_calls=calls,
             tokens=self._tokens,
             logprobs=self._logprobs,
             prompt_logprobs=self._prompt_logprobs(),
-            finish_reason="tool_calls" if self._reply.tool_calls and self._reason == "stop" else self._reason,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            stop_sequence=stop,
+            dropped_messages=self.dropped_messages,
             prompt_tokens=len(self.prompt.tokens),
             cached_tokens=self._cached_tokens,
             prefill_seconds=self.prompt.encoder_seconds + first_token - started,

@@ -17,7 +17,9 @@ class Completion:
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None  # of the prompt's tokens after its first
     finish_reason: FinishReason
+    stop_sequence: str | None = None  # the stop string that ended it
     error: str | None = None
+    dropped_messages: int = 0  # by `truncate`
     prompt_tokens: int = 0
     cached_tokens: int = 0
     prefill_seconds: float = 0.0  # from the start of work, images included, to the first token

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.format import ChatFormat
 from gemmule.chat.reply import Reply
-from gemmule.chat.schemas import plain_schema
 from gemmule.chat.tools import Toolbox
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.capabilities import Capabilities
@@ -85,34 +84,39 @@ class Runner:
         is_reply: bool,
         toolbox: Toolbox | None = None,
         variables: Variables | None = None,
+        begun: str = "",
     ) -> Generation:
+        """`begun` is the start of a reply, with which the prompt ends."""
         room = self.context - len(prompt.tokens)
         if room < 1 and sampling.max_tokens != 0:
-            raise self._reader.too_long(f"{len(prompt.tokens)} tokens")
+            raise self._reader.too_long(len(prompt.tokens))
         if sampling.prompt_logprobs is not None and (prompt.blocks or prompt.embeddings is not None):
             raise UnsupportedError("A prompt can be scored only if it is text that is read from left to right.")
         if is_reply:
             self._warn_of_guess()
         tokenizer = self._text.tokenizer
         # A hidden token gives no text that a stop string could match.
-        stop_tokens = self._hidden_tokens.intersection(map(tokenizer.token_id, sampling.stop))
-        end_tokens = stop_tokens if sampling.ignore_eos else stop_tokens | self._text.end_tokens
-        starts_text = is_reply or self._hidden_tokens.issuperset(prompt.tokens)
+        spelled = {tokenizer.token_id(stop): stop for stop in sampling.stop}
+        stop_tokens = {token: spelled[token] for token in self._hidden_tokens.intersection(spelled)}
+        end_tokens = frozenset(stop_tokens).union(() if sampling.ignore_eos else self._text.end_tokens)
+        starts_text = not begun if is_reply else self._hidden_tokens.issuperset(prompt.tokens)
         decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text)
-        schema = None if sampling.json_schema is None else plain_schema(sampling.json_schema, "json_schema")
+        answer = _answer_rule(sampling)
 
         grammar = None
         if is_reply:
             chat_format = self._reader.format
             reply = chat_format.reply(decoder, sampling.stop, prompt.tokens, toolbox)
-            if schema is not None or toolbox is not None:
-                thinking = bool(variables and variables.get("enable_thinking"))
-                grammar = chat_format.grammar(self._grammars, schema, toolbox, prompt.tokens, thinking)
+            if answer or toolbox:
+                thinking = bool(variables and variables.get("enable_thinking")) and not begun
+                grammar = chat_format.grammar(self._grammars, answer, toolbox, prompt.tokens, thinking)
+                if begun and answer and not (toolbox and toolbox.required):
+                    grammar.begin_with(begun)
         else:
             reply = Reply(decoder, sampling.stop, may_call=False)
-            if schema is not None:
-                grammar = self._grammars.grammar(schema, None)
-        return Generation(prompt, sampling, reply, grammar, end_tokens, room)
+            if answer:
+                grammar = self._grammars.grammar(answer, None)
+        return Generation(prompt, sampling, reply, grammar, end_tokens, room, stop_tokens, toolbox)
 
     def _warn_of_guess(self) -> None:
         if self._tuned_is_guess:
@@ -132,7 +136,8 @@ class Runner:
 
     def _start(self, requests: Sequence[Generation]) -> list[Stream]:
         streams = [
-            Stream(each.channel, partial(self._engine.cancel, each), list(each.prompt.tokens)) for each in requests
+            Stream(each.channel, partial(self._engine.cancel, each), list(each.prompt.tokens), each.dropped_messages)
+            for each in requests
         ]
         self._engine.submit(requests)
         return streams
@@ -154,6 +159,14 @@ class Runner:
             self._engine.cancel(request)
             raise
         return logits if picked == wanted else logits[np.searchsorted(wanted, picked)]
+
+
+def _answer_rule(sampling: Sampling) -> str | None:
+    if sampling.json_schema is None and sampling.regex is None and sampling.grammar is None:
+        return None
+    from gemmule.chat.grammar import answer_rule  # most programs need none
+
+    return answer_rule(sampling)
 
 
 def _chat_format(name: str, checkpoint: Checkpoint, text: TextSetup) -> ChatFormat:

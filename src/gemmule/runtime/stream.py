@@ -51,8 +51,9 @@ class Channel:
 class Stream:
     """An iterator of `Piece`, for `for` and `async for`. Closing it, or dropping it, cancels the generation."""
 
-    def __init__(self, channel: Channel, cancel: Callable[[], None], prompt: list[int]) -> None:
+    def __init__(self, channel: Channel, cancel: Callable[[], None], prompt: list[int], dropped: int = 0) -> None:
         self.prompt = prompt  # its ids, with -1 for each row of an image, a sound, a video or embeddings
+        self.dropped_messages = dropped
         self._channel = channel
         self._cancel = weakref.finalize(self, cancel)
 

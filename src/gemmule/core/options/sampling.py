@@ -9,6 +9,7 @@ from gemmule.core.options.declaration import Option, declared_in
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
+MAX_GRAMMAR_CHARACTERS = 1 << 16
 
 
 def _stops(name: str, value: Any) -> tuple[str, ...]:
@@ -18,6 +19,12 @@ def _stops(name: str, value: Any) -> tuple[str, ...]:
             f"{name} must be a string of 1 to {MAX_STOP_CHARACTERS} characters, or up to {MAX_STOPS} such."
         )
     return stops
+
+
+def _grammar_text(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_GRAMMAR_CHARACTERS):
+        raise OptionError(f"{name} must be a string of 1 to {MAX_GRAMMAR_CHARACTERS:,} characters.")
+    return value
 
 
 def _function(name: str, value: Any) -> Any:
@@ -85,6 +92,23 @@ class SamplingOptions(TypedDict, total=False):
         Any,
         Option(
             "Answer in JSON that fits this schema: a file, or the JSON itself.", metavar="SCHEMA", front_ends=("cli",)
+        ),
+    ]
+    regex: Annotated[str | None, Option("The whole answer matches this regular expression.", check=_grammar_text)]
+    grammar: Annotated[
+        str | None,
+        Option(
+            "The answer follows this GBNF or Lark grammar: a file, or the grammar itself.",
+            check=_grammar_text,
+            metavar="GRAMMAR",
+        ),
+    ]
+    thinking_budget: Annotated[
+        int | None,
+        Option(
+            "End a thought after this many tokens, and go on to the answer; -1 is no limit.",
+            least=-1,
+            aliases=("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"),
         ),
     ]
     accept_token: Annotated[

@@ -10,11 +10,10 @@ from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.format import ChatFormat, Dialogue
 from gemmule.chat.messages import Mark, Turn
 from gemmule.chat.reply import Reply
-from gemmule.chat.schemas import Schema
 from gemmule.chat.tools import Toolbox
 from gemmule.core.spec import ModelSpec
 from gemmule.families.gemma4.reply import MarkedReply
-from gemmule.families.gemma4.syntax import MARKS, THOUGHT, THOUGHT_END, TURN_END, with_tools_as_marks
+from gemmule.families.gemma4.syntax import MARKS, THOUGHT, THOUGHT_END, THOUGHT_NAME, TURN_END, with_tools_as_marks
 from gemmule.families.shared import templates
 from gemmule.tokenizer.base import Tokenizer
 
@@ -70,6 +69,16 @@ class MarkedChat(ChatFormat):
         turns, goes_on = with_tools_as_marks(turns, toolbox)
         return Dialogue(turns, open_end=TURN_END if goes_on else None)
 
+    def begun(self, turn: Turn, prompt: Sequence[int], thinking: bool) -> list[int]:
+        """It comes after its thought."""
+        text = super().begun(turn, prompt, thinking)
+        is_open = bool(self.marks) and self._opens_thought(prompt)
+        if not (is_open or (thinking and turn.thinking)):
+            return text
+        name = "" if is_open else THOUGHT_NAME
+        thought = super().begun(Turn.of(turn.role, name, turn.thinking and f"{turn.thinking}\n"), prompt, thinking)
+        return [*([] if is_open else [self.marks[THOUGHT]]), *thought, self.marks[THOUGHT_END], *text]
+
     def reply(
         self, decoder: TextDecoder, stops: Sequence[str], prompt: Sequence[int], toolbox: Toolbox | None
     ) -> Reply:
@@ -78,15 +87,15 @@ class MarkedChat(ChatFormat):
         return MarkedReply(decoder, stops, self.marks, self._opens_thought(prompt))
 
     def grammar(
-        self, grammars: Grammars, schema: Schema | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
+        self, grammars: Grammars, answer: str | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
     ) -> Grammar:
         if not self.marks:
-            return super().grammar(grammars, schema, toolbox, prompt, thinking)
+            return super().grammar(grammars, answer, toolbox, prompt, thinking)
         from gemmule.families.gemma4.rules import marked_grammar  # most programs need none
 
         # Unasked, the model may still write an empty thought. Only a forced answer must come at once.
-        may_think = thinking or bool(toolbox and not toolbox.required and schema is None)
-        return marked_grammar(grammars, schema, toolbox, self.marks, may_think, self._opens_thought(prompt))
+        may_think = thinking or bool(toolbox and not toolbox.required and answer is None)
+        return marked_grammar(grammars, answer, toolbox, self.marks, may_think, self._opens_thought(prompt))
 
     def _opens_thought(self, prompt: Sequence[int]) -> bool:
         opening = self.marks[THOUGHT]

@@ -22,14 +22,22 @@ class MarkedReply(Reply):
         `spellings` are for a model that has this syntax with other tokens.
         """
         super().__init__(decoder, stops, may_call=False)
+        self._ids = ids
         self._marks = {token: mark for mark, token in ids.items()}
         self._pieces = spellings or {mark: mark.piece for mark in ids}
         self._inside = THOUGHT if thinking else None
         self._held = ""
         self._named = thinking  # the channel's name is past
 
+    @property
+    def open_thought(self) -> tuple[int, int] | None:
+        has_begun = self._inside == THOUGHT and (self._named or self._held == THOUGHT_NAME)
+        return (self._ids[THOUGHT], self._ids[THOUGHT_END]) if has_begun else None
+
     def add(self, token: int) -> str:
         mark = self._marks.get(token)
+        if self.open_thought and mark != THOUGHT_END:
+            self.thought_tokens += 1
         if mark is None:
             return self._route(self._decoder.add(token))
         text = self._route(self._decoder.finish())
@@ -42,7 +50,7 @@ class MarkedReply(Reply):
         return text
 
     def finish(self) -> str:
-        return "" if self.stopped else self._route(self._decoder.finish()) + self._close("") + self._stops.held
+        return "" if self.stopped else self._route(self._decoder.finish()) + self._close("") + self._last("")
 
     def _route(self, text: str) -> str:
         if self._inside is None:

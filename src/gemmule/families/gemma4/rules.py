@@ -7,9 +7,10 @@ from functools import reduce
 from typing import Any
 from urllib.parse import unquote
 
-from gemmule.chat.grammar import Grammar, Grammars
+from gemmule.chat.grammar import Grammar, Grammars, input_rule, tool_rules
+from gemmule.chat.intersection import ANNOTATIONS, Clash, allowed_values, intersection
 from gemmule.chat.messages import Mark, Part
-from gemmule.chat.schemas import Schema, closed
+from gemmule.chat.schemas import Schema, closed, without
 from gemmule.chat.tools import Tool, Toolbox
 from gemmule.core.errors import OptionError
 from gemmule.families.gemma4.syntax import CALL, CALL_END, QUOTE, THOUGHT, THOUGHT_END, in_order, written, written_key
@@ -25,6 +26,7 @@ _NAMES = {
     THOUGHT: "thought_start",
     THOUGHT_END: "thought_end",
 }
+_STAND_INS = "\n".join(f'{name}: "<{name}>"' for name in _NAMES.values())  # a trial has no vocabulary
 _COMMON = r"""
 talk: TEXT
 any: any_object | "[" (any ("," any)*)? "]" | string | number | "true" | "false" | "null"
@@ -38,21 +40,20 @@ TEXT: /(?s:.*)/
 
 def marked_grammar(
     grammars: Grammars,
-    schema: Schema | None,
+    answer: str | None,
     toolbox: Toolbox | None,
     ids: Mapping[Mark, int],
     may_think: bool,
     opened: bool,
 ) -> Grammar:
     """A thought may come first, and with `opened` it has begun. A model that never thinks needs no ids for that."""
-    rules = _reply_rules(toolbox, None if schema is None else grammars.json_rule(schema), may_think, opened)
-    if toolbox:  # the trial has no vocabulary, so text stands in for the marks
-        grammars.check_tools(rules + "\n".join(f'{name}: "<{name}>"' for name in _NAMES.values()))
+    rules = _reply_rules(toolbox, answer, may_think, opened)
+    if toolbox:
+        grammars.check_tools(rules + _STAND_INS)
     return grammars.start(rules + "\n".join(f"{name}: <[{ids[mark]}]>" for mark, name in _NAMES.items() if mark in ids))
 
 
 def _reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, opened: bool) -> str:
-    """`answer` is the rule of a JSON answer."""
     lines = [_COMMON]
     choices = []
     if answer:
@@ -61,14 +62,21 @@ def _reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, o
         choices.append("answer" if answer else "talk")
     if toolbox:
         choices.append("calls" if toolbox.required or answer else "talk calls")
-        functions = []
-        for index, tool in enumerate(toolbox.allowed):
-            rules = _Rules(tool, f"t{index}")
-            functions.append(f"{_literal([f'call:{tool.name}'])} {rules.start}")
-            lines += rules.lines
+        rules = tool_rules(toolbox.allowed, _arguments, lambda name, own: f"start: {name}\n{own}{_COMMON}{_STAND_INS}")
+        functions = [
+            f"{_literal([f'call:{tool.name}'])} {name}" for tool, name in zip(toolbox.allowed, rules, strict=True)
+        ]
+        lines += rules.values()
         lines.append(f"calls: (call_start ({' | '.join(functions)}) call_end){{1,{toolbox.most_calls}}}")
     thought = "TEXT thought_end" if opened else "(thought_start TEXT thought_end)?" if may_think else ""
     return "\n".join([f"start: {thought} ({' | '.join(choices)})", *lines, ""])
+
+
+def _arguments(tool: Tool, parameters: Schema, name: str) -> list[str]:
+    if tool.freeform:
+        return [f'{name}: "{{input:" quote {input_rule(tool.name, tool.freeform)} quote "}}"']
+    rules = _Rules(tool, parameters, name)
+    return ["\n".join([f"{name}: {rules.start}", *rules.lines])]
 
 
 def _literal(parts: Iterable[Part]) -> str:
@@ -78,10 +86,10 @@ def _literal(parts: Iterable[Part]) -> str:
 class _Rules:
     """For one function's arguments. Unless it is strict, what cannot be enforced is left to the model."""
 
-    def __init__(self, tool: Tool, prefix: str) -> None:
+    def __init__(self, tool: Tool, parameters: Schema, prefix: str) -> None:
         self._tool = tool
         self._prefix = prefix
-        self._root = closed(tool.parameters)
+        self._root = closed(parameters)
         self.lines: list[str] = []
         self._references: dict[str, str] = {}
         try:
@@ -105,17 +113,17 @@ class _Rules:
         if schema is False:
             raise self._refusal("it allows no value")
         if len(schema.get("allOf", ())) == 1:
-            schema = {key: value for key, value in schema.items() if key != "allOf"} | schema["allOf"][0]
+            return self._rule(self._both(without(schema, "allOf"), schema["allOf"][0]))
         unenforced = _UNENFORCED & schema.keys()
         if self._tool.strict and unenforced:
             raise self._refusal(f"{min(unenforced)} is not supported in this model's syntax")
         if "$ref" in schema:
-            return self._reference(schema["$ref"])
+            return self._reference(schema)
         if "const" in schema or "enum" in schema:
-            choices = [_literal(written(each)) for each in ([schema["const"]] if "const" in schema else schema["enum"])]
+            choices = [_literal(written(each)) for each in allowed_values(schema)]
         elif branches := schema.get("anyOf") or schema.get("oneOf"):
-            rest = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
-            choices = [self._rule(rest | branch if isinstance(branch, dict) else branch) for branch in branches]
+            joined = [self._both(without(schema, "anyOf", "oneOf"), branch) for branch in branches]
+            choices = [self._rule(branch) for branch in joined if branch is not False]
         else:
             types = schema.get("type") or ("object" if "properties" in schema else _TYPES)
             choices = [self._of_type(kind.lower(), schema) for kind in ([types] if isinstance(types, str) else types)]
@@ -125,17 +133,27 @@ class _Rules:
             choices.append('"null"')
         return self._name(" | ".join(choices))
 
-    def _reference(self, pointer: str) -> str:
-        if pointer not in self._references:
+    def _both(self, one: Any, other: Any) -> Any:
+        try:
+            return intersection(one, other, self._tool.strict)
+        except Clash as clash:
+            raise self._refusal(f"one value has two different {clash}, which this model's syntax cannot join") from None
+
+    def _reference(self, schema: Schema) -> str:
+        """The keys beside it hold too."""
+        pointer = schema["$ref"]
+        beside = without(schema, "$ref", *ANNOTATIONS)
+        known_as = json.dumps([pointer, beside])
+        if known_as not in self._references:
             start, *keys = (unquote(key).replace("~1", "/").replace("~0", "~") for key in pointer.split("/"))
             if start != "#":
                 raise self._refusal(f"{pointer!r:.100} lies outside it")
             target: Any = reduce(lambda node, key: node[int(key) if isinstance(node, list) else key], keys, self._root)
             line = len(self.lines)
-            self._references[pointer] = self._name()
-            body = self._rule(target)
+            self._references[known_as] = self._name()
+            body = self._rule(self._both(beside, target))
             self.lines[line] += body
-        return self._references[pointer]
+        return self._references[known_as]
 
     def _of_type(self, kind: str, schema: Schema) -> str:
         match kind:

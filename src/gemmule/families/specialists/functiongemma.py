@@ -12,7 +12,6 @@ from gemmule.chat.escaping import Escaper
 from gemmule.chat.format import Dialogue
 from gemmule.chat.messages import Mark, ToolCall, Turn, merge_neighbours
 from gemmule.chat.reply import Reply
-from gemmule.chat.schemas import Schema
 from gemmule.chat.tool_syntax import with_tools_as_text
 from gemmule.chat.tools import Tool, Toolbox
 from gemmule.families.gemma import GemmaChat
@@ -76,11 +75,11 @@ class FunctionFormat(GemmaChat):
         return MarkedReply(decoder, stops, self.marks, thinking=False, spellings=SPELLINGS)
 
     def grammar(
-        self, grammars: Grammars, schema: Schema | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
+        self, grammars: Grammars, answer: str | None, toolbox: Toolbox | None, prompt: Sequence[int], thinking: bool
     ) -> Grammar:
         from gemmule.families.gemma4.rules import marked_grammar  # most programs need none
 
-        return marked_grammar(grammars, schema, toolbox, self.marks, may_think=False, opened=False)
+        return marked_grammar(grammars, answer, toolbox, self.marks, may_think=False, opened=False)
 
     def _message(self, turn: Turn, escaper: Escaper) -> dict[str, Any]:
         text = escaper.hide(turn.text)

@@ -1,0 +1,50 @@
+"""Regular expressions, GBNF and Lark as callers write them, in llguidance's Lark."""
+
+import re
+
+from llguidance import gbnf_to_lark, regex_to_lark
+
+from gemmule.core.errors import OptionError
+
+_ROOT = "gemmule-root"
+
+
+def regex_terminal(pattern: str) -> str:
+    """It matches the whole text, so anchors at its ends say nothing, and would only keep anything from following."""
+    inner = re.sub(r"(?<!\\)((?:\\\\)*)\$\Z", r"\1", pattern.removeprefix("^"))
+    return f"/{regex_to_lark(inner, '')}/" if inner else '""'
+
+
+def as_lark(grammar: str) -> str:
+    if gbnf_to_lark.is_lark_syntax(grammar) or re.search(r"(?m)^\s*\?start\s*:", grammar):
+        return grammar
+    try:
+        return _from_gbnf(grammar)
+    except Exception as error:  # the converter raises plain ones
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())[:300]
+        raise OptionError(f"grammar is neither GBNF nor Lark with a rule named start: {cause}.") from None
+
+
+def _from_gbnf(grammar: str) -> str:
+    """Lark reads each terminal as far as it can, and GBNF has no such rule: `word "s"` would never end.
+
+    Under one more rule, a root without recursion becomes a single terminal, which is exact.
+    """
+    parser = gbnf_to_lark.GrammarParser()
+    rules = parser.parse(grammar + "\n")
+    if "root" not in rules:
+        raise ValueError("it has no rule named root")
+    pending: list[gbnf_to_lark.ASTNode] = list(rules.values())
+    while pending:
+        node = pending.pop()
+        pending += node.children()
+        if isinstance(node, gbnf_to_lark.RuleNode | gbnf_to_lark.RuleRefNode):
+            node.name = _ROOT if node.name == "root" else f"gbnf-{node.name}"  # a caller's `start` is not Lark's
+    rules = {rule.name: rule for rule in rules.values()} | parser.parse(f"root ::= {_ROOT}\n")
+    gbnf_to_lark.resolve(rules)
+    return "\n".join(map(str, rules.values()))
+
+
+def nested(lark: str) -> str:
+    """A whole grammar as part of a rule. Its names stay its own."""
+    return f"%lark {{\n{lark}\n}}"

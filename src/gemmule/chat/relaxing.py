@@ -1,0 +1,107 @@
+"""Schemas as programs really write them, made into ones that a grammar can enforce."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gemmule.chat.schemas import Schema, without
+from gemmule.core.notices import notices
+
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_TYPES = {name: name for name in ("object", "array", "string", "number", "integer", "boolean", "null")}
+_TYPES |= {"dict": "object", "list": "array", "tuple": "array", "str": "string", "float": "number", "double": "number"}
+_TYPES |= {"int": "integer", "long": "integer", "bool": "boolean", "none": "null"}
+_OUTLINE = ("type", "properties", "required", "items", "enum", "anyOf", "nullable")
+# A look-around, or else an escape. Of those, a word boundary and a reference back are no regular language.
+_PATTERN_PARTS = re.compile(r"(\(\?<?[=!]|\\[bBk0-9])|\\.", re.DOTALL)
+
+
+def without_hints(schema: Schema) -> Schema:
+    """A format that is not known, such as pydantic's "path" and "binary", only describes its string."""
+    return _mapped(schema, lambda node: node if node.get("format") in _FORMATS else without(node, "format"))
+
+
+def for_answer(schema: Schema) -> Schema:
+    """No grammar can keep items apart. The keyword comes from a set, whose reader drops the repeats itself."""
+    result = _mapped(schema, lambda node: without(node, "uniqueItems") if node.get("uniqueItems") else node)
+    if result != schema:
+        notices.warning("The schema's uniqueItems cannot be enforced, so a list may repeat an item.")
+    return without_hints(_lenient(result) if is_lenient(result) else result)
+
+
+def repaired(schema: Schema) -> Schema:
+    """With the same meaning, in JSON Schema's own spelling."""
+    return _mapped(schema, _repaired)
+
+
+def not_strict(schema: Schema) -> Schema:
+    """Marks the schema of a caller who has not asked for strictness. llguidance passes over what it lacks there."""
+    return schema | {"x-guidance": {"lenient": True}}
+
+
+def is_lenient(schema: Schema) -> bool:
+    return schema.get("x-guidance") == {"lenient": True}
+
+
+def _lenient(schema: Schema) -> Schema:
+    return not_strict(_mapped(repaired(schema), _without_irregular_pattern))
+
+
+def ever_looser(parameters: Schema) -> Iterator[Schema]:
+    """What to enforce for a function that is not strict. The last always can be."""
+    yield _lenient(parameters)
+    yield _lenient(_mapped(parameters, lambda node: without(node, "pattern", "patternProperties", "format")))
+    yield _lenient(_mapped(parameters, _outline))
+    yield {"type": "object"}
+
+
+def _mapped(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """Changes each schema within this one, and nothing that only looks like one, such as a constant."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(visit, node))
+        return _mapped(node, change) if isinstance(node, dict) else node
+
+    result = dict(change(schema))
+    for key, value in result.items():
+        if key in _NESTED:
+            result[key] = visit(value)
+        elif key in _BY_NAME and isinstance(value, dict):
+            result[key] = {name: visit(child) for name, child in value.items()}
+    return result
+
+
+def _repaired(node: Schema) -> Schema:
+    result = {key: value for key, value in node.items() if value is not None or key in ("const", "default")}
+    if isinstance(result.get("required"), bool):  # draft 3 has it on the property itself
+        del result["required"]
+    if result.get("properties") == []:  # how PHP and Lua write an empty object
+        result["properties"] = {}
+    kind = result.get("type")
+    if kind in ("", [], "any", "Any"):
+        del result["type"]
+    elif kind is not None:
+        result["type"] = list(map(_type_name, kind)) if isinstance(kind, list) else _type_name(kind)
+    return result
+
+
+def _type_name(given: Any) -> Any:
+    return _TYPES.get(str(given).lower(), given)
+
+
+def _without_irregular_pattern(node: Schema) -> Schema:
+    pattern = node.get("pattern")
+    is_irregular = isinstance(pattern, str) and any(_PATTERN_PARTS.findall(pattern))
+    return without(node, "pattern") if is_irregular else node
+
+
+def _outline(node: Schema) -> Schema:
+    """Names, types and choices."""
+    result = {key: value for key, value in node.items() if key in _OUTLINE and value}
+    kind = result.get("type", [])
+    if not all(str(name) in _TYPES for name in (kind if isinstance(kind, list) else [kind])):
+        del result["type"]
+    return result

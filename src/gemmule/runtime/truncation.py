@@ -1,0 +1,61 @@
+"""Shortens a chat to what a model's context holds."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gemmule.chat import history
+from gemmule.chat.messages import Attachment, Turn
+from gemmule.core.errors import ContextError
+from gemmule.runtime.inputs import InputReader
+
+SAMPLE_CHARACTERS = 512  # of each message, which bounds the work on a history of any length
+TURN_TOKENS = 5  # that a template puts around a message
+LONG_CHARACTERS_PER_TOKEN = 8  # a chat with more is unlikely to fit, and is not tried whole at first
+
+
+def truncated(
+    reader: InputReader, turns: Sequence[Turn], count: Callable[[Sequence[Turn]], int], max_tokens: int | None
+) -> list[Turn]:
+    """The newest turns whose prompt leaves room for an answer by `count` of its tokens, or else as few as can stay."""
+
+    def fits(start: int) -> bool:
+        try:
+            return count(history.kept_from(turns, start)) <= limit
+        except ContextError:
+            return False
+
+    starts = history.starts(turns)
+    if not starts:
+        return list(turns)
+    turns = _opened(reader, turns)
+    limit = history.prompt_limit(reader.context, max_tokens)
+    if sum(len(turn.text) for turn in turns) <= LONG_CHARACTERS_PER_TOKEN * limit and fits(0):
+        return turns
+    fixed = count([*(turn for turn in turns if turn.role == "system"), Turn.of("user", "")])
+    limit = fixed + history.prompt_limit(
+        reader.context - fixed, max_tokens
+    )  # a long system prompt leaves less to share
+    sizes = [_estimate(reader, turn) for turn in turns]
+    best = starts[-1]
+    for start in reversed([0, *history.on_grid(turns, sizes, max(1, (limit - fixed) // 2))]):
+        if not fits(start):
+            break
+        best = start
+    return history.kept_from(turns, best)
+
+
+def _opened(reader: InputReader, turns: Sequence[Turn]) -> list[Turn]:
+    """So that nothing is decoded again for each length that is tried."""
+    opened = iter(reader.media.open([each for turn in turns for each in turn.attachments]))
+    return [
+        replace(turn, parts=tuple(next(opened) if isinstance(part, Attachment) else part for part in turn.parts))
+        for turn in turns
+    ]
+
+
+def _estimate(reader: InputReader, turn: Turn) -> int:
+    text = turn.text + "".join(call.name + json.dumps(call.arguments, ensure_ascii=False) for call in turn.calls)
+    sample = text[:SAMPLE_CHARACTERS]
+    words = len(reader.format.plain(sample)) * len(text) // len(sample) if sample else 0
+    return TURN_TOKENS + words + sum(map(reader.media.row_count, turn.attachments))

@@ -62,7 +62,7 @@ CASES = [
     (CHAT, {"max_tokens": True}, "max_tokens"),
     (CHAT, {"n": 0}, "n should"),
     (CHAT, {"stream": "yes"}, "stream"),
-    (CHAT, {"stop": [""]}, "stop"),
+    (CHAT, {"stop": [5]}, "stop"),
     (CHAT, {"top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"9" * 5000: 1}}, "logit_bias"),
@@ -129,9 +129,7 @@ def test_schemas_that_could_exhaust_the_stack(server):
         assert server.http.post(CHAT, json=GOOD[CHAT] | formatted(schema)).status_code == 400
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"null", b'{"temperature": NaN}', b'{"prompt": "\\ud800"}', b"[" * 10**5, b"\xff\xfe\0"]
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b'{"temperature": NaN}', b"[" * 10**5, b"\xff\xfe\0"])
 def test_a_body_that_is_no_json_object(server, body):
     for path in GOOD:
         response = server.http.post(path, content=body)

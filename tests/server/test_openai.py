@@ -248,8 +248,6 @@ def test_responses(server, tiny_model):
     )
     with server.openai.responses.stream(model="tiny", input="hi", text_format=Forecast) as stream:
         assert isinstance(stream.get_final_response().output_parsed, Forecast)
-    with pytest.raises(openai.BadRequestError, match=r"previous_response_id.*stores nothing"):
-        server.openai.responses.create(previous_response_id=response.id, **options)
 
 
 def test_responses_with_tools_and_images(server):

@@ -7,6 +7,8 @@ from typing import Any
 from fastapi import APIRouter
 
 from gemmule.server import geometry
+from gemmule.server.anthropic import errors as anthropic_errors
+from gemmule.server.anthropic import messages
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.llama_server import infill, rerank, tokens
 from gemmule.server.ollama import embeddings as ollama_embeddings
@@ -27,6 +29,7 @@ class Dialect:
 DIALECTS = (
     Dialect([each.router for each in (chat, completions, responses, embeddings, transcriptions, models, geometry)]),
     Dialect([generation.router, ollama_embeddings.router, ollama_models.router], "/api/", ollama_errors.error_body),
+    Dialect([messages.router], "/v1/messages", anthropic_errors.error_body),
     Dialect([tokens.router, infill.router, rerank.router]),
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from gemmule.core.errors import GemmuleError, OptionError, OutOfMemoryError, PromptError, StateError
+from gemmule.core.errors import ContextError, GemmuleError, OptionError, OutOfMemoryError, PromptError, StateError
 
 log = logging.getLogger("gemmule.server")
 
@@ -32,10 +32,12 @@ class ApiError(HTTPException):
         param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        overflow: ContextError | None = None,
     ) -> None:
         super().__init__(status, message, headers)
         self.param = param
         self.code = code
+        self.overflow = overflow  # each API has words of its own for that, which its clients look for
 
     @staticmethod
     def of(error: Exception) -> "ApiError":

@@ -1,11 +1,12 @@
 """The one kind of request that every dialect is translated to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from gemmule.chat.messages import Attachment
-from gemmule.runtime.model import Model
+from gemmule.runtime.model import Model, stream_reply
 from gemmule.runtime.stream import Stream
 
 
@@ -18,6 +19,14 @@ class ChatPrompt:
     thinking: bool | None = None
     must_think: bool = False  # otherwise a model that cannot just answers
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    continues: bool = False  # the last message is the start of the answer
+    truncate: bool = False
+
+    def going_on(self) -> "ChatPrompt":
+        """For an API on which the assistant's text at the end of a chat is always the start of the answer."""
+        last = self.messages[-1]
+        is_text = all(part["type"] == "text" for part in last["content"]) and not last.get("tool_calls")
+        return replace(self, continues=last["role"] == "assistant" and is_text)
 
     @property
     def media(self) -> list[Attachment]:
@@ -25,7 +34,7 @@ class ChatPrompt:
         return [Attachment(part[part["type"]], part["type"]) for part in parts]
 
     def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
-        choice: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        choice: dict[str, Any] = {"parallel_tool_calls": self.parallel_tool_calls, "truncate": self.truncate}
         return model.stream_chat(self.messages, **self._for_template(model), **choice, **sampling)
 
     def tokens(self, model: Model) -> list[int]:
@@ -37,7 +46,13 @@ class ChatPrompt:
         thinking = self.thinking if stated is None else stated
         if not (model.can_think or self.must_think):
             thinking = None
-        return {"tools": self.tools, "thinking": thinking, "chat_template_kwargs": variables}
+        return {
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "thinking": thinking,
+            "chat_template_kwargs": variables,
+            "continue_final_message": self.continues,
+        }
 
 
 @dataclass(frozen=True)
@@ -60,7 +75,17 @@ class InfillPrompt:
         return model.stream(self.prefix, suffix=self.suffix, files=self.files, **_by_kind(self.media), **sampling)
 
 
-AnyPrompt = ChatPrompt | RawPrompt | InfillPrompt
+@dataclass(frozen=True)
+class TokenizedChat:
+    ids: Sequence[int]
+    media: Sequence[Attachment]
+    thinking: bool
+
+    def stream(self, model: Model, sampling: Mapping[str, Any]) -> Stream:
+        return stream_reply(model, self.ids, _by_kind(self.media), self.thinking, sampling)
+
+
+AnyPrompt = ChatPrompt | RawPrompt | InfillPrompt | TokenizedChat
 
 
 def _by_kind(media: Sequence[Attachment]) -> dict[str, Any]:
@@ -71,6 +96,14 @@ def _by_kind(media: Sequence[Attachment]) -> dict[str, Any]:
 def message(role: str, text: str, media: Sequence[Attachment] = (), **more: Any) -> dict[str, Any]:
     parts = [*(each.as_part() for each in media), {"type": "text", "text": text}]
     return {"role": role, "content": parts, **more}
+
+
+def in_paragraphs(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Text parts that follow each other are separate paragraphs, unless they bring their own white space."""
+    for before, after in pairwise(parts):
+        if before.get("text", "")[-1:].strip() and after.get("text", "")[:1].strip():
+            before["text"] += "\n"
+    return parts
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """How every dialect reads a request's body and writes a stream."""
 
+import asyncio
 import base64
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from typing import Annotated, Any, TypeVar
+import json
+import secrets
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
 from urllib.parse import unquote
 
 import pydantic_core
@@ -12,15 +15,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from starlette.responses import StreamingResponse
 
 from gemmule.chat.messages import LANGUAGE_KEYS
-from gemmule.core.text import decode_text
-from gemmule.server.errors import ApiError
+from gemmule.core.text import decode_text, with_whole_escapes
+from gemmule.server.errors import ApiError, as_json
 from gemmule.server.request_state import RequestState
 from gemmule.server.service import InferenceService
 
 Item = TypeVar("Item")
+# Fields that would change the answer and that gemmule lacks, each with its values that change nothing. Those that
+# Python takes for false never do.
+Unsupported = Mapping[str, tuple[Any, ...]]
 
 MAX_ITEMS = 10_000  # of messages, of one message's parts, and of calls
 MAX_COMMAS = 4_000_000  # bounds the values in a body, without parsing it
+HEARTBEAT_SECONDS = 10
 _MAY_BE_EMPTY = frozenset(
     {"content", "text", "prompt", "input", "output", "arguments", "refusal", "input_prefix", "input_suffix"}
 )
@@ -30,12 +37,18 @@ class Body(BaseModel):
     """Unknown fields are ignored, and null and "" mean unset. A wrong type is never converted."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
+    unsupported: ClassVar[Unsupported] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _without_unset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) and given[name] not in harmless and name not in cls.model_fields:
+                other = f", or set it to {as_json(harmless[0])}" if harmless else ""
+                text = f"gemmule does not support {name}, which would change the answer. Leave it out{other}."
+                raise ApiError(400, text, param=name, code="unsupported_parameter")
         return {
             key: value for key, value in given.items() if value is not None and (value != "" or key in _MAY_BE_EMPTY)
         }
@@ -77,6 +90,12 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("should be a string or a list of parts")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _file_bytes(noun: str, text: Any) -> bytes:
     """The only way from JSON to an image, a sound or a video, so that no text is ever taken for a path or a URL."""
     if not isinstance(text, str):
@@ -108,7 +127,7 @@ class _LenientRequest(Request):
         if body.count(b",") > MAX_COMMAS:
             raise ApiError(413, f"The request has over {MAX_COMMAS:,} values, the limit.")
         try:
-            return pydantic_core.from_json(decode_text(body), allow_inf_nan=False)
+            return pydantic_core.from_json(with_whole_escapes(decode_text(body)), allow_inf_nan=False)
         except (ValueError, TypeError) as error:
             raise ApiError(400, f"The request's body is not valid JSON: {error}.") from None
 
@@ -120,7 +139,11 @@ class Route(APIRoute):
         handle = super().get_route_handler()
 
         async def leniently(request: Request) -> Response:
-            return await handle(_LenientRequest(request.scope, request.receive))
+            response = await handle(_LenientRequest(request.scope, request.receive))
+            headers = (await _state(request)).headers
+            if headers:
+                response.headers.update(headers | {"Access-Control-Expose-Headers": ", ".join(headers)})
+            return response
 
         return leniently
 
@@ -139,12 +162,34 @@ def validation_error(errors: Sequence[Any]) -> ApiError:
     return ApiError(400, f"{name or 'The request'} {cause}.", param=name or None)
 
 
-def streamed(lines: AsyncIterator[str], media_type: str, failure: Callable[[ApiError], str]) -> StreamingResponse:
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def call_arguments(call: dict[str, Any]) -> Any:
+    """As an object. A number too large for a float, or for Python to print, stays text."""
+
+    def number(text: str) -> Any:
+        return json.loads(text) if len(text) < 300 and abs(float(text)) < float("inf") else text
+
+    return json.loads(call["function"]["arguments"], parse_float=number, parse_int=number)
+
+
+def named_event(kind: str, content: dict[str, Any]) -> str:
+    return f"event: {kind}\ndata: {as_json({'type': kind, **content})}\n\n"
+
+
+def streamed(
+    lines: AsyncIterator[str],
+    media_type: str,
+    failure: Callable[[ApiError], str],
+    heartbeat: Callable[[], str] | None = None,
+) -> StreamingResponse:
     """The status has gone out by the time that a stream fails, so its last line tells."""
 
     async def guarded() -> AsyncIterator[str]:
         try:
-            async for line in lines:
+            async for line in _kept_alive(lines, heartbeat) if heartbeat else lines:
                 yield line
         except Exception as error:
             yield failure(ApiError.of(error))
@@ -152,6 +197,21 @@ def streamed(lines: AsyncIterator[str], media_type: str, failure: Callable[[ApiE
     return StreamingResponse(
         guarded(), media_type=media_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     )
+
+
+async def _kept_alive(lines: AsyncIterator[str], heartbeat: Callable[[], str]) -> AsyncIterator[str]:
+    """Agents give up on a silent stream, and a CPU may take minutes over their prompts, or over one long call."""
+    while True:
+        coming = asyncio.ensure_future(anext(lines, None))
+        try:
+            while not (await asyncio.wait([coming], timeout=HEARTBEAT_SECONDS))[0]:
+                yield heartbeat()
+        finally:
+            coming.cancel()
+        line = coming.result()
+        if line is None:
+            return
+        yield line
 
 
 async def _service(request: Request) -> Any:

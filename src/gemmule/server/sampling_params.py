@@ -12,6 +12,14 @@ from gemmule.server.protocol import Body, Items, as_whole, listed
 
 HTTP_OPTIONS = [option for option in SAMPLING_OPTIONS.values() if "http" in option.front_ends]
 
+UNLIMITED = 2**62  # tokens; unlike None, it overrides the model's own limit
+# Of llama.cpp, Ollama and their front ends, for `Body.unsupported`.
+MISSING_SAMPLERS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a"), ()),
+    **dict.fromkeys(("typical_p", "tfs_z", "min_keep"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1,)),
+}
+
 _JSON_TYPES: dict[str, Any] = {
     "stop": Annotated[Items[str], BeforeValidator(listed, json_schema_input_type=str | list[str])],
     "logit_bias": dict[str, float],
@@ -20,6 +28,7 @@ _JSON_TYPES: dict[str, Any] = {
 _OPEN_RANGES: dict[str, dict[str, float]] = {
     "temperature": {"ge": 0},
     "top_k": {},
+    "repetition_penalty": {"ge": 0},
     "repeat_last_n": {},
     "presence_penalty": {},
     "frequency_penalty": {},
@@ -35,7 +44,9 @@ class SamplingParams(Body):
         for field, option in self.option_of_field.items():
             if values.get(option.name) is None:
                 values[option.name] = getattr(self, field)
-        return values | {"stop": values.get("stop") or None}
+        if values.get("repetition_penalty") == 0:  # as in Ollama, there is none then
+            values["repetition_penalty"] = 1
+        return values | {"stop": [stop for stop in values.get("stop") or () if stop] or None}
 
 
 Params = TypeVar("Params", bound=SamplingParams)

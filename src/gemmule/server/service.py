@@ -14,10 +14,10 @@ from gemmule.runtime.model import Model
 from gemmule.runtime.results import Completion, Piece
 from gemmule.runtime.stream import Stream
 from gemmule.server.errors import ApiError, log
-from gemmule.server.generation_request import GenerationRequest
+from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.metrics import Metrics
 from gemmule.server.model_manager import ModelManager, ServedModel
-from gemmule.server.request_state import RequestState
+from gemmule.server.request_state import DROPPED_MESSAGES, RequestState
 
 Result = TypeVar("Result")
 
@@ -110,7 +110,12 @@ class InferenceService:
             raise ApiError.of(error) from None
         except GemmuleError as error:
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
-            raise ApiError(400, str(error), code=code) from None
+            overflow = error if isinstance(error, ContextError) and error.context else None
+            raise ApiError(400, str(error), code=code, overflow=overflow) from None
+
+    async def tokens(self, name: str | None, chat: ChatPrompt, state: RequestState) -> list[int]:
+        _, model = await self.use(name, state)
+        return await self.compute(lambda: chat.tokens(model), bool(chat.media))
 
     async def start(self, request: GenerationRequest, state: RequestState) -> RunningRequest:
         """Everything that can be refused is refused here, before a response begins."""
@@ -129,6 +134,10 @@ class InferenceService:
         streams = await self.compute(lambda: _streams(request, served, model), bool(media))
         for stream in streams:
             state.cleanup.callback(stream.cancel)
+        if streams[0].dropped_messages:
+            state.headers[DROPPED_MESSAGES] = str(streams[0].dropped_messages)
+        if not model.can_think and any(isinstance(each, ChatPrompt) and each.thinking for each in request.prompts):
+            state.leave_out("thinking")
         prompt_tokens = sum(len(stream.prompt) for stream in streams[:: request.copies])
         state.prompt_tokens += prompt_tokens
         self.metrics.prompt_tokens.labels(served.name).inc(prompt_tokens * request.copies)

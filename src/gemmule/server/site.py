@@ -22,12 +22,15 @@ _LACKING = {
     "serves only the models that were named when it started": (
         *(f"/api/{verb}" for verb in ("pull", "push", "create", "copy", "delete", "blobs")),
     ),
-    "stores no responses": ("/v1/responses/", "/v1/conversations"),
+    "keeps a history by previous_response_id alone": ("/v1/responses/", "/v1/conversations"),
     "has this as /v1/completions": ("/completion",),
     "has this as /v1/models and /api/show": ("/props",),
     "writes text alone": ("/v1/audio/speech", "/v1/images", "/v1/realtime"),
     "has no such service": (
-        *(f"/v1/{name}" for name in ("messages", "files", "batches", "fine_tuning", "assistants", "vector_stores")),
+        *(
+            f"/v1/{name}"
+            for name in ("messages/batches", "files", "batches", "fine_tuning", "assistants", "vector_stores")
+        ),
         *(f"/v1/{name}" for name in ("audio", "moderations")),
         *(f"/api/{name}" for name in ("me", "signout", "status", "web_search", "web_fetch")),
     ),

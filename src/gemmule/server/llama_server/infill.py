@@ -1,16 +1,20 @@
 """/infill, as llama-server has it for editors' plug-ins."""
 
+import time
 from collections.abc import AsyncIterator
-from typing import Any
+from functools import reduce
+from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from gemmule.runtime.results import Completion
 from gemmule.server.errors import Json, as_json
+from gemmule.server.extra_params import ExtraParams, SamplerName
 from gemmule.server.generation_request import GenerationRequest, InfillPrompt
-from gemmule.server.protocol import Body, Items, Route, ServiceDep, StateDep, Whole, streamed
-from gemmule.server.sampling_params import HTTP_OPTIONS, SamplingParams, with_options
+from gemmule.server.llama_server.line_limits import LineLimits
+from gemmule.server.protocol import Body, Items, Route, ServiceDep, StateDep, Unsupported, Whole, streamed
+from gemmule.server.sampling_params import HTTP_OPTIONS, with_options
 from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
@@ -22,14 +26,19 @@ class File(Body):
 
 
 @with_options({name: each for each in HTTP_OPTIONS for name in (each.name, *each.aliases)})
-class InfillRequest(SamplingParams):
+class InfillRequest(ExtraParams):
     model: str | None = None
     input_prefix: str
     input_suffix: str
     input_extra: Items[File] = Field(default_factory=list)
     prompt: str = ""  # the start of the cursor's line, which llama-server adds to the prefix
-    n_predict: Whole | None = None  # below 0 it is unlimited
+    n_indent: Whole = 0
+    t_max_predict_ms: float = 0
+    samplers: Items[Literal[SamplerName, "infill"]] | None = None  # type: ignore[assignment]
+    response_fields: Items[str] = Field(default_factory=list)
     stream: bool = False
+
+    unsupported: ClassVar[Unsupported] = {**ExtraParams.unsupported, "n": (1,), "logprobs": ()}
 
     def infill(self) -> InfillPrompt:
         files = [(file.filename, file.text) for file in self.input_extra]
@@ -37,8 +46,6 @@ class InfillRequest(SamplingParams):
 
     def sampling(self) -> dict[str, Any]:
         sampling = super().sampling()
-        if self.n_predict is not None:
-            sampling["max_tokens"] = 2**62 if self.n_predict < 0 else self.n_predict
         if sampling["seed"] == -1:
             sampling["seed"] = None
         return sampling
@@ -48,35 +55,60 @@ class InfillRequest(SamplingParams):
 async def infill(body: InfillRequest, service: ServiceDep, state: StateDep) -> Response:
     inserters = (each.name for each in service.manager.models if "insert" in each.capabilities)
     request = GenerationRequest(body.model or next(inserters, None), [body.infill()], body.sampling())
+    if "infill" in (body.samplers or ()):  # llama.vim always names it
+        state.leave_out("samplers.infill")
     running = await service.start(request, state)
-
-    async def events() -> AsyncIterator[str]:
-        async for _, piece in running.pieces():
-            if piece.text:
-                yield _event({"index": 0, "content": piece.text, "tokens": piece.tokens, "stop": False})
-            if piece.completion:
-                yield _event(_ending(running, piece.completion) | {"content": "", "tokens": []})
-
     if body.stream:
         return streamed(
-            events(),
+            (_event(each) async for each in _chunks(body, running)),
             "text/event-stream",
             lambda error: _event({"error": {"code": error.status_code, "message": error.detail}}),
         )
-    (completion,) = await running.results()
-    return Json(_ending(running, completion) | {"content": completion.text, "tokens": completion.tokens})
+    chunks = [each async for each in _chunks(body, running)]
+    tokens = [token for each in chunks for token in each["tokens"]]
+    whole = chunks[-1] | {"content": "".join(each["content"] for each in chunks), "tokens": tokens}
+    return Json(_picked(whole, body.response_fields) if body.response_fields else whole)
+
+
+async def _chunks(body: InfillRequest, running: RunningRequest) -> AsyncIterator[dict[str, Any]]:
+    limits = LineLimits(body.n_indent, body.t_max_predict_ms / 1000)
+    first_at = None
+    tokens: list[int] = []  # that no chunk has had yet
+    async for _, piece in running.pieces():
+        first_at = first_at or time.perf_counter()
+        if not limits.reached:
+            text = limits.add(piece.text, time.perf_counter() - first_at)
+            tokens += piece.tokens
+            if text:
+                yield {"index": 0, "content": text, "tokens": tokens, "stop": False}
+                tokens = []
+        if limits.reached:
+            running.streams[0].cancel()
+        if piece.completion:
+            yield _ending(running, piece.completion, limits.reached) | {"content": "", "tokens": tokens}
+
+
+def _picked(whole: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """A path such as timings/prompt_n is a key of the result."""
+
+    def step(node: Any, key: str) -> Any:
+        return node.get(key) if isinstance(node, dict) else None
+
+    found = {path: reduce(step, path.split("/"), whole) for path in paths}
+    return {path: value for path, value in found.items() if value is not None}
 
 
 def _event(content: dict[str, Any]) -> str:
     return f"data: {as_json(content)}\n\n"
 
 
-def _ending(running: RunningRequest, completion: Completion) -> dict[str, Any]:
-    ends_in_text = completion.tokens and running.model.token_bytes(completion.tokens[-1])
+def _ending(running: RunningRequest, completion: Completion, is_cut: bool) -> dict[str, Any]:
+    at_limit = is_cut or completion.finish_reason == "length"
     return {
         "index": 0,
         "stop": True,
-        "stop_type": "limit" if completion.finish_reason == "length" else "word" if ends_in_text else "eos",
+        "stop_type": "limit" if at_limit else "word" if completion.stop_sequence else "eos",
+        "stopping_word": "" if at_limit else completion.stop_sequence or "",
         "model": running.served.name,
         "truncated": False,  # a prompt that does not fit is refused
         "tokens_predicted": len(completion.tokens),

@@ -42,9 +42,5 @@ async def detokenize(body: DetokenizeRequest, service: ServiceDep, state: StateD
 @router.post("/apply-template")
 async def apply_template(body: ChatRequest, service: ServiceDep, state: StateDep) -> Json:
     _, model = await service.use(body.model, state)
-    chat = body.chat()
-
-    def prompt() -> str:
-        return model.detokenize(chat.tokens(model), control_tokens=True)
-
-    return Json({"prompt": await service.compute(prompt, bool(chat.media))})
+    ids = await service.tokens(body.model, body.chat(), state)
+    return Json({"prompt": await service.compute(lambda: model.detokenize(ids, control_tokens=True))})

@@ -1,20 +1,30 @@
 """/api/chat and /api/generate."""
 
-import json
 import re
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import APIRouter, Response
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
+from gemmule.chat.relaxing import not_strict
 from gemmule.runtime.results import Completion, Piece
-from gemmule.server.errors import ApiError, Json, as_json
-from gemmule.server.generation_request import AnyPrompt, ChatPrompt, GenerationRequest, InfillPrompt, RawPrompt, message
+from gemmule.server import thinking as efforts
+from gemmule.server.errors import ApiError, Json, as_json, log
+from gemmule.server.generation_request import (
+    AnyPrompt,
+    ChatPrompt,
+    GenerationRequest,
+    InfillPrompt,
+    RawPrompt,
+    TokenizedChat,
+    message,
+)
 from gemmule.server.logprobs import described_logprobs
+from gemmule.server.model_manager import ServedModel
 from gemmule.server.ollama import OPTION_NAMES, timestamp
+from gemmule.server.ollama.context import shortened
 from gemmule.server.ollama.errors import error_body
 from gemmule.server.ollama.media import sorted_out
 from gemmule.server.protocol import (
@@ -28,29 +38,32 @@ from gemmule.server.protocol import (
     TemplateOptions,
     Translatable,
     Whole,
+    call_arguments,
     streamed,
 )
-from gemmule.server.request_state import RequestState
-from gemmule.server.sampling_params import HTTP_OPTIONS, SamplingParams, with_options
+from gemmule.server.request_state import DROPPED_TOKENS, RequestState
+from gemmule.server.sampling_params import HTTP_OPTIONS, MISSING_SAMPLERS, UNLIMITED, SamplingParams, with_options
 from gemmule.server.service import InferenceService, RunningRequest
 
 router = APIRouter(route_class=Route)
+Effort = Literal["low", "medium", "high", "max"]
 # Where a line keeps its text, its thoughts and its calls.
 Shape = Callable[[str, str, list[dict[str, Any]]], dict[str, Any]]
 
 _DURATION = re.compile(r"[-+]?(?:(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|us|µs|ms|s|m|h))+|\d+)")
-_NOT_IN_OLLAMA = ("logit_bias", "ignore_eos", "speculate")
 
 
-@with_options({OPTION_NAMES[each.name]: each for each in HTTP_OPTIONS if each.name not in _NOT_IN_OLLAMA})
+@with_options({OPTION_NAMES[each.name]: each for each in HTTP_OPTIONS})
 class Options(SamplingParams):
     num_predict: Whole | None = None  # below 0 it is unlimited
     image_tokens: Whole | None = None
 
+    unsupported = MISSING_SAMPLERS
+
     def sampling(self) -> dict[str, Any]:
         sampling = super().sampling() | {"image_tokens": self.image_tokens}
         if self.num_predict is not None and self.num_predict < 0:
-            sampling["max_tokens"] = 2**62
+            sampling["max_tokens"] = UNLIMITED
         if sampling["seed"] == -1:
             sampling["seed"] = None
         return sampling
@@ -59,7 +72,13 @@ class Options(SamplingParams):
 def _schema(given: Any) -> Any:
     if given != "json" and not isinstance(given, dict):
         raise ValueError("should be 'json' or a JSON schema")
-    return {"type": "object"} if given == "json" else given
+    return {"type": "object"} if given == "json" else not_strict(given)
+
+
+def _think(given: Any) -> Any:
+    if not isinstance(given, bool) and given not in get_args(Effort):
+        raise ValueError(f"should be true, false or one of {', '.join(get_args(Effort))}")
+    return given
 
 
 def _is_zero(duration: Any) -> bool:
@@ -79,25 +98,38 @@ class Request(Body):
     options: Options = Options()
     format: Annotated[Any, PlainValidator(_schema, Literal["json"] | dict[str, Any])] = None
     unloads: Unloads = False
-    think: Any = None
+    think: Annotated[Any, PlainValidator(_think, bool | Effort)] = None
+    truncate: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
+    # With `shift`, Ollama forgets the start of a prompt in mid-answer. Here the answer ends, and says why.
+    unsupported = dict.fromkeys(("shift", "_debug_render_only"), ())
+
+    def chat(self, messages: list[dict[str, Any]], tools: Any, served: ServedModel) -> ChatPrompt:
+        """As in Ollama, a model that can think does so unless it is told not to."""
+        unasked = True if "thinking" in served.capabilities else None
+        return ChatPrompt(
+            messages,
+            tools,
+            thinking=unasked if self.think is None else bool(self.think),
+            must_think=bool(self.think),
+            variables=self.chat_template_kwargs.variables(),
+            truncate=self.truncate,
+        ).going_on()
+
     def generation_request(self, prompt: AnyPrompt) -> GenerationRequest:
-        if isinstance(prompt, ChatPrompt):
-            thinking = None if self.think is None else bool(self.think)
-            prompt = replace(
-                prompt, thinking=thinking, must_think=True, variables=self.chat_template_kwargs.variables()
-            )
-        elif self.think:
-            raise ApiError(
-                400, "A raw prompt, or one with a context or a suffix, does not support thinking. Leave think out."
-            )
-        scores = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return GenerationRequest(
-            self.model, [prompt], self.options.sampling() | {"json_schema": self.format, "logprobs": scores}
-        )
+        if self.think and isinstance(prompt, RawPrompt | InfillPrompt):
+            raise ApiError(400, "A raw prompt, or one with a suffix, does not support thinking. Leave think out.")
+        sampling = self.options.sampling()
+        effort = self.think if isinstance(self.think, str) else None
+        sampling |= {
+            "json_schema": self.format,
+            "logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            "thinking_budget": efforts.budget(sampling["thinking_budget"], effort),
+        }
+        return GenerationRequest(self.model, [prompt], sampling)
 
 
 def _lower(role: Any) -> Any:
@@ -122,6 +154,13 @@ class ChatRequest(Request):
     messages: Items[Message] = Field(default_factory=list)
     tools: Items[dict[str, Any]] | None = None
 
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if any(tool.get("type") == "custom" for tool in tools):
+            raise ValueError("has a custom tool, whose calls Ollama's API has no form for")
+        return tools
+
 
 class GenerateRequest(Request):
     prompt: str = ""
@@ -135,20 +174,14 @@ class GenerateRequest(Request):
 
 def _as_message(text: str, thinking: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
     written = [
-        {"id": call["id"], "function": {"index": index, "name": function["name"], "arguments": _arguments(function)}}
-        for index, (call, function) in enumerate((call, call["function"]) for call in calls)
+        {
+            "id": call["id"],
+            "function": {"index": index, "name": call["function"]["name"], "arguments": call_arguments(call)},
+        }
+        for index, call in enumerate(calls)
     ]
     more = {name: value for name, value in (("thinking", thinking), ("tool_calls", written)) if value}
     return {"message": {"role": "assistant", "content": text, **more}}
-
-
-def _arguments(function: dict[str, Any]) -> Any:
-    """A number too large for a float, or for Python to print, stays text."""
-
-    def number(text: str) -> Any:
-        return json.loads(text) if len(text) < 300 and abs(float(text)) < float("inf") else text
-
-    return json.loads(function["arguments"], parse_float=number, parse_int=number)
 
 
 def _as_response(text: str, thinking: str, _: list[dict[str, Any]]) -> dict[str, Any]:
@@ -159,7 +192,8 @@ def _as_response(text: str, thinking: str, _: list[dict[str, Any]]) -> dict[str,
 async def chat(body: ChatRequest, service: ServiceDep, state: StateDep) -> Response:
     if not body.messages:
         return await _load_or_unload(body, _as_message, service, state)
-    running = await _start(body, ChatPrompt([each.plain() for each in body.messages], body.tools), service, state)
+    prompt = body.chat([each.plain() for each in body.messages], body.tools, service.manager.find(body.model))
+    running = await _start(body, prompt, service, state)
     return await _answer(body, running, _as_message, state, with_context=False)
 
 
@@ -184,13 +218,21 @@ async def _prompt(body: GenerateRequest, service: InferenceService, state: Reque
     served = service.manager.find(body.model)
     messages = [*([message("system", body.system)] if body.system else []), message("user", body.prompt, media)]
     plain = body.raw or (served.runs_raw and not body.system and not body.images)
+    chat = body.chat(messages, None, served)
     if not body.context or "chat" not in served.capabilities:
-        return RawPrompt(body.prompt, media) if plain else ChatPrompt(messages)
+        return RawPrompt(body.prompt, media) if plain else chat
     _, model = await service.use(body.model, state)
-    chat = ChatPrompt(messages, variables=body.chat_template_kwargs.variables())
     ids = await service.compute(lambda: model.tokenize(body.prompt) if plain else chat.tokens(model), bool(body.images))
     bos = await service.compute(lambda: model.tokenize(""))
-    return RawPrompt(body.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), media)
+    new = ids[len(bos) :] if ids[: len(bos)] == bos else ids
+    context = body.context
+    if body.truncate:
+        context = shortened(context, bos, new, model.context, body.options.sampling()["max_tokens"])
+    dropped = len(body.context) - len(context)
+    if dropped > 0:
+        state.headers[DROPPED_TOKENS] = str(dropped)
+        log.warning("The chat has outgrown the context of %d tokens: dropped the oldest %d.", model.context, dropped)
+    return RawPrompt(context + new, media) if plain else TokenizedChat(context + new, media, bool(chat.thinking))
 
 
 async def _start(body: Request, prompt: AnyPrompt, service: InferenceService, state: RequestState) -> RunningRequest:

@@ -1,18 +1,27 @@
 """/v1/chat/completions."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fastapi import APIRouter, Response
 from pydantic import Field, model_validator
 
 from gemmule.runtime.results import Completion, TokenLogprob
-from gemmule.server.errors import Json
+from gemmule.server.errors import ApiError, Json
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.logprobs import described_logprobs
-from gemmule.server.openai.common import ChoiceOptions, choice_stream, envelope, thinks, usage
+from gemmule.server.openai.common import ChoiceOptions, Reasoning, choice_stream, envelope, usage
 from gemmule.server.openai.messages import Content, plain_parts
-from gemmule.server.protocol import Alternatives, Items, Route, ServiceDep, StateDep, TemplateOptions, Translatable
+from gemmule.server.protocol import (
+    Alternatives,
+    Items,
+    Route,
+    ServiceDep,
+    StateDep,
+    TemplateOptions,
+    Translatable,
+    Unsupported,
+)
 from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
@@ -28,6 +37,7 @@ class Message(Translatable):
     tool_calls: Items[dict[str, Any]] | None = None
     function_call: dict[str, Any] | None = None
     tool_call_id: str | None = None
+    prefix: bool = False  # Mistral's and DeepSeek's continue_final_message
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -49,7 +59,30 @@ class ChatRequest(ChoiceOptions):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    unsupported: ClassVar[Unsupported] = {
+        **ChoiceOptions.unsupported,
+        **dict.fromkeys(("audio", "moderation", "echo"), ()),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _does_not_search(cls, given: Any) -> Any:
+        """Even an empty object asks for it."""
+        if isinstance(given, dict) and given.get("web_search_options") is not None:
+            raise ValueError("has web_search_options, but gemmule does not search the web. Offer a function that does")
+        return given
+
+    @property
+    def effort(self) -> Reasoning:
+        return self.reasoning or Reasoning(effort=self.reasoning_effort)
 
     @property
     def wants_function_call(self) -> bool:
@@ -57,16 +90,28 @@ class ChatRequest(ChoiceOptions):
 
     def chat(self) -> ChatPrompt:
         messages = [message.plain() for message in self.messages]
-        thinking = thinks(self.reasoning_effort)
-        variables = self.chat_template_kwargs.variables()
-        if self.wants_function_call:
-            return ChatPrompt(messages, self.functions, self.function_call, False, thinking, variables=variables)
+        continues = self.continue_final_message or self.messages[-1].prefix
+        if not (self.add_generation_prompt or continues):
+            text = "add_generation_prompt can be false only with continue_final_message."
+            raise ApiError(400, text, param="add_generation_prompt")
+        older = self.wants_function_call
         return ChatPrompt(
-            messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking, variables=variables
+            messages,
+            self.functions if older else self.tools,
+            self.function_call if older else self.tool_choice,
+            False if older else self.parallel_tool_calls,
+            self.effort.thinks(),
+            variables=self.chat_template_kwargs.variables(),
+            continues=continues,
+            truncate=self.truncation == "auto",
         )
 
     def sampling(self) -> dict[str, Any]:
-        return super().sampling() | {"logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None}
+        sampling = super().sampling()
+        return sampling | {
+            "logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            "thinking_budget": self.effort.budget(sampling["thinking_budget"]),
+        }
 
 
 @router.post("/v1/chat/completions")

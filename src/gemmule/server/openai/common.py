@@ -1,6 +1,5 @@
 """What OpenAI's endpoints share."""
 
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, Literal
@@ -8,11 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from starlette.responses import StreamingResponse
 
+from gemmule.chat.relaxing import not_strict
+from gemmule.core.sampling import without_unset
 from gemmule.core.version import __version__
+from gemmule.server import thinking
 from gemmule.server.errors import ApiError, as_json
+from gemmule.server.extra_params import ExtraParams
 from gemmule.server.openai.errors import error_body
-from gemmule.server.protocol import Body, Count, streamed
-from gemmule.server.sampling_params import HTTP_OPTIONS, SamplingParams, with_options
+from gemmule.server.protocol import Body, Count, Whole, new_id, streamed
+from gemmule.server.sampling_params import HTTP_OPTIONS, UNLIMITED, with_options
 from gemmule.server.service import MAX_ANSWERS, RunningRequest
 
 ANY_OBJECT = {"type": "object"}
@@ -28,22 +31,49 @@ class Format(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
     inline: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool = False
 
     def wanted(self, field: str) -> Any:
         schema = (self.json_schema or {}).get("schema", self.inline)
         if self.type == "json_schema" and not isinstance(schema, dict):
             raise ApiError(400, f"{field} of type json_schema needs a schema, which is an object.", param=field)
-        return None if self.type == "text" else ANY_OBJECT if schema is None else schema
+        if self.type == "text" or not isinstance(schema, dict):
+            return None if self.type == "text" else ANY_OBJECT if schema is None else schema
+        return schema if self.strict or (self.json_schema or {}).get("strict") is True else not_strict(schema)
+
+
+class Reasoning(Body):
+    """Responses have `effort`. The others are OpenRouter's, whose clients send them in chats."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+
+    def thinks(self) -> bool | None:
+        if self.enabled is not None:
+            return self.enabled
+        return True if self.max_tokens else thinking.thinks(self.effort)
+
+    def budget(self, stated: int | None) -> int | None:
+        return thinking.budget(self.max_tokens if stated is None else stated, self.effort)
 
 
 @with_options({name: each for each in _SHARED_OPTIONS for name in (each.name, *each.aliases)})
-class Options(SamplingParams):
+class Options(ExtraParams):
     model: str | None = None
     stream: bool = False
     image_tokens: Count | None = None
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"image_tokens": self.image_tokens}
+
+    def sampling_with(self, max_tokens: int | None, format: Format | None, field: str) -> dict[str, Any]:
+        """With what each endpoint has its own fields for."""
+        sampling = Options.sampling(self)
+        schema = format and format.wanted(field)
+        if schema is not None and self.json_schema is not None:
+            raise ApiError(400, f"{field} and json_schema both shape the answer. Give one of them.", param=field)
+        return sampling | without_unset({"max_tokens": max_tokens, "json_schema": schema})
 
 
 class StreamOptions(Body):
@@ -52,24 +82,14 @@ class StreamOptions(Body):
 
 class ChoiceOptions(Options):
     n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
-    max_tokens: Count | None = None
+    max_tokens: Annotated[Whole, Field(ge=-1)] | None = None  # llama-server's -1 is unlimited
     max_completion_tokens: Count | None = None
     response_format: Format | None = None
     stream_options: StreamOptions = StreamOptions()
 
     def sampling(self) -> dict[str, Any]:
-        return super().sampling() | {
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            "json_schema": self.response_format and self.response_format.wanted("response_format"),
-        }
-
-
-def thinks(effort: str | None) -> bool | None:
-    return None if effort is None else effort not in ("none", "minimal")
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return self.sampling_with(UNLIMITED if most == -1 else most, self.response_format, "response_format")
 
 
 def envelope(prefix: str, kind: str, options: Options, running: RunningRequest) -> dict[str, Any]:
@@ -95,8 +115,10 @@ def usage(running: RunningRequest, copies: int) -> dict[str, Any]:
     }
 
 
-def event_stream(events: AsyncIterator[str], failure: Callable[[ApiError], str]) -> StreamingResponse:
-    return streamed(events, "text/event-stream", failure)
+def event_stream(
+    events: AsyncIterator[str], failure: Callable[[ApiError], str], heartbeat: Callable[[], str] | None = None
+) -> StreamingResponse:
+    return streamed(events, "text/event-stream", failure, heartbeat)
 
 
 def choice_stream(

@@ -1,11 +1,11 @@
 """The content of a message, in the spellings of chats and of responses."""
 
-from itertools import pairwise
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from gemmule.server.protocol import Body, Image, Items, Sound, Translatable, Video
+from gemmule.server.generation_request import in_paragraphs
+from gemmule.server.protocol import Body, Image, Items, Sound, Translatable, Video, as_parts
 
 _FIELD_OF_TYPE = {
     "text": "text",
@@ -70,19 +70,8 @@ class Part(Translatable):
         return {"type": "text", "text": value, **self.languages()}
 
 
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("should be a string or a list of parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-Content = Annotated[Items[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+Content = Annotated[Items[Part], BeforeValidator(as_parts, json_schema_input_type=str | list[Part])]
 
 
 def plain_parts(content: list[Part] | None) -> list[dict[str, Any]]:
-    """Text parts that follow each other are separate paragraphs, unless they bring their own white space."""
-    parts = [part.plain() for part in content or ()]
-    for before, after in pairwise(parts):
-        if before.get("text", "")[-1:].strip() and after.get("text", "")[:1].strip():
-            before["text"] += "\n"
-    return parts
+    return in_paragraphs([part.plain() for part in content or ()])

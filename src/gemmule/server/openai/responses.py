@@ -1,54 +1,38 @@
-"""/v1/responses, without stored state."""
+"""/v1/responses."""
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Literal, Self
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from gemmule.runtime.results import Completion, Piece
-from gemmule.server.errors import ApiError, Json, as_json
+from gemmule.server.errors import ApiError, Json
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest, message
 from gemmule.server.logprobs import described_logprobs
-from gemmule.server.openai.common import Format, Options, event_stream, new_id, thinks
-from gemmule.server.openai.messages import Content, plain_parts
-from gemmule.server.protocol import Alternatives, Body, Count, Items, Route, ServiceDep, StateDep, TemplateOptions
+from gemmule.server.openai.common import Format, Options, Reasoning, event_stream
+from gemmule.server.openai.response_items import InputItem, as_messages
+from gemmule.server.openai.response_store import StoreDep
+from gemmule.server.openai.response_tools import ResponseTools
+from gemmule.server.protocol import (
+    Alternatives,
+    Body,
+    Count,
+    Items,
+    Route,
+    ServiceDep,
+    StateDep,
+    TemplateOptions,
+    Unsupported,
+    named_event,
+    new_id,
+)
 from gemmule.server.service import RunningRequest
 
 router = APIRouter(route_class=Route)
 Event = tuple[str, dict[str, Any]]
-
-_NEEDS = {"message": ("role", "content"), "function_call": ("name", "arguments"), "function_call_output": ("output",)}
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-
-
-class InputItem(Body):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: Content | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _thought_as_text(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or given.get("type") != "reasoning":
-            return given
-        content = given.get("content")
-        parts = content if isinstance(content, list) else []
-        texts = (part.get("text") for part in parts if isinstance(part, dict))
-        return {"type": "reasoning", "content": "".join(text for text in texts if isinstance(text, str))}
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        for needed in _NEEDS.get(self.type, ()):
-            if getattr(self, needed) is None:
-                raise ValueError(f"needs the field {needed}")
-        return self
 
 
 def _as_items(given: Any) -> Any:
@@ -58,14 +42,17 @@ def _as_items(given: Any) -> Any:
 class TextOptions(Body):
     format: Format | None = None
 
-
-class Reasoning(Body):
-    effort: str | None = None
+    unsupported: ClassVar[Unsupported] = {"verbosity": ("medium",)}
 
 
 class ResponseRequest(Options):
-    input: Annotated[Items[InputItem], BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem])]
+    input: Annotated[Items[InputItem], BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem])] = (
+        Field(default_factory=list)
+    )
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: Count | None = None
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
@@ -77,52 +64,47 @@ class ResponseRequest(Options):
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _is_stateless(cls, given: Any) -> Any:
-        for name in _STATEFUL:
-            if isinstance(given, dict) and given.get(name):
-                raise ValueError(f"has {name}, but this server stores nothing. Send the whole history as input")
-        return given
+    unsupported: ClassVar[Unsupported] = {
+        **Options.unsupported,
+        **dict.fromkeys(("conversation", "prompt", "background", "context_management", "moderation"), ()),
+    }
 
-    def chat(self) -> ChatPrompt:
-        messages = [message("system", self.instructions)] if self.instructions else []
-        thought = ""
-        for item in self.input:
-            if item.type == "reasoning":
-                thought = "".join(part.text or "" for part in item.content or ())
-            elif item.type == "message":
-                messages.append({"role": item.role, "content": plain_parts(item.content)})
-            elif item.type == "function_call_output":
-                messages.append({"role": "tool", "content": plain_parts(item.output), "tool_call_id": item.call_id})
-            elif item.type == "function_call":
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append(message("assistant", ""))
-                call = {"id": item.call_id, "function": item.fields("name", "arguments")}
-                messages[-1].setdefault("tool_calls", []).append(call)
-                messages[-1].setdefault("thinking", thought)
-                thought = ""
+    def chat(self, history: Sequence[InputItem], tools: ResponseTools) -> ChatPrompt:
+        """As with OpenAI, an earlier response's instructions and tools do not carry over."""
+        messages = [*([message("system", self.instructions)] if self.instructions else []), *as_messages(history)]
         if not messages:
             raise ApiError(400, "input should have at least one message.", param="input")
-        thinking = thinks(self.reasoning.effort)
-        variables = self.chat_template_kwargs.variables()
         return ChatPrompt(
-            messages, self.tools, self.tool_choice, self.parallel_tool_calls, thinking, variables=variables
+            messages,
+            tools.offered,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            self.reasoning.thinks(),
+            variables=self.chat_template_kwargs.variables(),
+            truncate=self.truncation == "auto",
         )
 
     def sampling(self) -> dict[str, Any]:
+        sampling = self.sampling_with(self.max_output_tokens, self.text.format, "text.format")
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return super().sampling() | {
-            "max_tokens": self.max_output_tokens,
-            "json_schema": self.text.format and self.text.format.wanted("text.format"),
+        return sampling | {
             "logprobs": self.top_logprobs if scored else None,
+            "thinking_budget": self.reasoning.budget(sampling["thinking_budget"]),
         }
 
 
 class _Answer:
     """A response object, and the events that tell how it grows."""
 
-    def __init__(self, body: ResponseRequest, running: RunningRequest) -> None:
+    def __init__(
+        self,
+        body: ResponseRequest,
+        running: RunningRequest,
+        tools: ResponseTools,
+        on_end: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._tools = tools
+        self._on_end = on_end
         self._running = running
         self._output = list[dict[str, Any]]()
         self.response: dict[str, Any] = {
@@ -136,8 +118,8 @@ class _Answer:
                 "instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "metadata"
             ),
             "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "store": False,
-            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
+            **body.fields("store", "previous_response_id", "truncation"),
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
         self._part: dict[str, Any] = {}  # of the item that is open
         self._logprobs: list[Any] = []
@@ -189,14 +171,7 @@ class _Answer:
         status = "incomplete" if cut else "completed"
         yield from self._close_text(status)
         for call in completion.tool_calls:
-            name = call["function"]["name"]
-            arguments = call["function"]["arguments"]
-            yield self._add(
-                {"id": new_id("fc_"), "type": "function_call", "call_id": call["id"], "name": name, "arguments": ""}
-            )
-            yield "function_call_arguments.delta", self._place(delta=arguments)
-            yield "function_call_arguments.done", self._place(name=name, arguments=arguments)
-            yield self._close(status="completed", arguments=arguments)
+            yield from self._call(call)
         usage = {
             "input_tokens": completion.prompt_tokens,
             "input_tokens_details": {"cached_tokens": completion.cached_tokens, "cache_write_tokens": 0},
@@ -207,7 +182,20 @@ class _Answer:
         self.response.update(
             status=status, usage=usage, incomplete_details={"reason": "max_output_tokens"} if cut else None
         )
+        self._on_end(self.response)  # before the client hears of the end, and asks for more
         yield status, {"response": self.response}
+
+    def _call(self, call: dict[str, Any]) -> Iterator[Event]:
+        is_custom = call["type"] == "custom"
+        prefix, kind, field = (
+            ("ctc_", "custom_tool_call", "input") if is_custom else ("fc_", "function_call", "arguments")
+        )
+        names = self._tools.names(call[call["type"]]["name"])
+        text = call[call["type"]][field]
+        yield self._add({"id": new_id(prefix), "type": kind, "call_id": call["id"], **names, field: ""})
+        yield f"{kind}_{field}.delta", self._place(delta=text)
+        yield f"{kind}_{field}.done", self._place(name=names["name"], **{field: text})
+        yield self._close(status="completed", **{field: text})
 
     def failure(self, refusal: ApiError) -> Event:
         self.response.update(status="failed", error={"code": "server_error", "message": refusal.detail})
@@ -226,8 +214,13 @@ class _Answer:
 
 
 @router.post("/v1/responses")
-async def responses(body: ResponseRequest, service: ServiceDep, state: StateDep) -> Response:
-    answer = _Answer(body, await service.start(GenerationRequest(body.model, [body.chat()], body.sampling()), state))
+async def responses(body: ResponseRequest, service: ServiceDep, state: StateDep, store: StoreDep) -> Response:
+    history = store.history(body.previous_response_id, body.input, body.store)
+    tools = ResponseTools(body.tools)
+    for name in tools.left_out:
+        state.leave_out(name)
+    running = await service.start(GenerationRequest(body.model, [body.chat(history, tools)], body.sampling()), state)
+    answer = _Answer(body, running, tools, lambda response: store.add(response, history) if body.store else None)
     if not body.stream:
         async for _ in answer.events():
             pass
@@ -235,9 +228,29 @@ async def responses(body: ResponseRequest, service: ServiceDep, state: StateDep)
     numbers = itertools.count()
 
     def written(event: Event) -> str:
-        kind = f"response.{event[0]}"
-        return f"event: {kind}\ndata: {as_json({'type': kind, 'sequence_number': next(numbers), **event[1]})}\n\n"
+        return named_event(f"response.{event[0]}", {"sequence_number": next(numbers), **event[1]})
 
     return event_stream(
-        (written(event) async for event in answer.events()), lambda error: written(answer.failure(error))
+        (written(event) async for event in answer.events()),
+        lambda error: written(answer.failure(error)),
+        heartbeat=lambda: written(("in_progress", {"response": answer.response})),
     )
+
+
+@router.post("/v1/responses/input_tokens")
+async def input_tokens(body: ResponseRequest, service: ServiceDep, state: StateDep, store: StoreDep) -> Json:
+    chat = body.chat(store.history(body.previous_response_id, body.input, to_store=False), ResponseTools(body.tools))
+    return Json({"object": "response.input_tokens", "input_tokens": len(await service.tokens(body.model, chat, state))})
+
+
+@router.get("/v1/responses/{response_id}")
+async def stored_response(response_id: str, store: StoreDep, stream: bool = False) -> Response:
+    if stream:
+        raise ApiError(400, "A stored response comes whole. Leave stream out.", param="stream")
+    return Response(store.find(response_id).json, media_type="application/json")
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, store: StoreDep) -> Json:
+    store.delete(response_id)
+    return Json({"id": response_id, "object": "response.deleted", "deleted": True})

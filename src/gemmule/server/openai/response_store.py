@@ -1,0 +1,81 @@
+"""Finished responses, kept in memory so that a client can go on from one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from gemmule.server.bounded_store import BoundedStore
+from gemmule.server.errors import ApiError, as_json
+from gemmule.server.openai.response_items import InputItem, byte_size
+from gemmule.server.protocol import MAX_ITEMS
+
+MAX_RESPONSES = 1000
+MAX_BYTES = 256 << 20
+MAX_HISTORY_BYTES = MAX_BYTES // 2  # the rest is for the answer
+
+
+@dataclass(frozen=True)
+class Stored:
+    """It has the whole history, so it outlives those before it. The items are shared with them, but counted again."""
+
+    json: str
+    history: Sequence[InputItem]
+    output: Sequence[InputItem]
+
+
+class ResponseStore:
+    def __init__(self) -> None:
+        self._stored = BoundedStore[Stored](MAX_RESPONSES, MAX_BYTES)
+
+    def find(self, key: str, param: str | None = None) -> Stored:
+        stored = self._stored.get(key)
+        if stored is None and param:
+            raise _missing(400, f"Previous response with id {key!r:.100}", param, "previous_response_not_found")
+        if stored is None:
+            raise _missing(404, f"Response with id {key!r:.100}")
+        return stored
+
+    def history(self, previous: str | None, given: Sequence[InputItem], to_store: bool) -> list[InputItem]:
+        """All that a response answers, with references resolved."""
+        items: list[InputItem] = []
+        if previous:
+            stored = self.find(previous, "previous_response_id")
+            items += [*stored.history, *stored.output]
+        refers = any(item.type == "item_reference" for item in given)
+        known = {item.id: item for stored in self._stored for item in stored.output} if refers else {}
+        for item in given:
+            if item.type == "item_reference" and item.id not in known:
+                raise _missing(404, f"Item with id {item.id!r:.100}", "input")
+            items.append(known[item.id] if item.type == "item_reference" else item)
+        if len(items) > MAX_ITEMS:
+            raise ApiError(400, f"The history has over {MAX_ITEMS:,} items, the limit. Send its end as input.")
+        if to_store and byte_size(items) > MAX_HISTORY_BYTES:
+            limit = f"{MAX_HISTORY_BYTES >> 20} MiB"
+            raise ApiError(400, f"The history is over {limit}, too much to store. Set store to false.", param="store")
+        return items
+
+    def add(self, response: dict[str, Any], history: Sequence[InputItem]) -> None:
+        stored = Stored(as_json(response), history, [InputItem.model_validate(item) for item in response["output"]])
+        self._stored.put(response["id"], stored, byte_size([stored.json, history, stored.output]))
+
+    def delete(self, key: str) -> None:
+        self.find(key)
+        self._stored.remove(key)
+
+
+def _missing(status: int, what: str, param: str | None = None, code: str | None = None) -> ApiError:
+    reason = f"The server keeps the latest {MAX_RESPONSES:,} responses, within {MAX_BYTES >> 20} MiB, until it stops"
+    return ApiError(status, f"{what} not found. {reason}. Send the whole history as input.", param=param, code=code)
+
+
+async def _store(request: Request) -> Any:
+    """One for each application."""
+    state = request.app.state
+    if not hasattr(state, "responses"):
+        state.responses = ResponseStore()
+    return state.responses
+
+
+StoreDep = Annotated[ResponseStore, Depends(_store)]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 
-from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, SCALE_FIELD, SUM_FIELDS, Record
+from gemmule.backends.cpu.kernels.activations import SCALE_FIELD, SUM_FIELDS, Record
 from gemmule.backends.cpu.kernels.float_tile import register_tiles
 from gemmule.backends.cpu.kernels.kernel import Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, IntegerLayout
-from gemmule.backends.cpu.lang import F32, I16, I32, Buffer, Vec, const, either, loop
+from gemmule.backends.cpu.lang import F32, I16, I32, Buffer, Vec, const, loop
 from gemmule.backends.cpu.targets.generic import ByteDot
 
 SIGN_BITS = -0x7F7F7F80  # of four bytes
@@ -39,23 +39,14 @@ class IntegerStrips:
         self._add([partial(self._field, record)], [self._lines(band, strip, row).__getitem__], sums.at(row))
 
     def add_for_many(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
-        most_held = self._target.most_held_tokens
-        if most_held >= BATCH_TOKENS:
-            self._add_from_registers(band, strip, records, count, sums)
-        elif most_held == 0:
-            self._add_from_scratch(band, strip, records, count, sums)
-        else:
-            with either(count <= most_held) as (few, more):
-                with few:
-                    self._add_from_registers(band, strip, records, count, sums)
-                with more:
-                    self._add_from_scratch(band, strip, records, count, sums)
+        add = self._add_from_registers if self._target.held_tile_tokens else self._add_from_scratch
+        add(band, strip, records, count, sums)
 
     def _add_from_registers(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
         """The unpacked weights stay in registers while the tokens pass."""
         lanes = self._target.lanes
         width = 2
-        tallest = 1 if self._record.paired_sums else 2  # the sub-scales take registers
+        tallest = 1 if self._record.paired_sums else self._target.held_tile_tokens  # the sub-scales take registers
         with loop(0, BAND, width * lanes) as row:
             panels = [self._lines(band, strip, row + panel * lanes).__getitem__ for panel in range(width)]
 

@@ -13,7 +13,7 @@ class Target:
     lanes = 4  # 32-bit lanes in a register
     registers = 16
     integer_tile = (4, 2)  # panels and tokens
-    most_held_tokens = 0  # up to this many, a strip's unpacked weights are better held in registers
+    held_tile_tokens = 0  # or, if a strip's unpacked weights fit the registers, how many tokens meet them at once
     wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
     signed_byte_dot = False  # its codes are signed instead
     has_bf16_dot = False

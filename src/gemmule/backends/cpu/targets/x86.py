@@ -1,7 +1,6 @@
 """AVX2 and AVX-512, each with and without VNNI, and AVX-512 with bfloat16."""
 
 import operator
-import sys
 from collections.abc import Sequence
 from functools import reduce
 
@@ -48,7 +47,7 @@ class Avx512(Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
     registers = 32
-    most_held_tokens = sys.maxsize
+    held_tile_tokens = 2
     _intrinsic_name = "llvm.x86.avx512.{}.512"
 
     def gather(self, table: Sequence[int], indices: Sequence[Vec]) -> list[Vec]:
@@ -92,8 +91,7 @@ class Avx2Vnni(_Vnni, Avx2):
 class Avx512Vnni(_Vnni, Avx512):
     name = "avx512vnni"
     features = (*Avx512.features, "avx512vnni")
-    integer_tile = (2, 8)
-    most_held_tokens = 7
+    held_tile_tokens = 4  # eight sums hide the dot product's latency
 
 
 class Avx512Bf16(Avx512Vnni):

@@ -6,6 +6,7 @@ sentence-transformers needs torchvision for this model. Loading is not timed.
 """
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -37,6 +38,12 @@ def mixed_texts(count: int) -> list[str]:
     generator = np.random.default_rng(0)
     lengths = np.clip(generator.lognormal(3.3, 0.9, count), 3, 300).astype(int)
     return [" ".join(WORDS[generator.integers(len(WORDS) - length) :][:length]) for length in lengths]
+
+
+def peak_bytes(texts: list[str], kernels: str) -> int:
+    command = [sys.executable, "-c", MEMORY]
+    environment = os.environ | {"GEMMULE_CACHE": kernels}
+    return int(subprocess.check_output(command, input=json.dumps(texts), text=True, env=environment))
 
 
 def timed(work: Callable[[Any], np.ndarray], inputs: Any) -> tuple[float, np.ndarray]:
@@ -91,8 +98,9 @@ def main() -> None:
     parser.add_argument("--gguf")
     arguments = parser.parse_args()
     texts = mixed_texts(arguments.texts)
-    peak = subprocess.run([sys.executable, "-c", MEMORY], input=json.dumps(texts[:32]), capture_output=True, text=True)
-    print(f"Peak memory for text in Q8_0: {int(peak.stdout) / 1e6:.0f} MB")
+    with tempfile.TemporaryDirectory() as kernels:
+        for start in ("that compiles the kernels", "that finds them"):
+            print(f"Peak memory for text in Q8_0, in a start {start}: {peak_bytes(texts, kernels) / 1e6:.0f} MB")
 
     import torch
     from sentence_transformers import SentenceTransformer

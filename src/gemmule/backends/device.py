@@ -34,6 +34,14 @@ class Device(Protocol):
         threads: int,
     ) -> Backend: ...
 
+    def start_adapted(
+        self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str], base: Backend
+    ) -> Backend:
+        """With the weights and the KV cache of `base`, which was started here. `tensors` join or replace its own.
+
+        The two must not step at the same time.
+        """
+
     def start_drafter(
         self,
         network: DrafterNetwork,

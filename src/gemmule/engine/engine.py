@@ -68,15 +68,22 @@ class Engine:
         return backend
 
     @property
+    def running(self) -> int:
+        return len(self.scheduler.running)
+
+    @property
     def waiting(self) -> int:
         return len(self._arrivals) + len(self.scheduler.waiting)
+
+    def waiting_requests(self) -> list[Request]:
+        return [*self._arrivals, *(sequence.request for sequence in self.scheduler.waiting.copy())]
 
     def cancel(self, request: Request) -> None:
         request.cancelled = self._has_cancelled = True
         stepping = self._stepping
         backend = self._backend
         if backend and request in stepping and all(other.cancelled for other in stepping):
-            backend.abort()
+            (request.variant.backend or backend).abort()
 
     def close(self) -> None:
         """Fails the unfinished requests, and lets go of the backend's memory."""
@@ -86,7 +93,8 @@ class Engine:
             backend, self._backend = self._backend, None
             thread = self._thread
         if backend:
-            backend.abort()
+            for each in {backend, *(request.variant.backend or backend for request in self._stepping)}:
+                each.abort()
         if thread and thread is not threading.current_thread():
             thread.join()
         self.speculator.close()
@@ -109,7 +117,8 @@ class Engine:
                 if backend is None:
                     raise StateError("The model was closed while this request was running.")
                 self._drop_cancelled(everywhere=bool(arrivals))
-                self._step(backend, scheduler.next_batch())
+                for adapted, batch in _by_adapter(scheduler.next_batch()).items():
+                    self._step(adapted or backend, batch)
             except BaseException as error:
                 for sequence in (*scheduler.running, *scheduler.waiting):
                     self._finish(sequence, error)
@@ -199,6 +208,14 @@ class Engine:
             except BaseException as failure:
                 error = failure if error is None else error
         _end(sequence.request, error)
+
+
+def _by_adapter(batch: Batch) -> dict[Backend | None, Batch]:
+    """A step has one set of weights, so each adapter's share of a batch is a step of its own."""
+    shares: dict[Backend | None, Batch] = {}
+    for sequence, segment in batch:
+        shares.setdefault(sequence.request.variant.backend, []).append((sequence, segment))
+    return shares
 
 
 def _end(request: Request, error: BaseException | None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.logits import Logits
-from gemmule.core.step import Block
+from gemmule.core.step import Backend, Block
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,21 @@ class Input:
     encoder_seconds: float = 0.0  # spent on its images
 
 
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One of the models that share an engine."""
+
+    backend: Backend | None = None  # with its adapter; None is the engine's own
+    salt: bytes = b""  # of its pages' keys
+
+
 class Request(ABC):
     """A prompt, and a reader for some of its logits. The engine calls these methods on its own thread."""
 
     def __init__(self, prompt: Input, wanted: Iterable[int]) -> None:
         self.prompt = prompt
         self.wanted = list(wanted)  # positions, ascending
+        self.variant = Variant()
         self.cancelled = False
         self.guess_until = 0  # the position before which the engine may guess its tokens
 

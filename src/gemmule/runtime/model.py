@@ -341,7 +341,7 @@ class Model(Runner):
         scheduler = self._engine.scheduler
         pools = scheduler.cache.pools
         return Status(
-            running=len(scheduler.running),
+            running=self._engine.running,
             waiting=self._engine.waiting,
             preemptions=scheduler.preemptions,
             guessed_tokens=self._engine.speculator.guessed,

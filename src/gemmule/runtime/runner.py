@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
     from gemmule.chat.grammar import Grammars
 
 LARGE_RESULT_BYTES = 1 << 28
+
+# The index of a vocabulary is large, and the names over one base have the same.
+_shared_grammars: "WeakValueDictionary[tuple[object, ...], Grammars]" = WeakValueDictionary()
 
 
 class Runner:
@@ -132,7 +136,8 @@ class Runner:
         from gemmule.chat.grammar import Grammars  # most programs need none
 
         self._text.tokenizer.encode("")  # a missing tokenizer is the first thing to report
-        return Grammars(self._text.tokenizer, self._hidden_tokens, self._text.end_tokens, self.vocabulary_size)
+        key = (self._text.tokenizer, self._hidden_tokens, self._text.end_tokens, self.vocabulary_size)
+        return _shared_grammars.get(key) or _shared_grammars.setdefault(key, Grammars(*key))
 
     def _start(self, requests: Sequence[Generation]) -> list[Stream]:
         streams = [

@@ -1,10 +1,10 @@
 """The `Backend` that runs a model on the CPU."""
 
+import copy
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from gemmule.backends.cpu.weights import Weights
 from gemmule.backends.tables import StoredTable
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.logits import Exp, HostLogits, Logits
-from gemmule.core.spec import LAYER_TABLE, VISION, tower_of
+from gemmule.core.spec import LAYER_TABLE, SOUND, VISION, tower_of
 from gemmule.core.step import Capacity, Segment
 from gemmule.nn.network import Network
 
@@ -34,42 +34,85 @@ from gemmule.nn.network import Network
 class _Program:
     """The decoder's plan, for steps up to a size."""
 
-    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, network: Network, exp: Exp) -> None:
-        self._inputs = inputs
+    def __init__(
+        self,
+        ops: RecordingDecoderOps,
+        inputs: StepInputs,
+        network: Network,
+        exp: Exp,
+        borrowed: Sequence[NDArray[np.uint8]] = (),
+    ) -> None:
+        self.inputs = inputs
         self._exp = exp
         self._result = network.forward(ops)
         self._head = ops.head
         kept = [ops.head.x.memory] if ops.head and isinstance(ops.head.x.memory, Temporary) else []
-        self.plan, self._logits = ops.plan(self._result, kept)
+        self.plan, self._logits = ops.plan(self._result, kept, borrowed)
         self.reader: HeadReader | None = None
 
     def allow_screen(self, machine: Machine, spare_bytes: int, step_bytes: int) -> None:
         calls = self._head
         if calls is None or not may_pay(calls.matrix, step_bytes):
             return
-        x, logits = (self._array(rows) for rows in (calls.x, self._result))
-        rounded = self.plan.memory[calls.x.rounded[calls.rounding]] if calls.rounding else x.view(np.uint8)
-        head = Head(calls.matrix, calls.cap, calls.rounding, self._inputs.output_count, x, rounded, logits)
+        x, rounded = self._head_inputs()
+        head = Head(
+            calls.matrix, calls.cap, calls.rounding, self.inputs.output_count, x, rounded, self._array(self._result)
+        )
         self.reader = HeadReader(head, machine, self._exp, spare_bytes, step_bytes)
 
     def run(self, segments: Sequence[Segment]) -> list[Logits] | None:
+        self._begin(segments)
+        return self._finish(0)
+
+    def _begin(self, segments: Sequence[Segment]) -> None:
+        if self.reader:
+            self.reader.end_step()
+        self.inputs.fill(segments)
+
+    def _finish(self, first: int) -> list[Logits] | None:
+        """Runs the plan from this call on."""
         reader = self.reader
-        if reader:
-            reader.end_step()
-        self._inputs.fill(segments)
-        if not self.plan.run(stop=self._head.first if self._head and reader and reader.has_screen else None):
+        stop = self._head.first if self._head and reader and reader.has_screen else None
+        if first != stop and not self.plan.run(first, stop):
             return None
-        count = int(self._inputs.output_count[0])
+        count = int(self.inputs.output_count[0])
         return reader.rows(count) if reader else [HostLogits(row, self._exp) for row in self._logits[:count]]
+
+    def _head_inputs(self) -> tuple[NDArray[np.float32], NDArray[np.uint8]]:
+        """The final hidden states, and the copy of them that the head's matmul reads."""
+        calls = self._head
+        assert calls
+        x = self._array(calls.x)
+        return x, self.plan.memory[calls.x.rounded[calls.rounding]] if calls.rounding else x.view(np.uint8)
 
     def all_rows(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
         """Of a network that ends without a head."""
-        self._inputs.fill(segments)
-        return self._logits[: self._inputs.token_count[0]] if self.plan.run() else None
+        self.inputs.fill(segments)
+        return self._logits[: self.inputs.token_count[0]] if self.plan.run() else None
 
     def _array(self, rows: Rows) -> NDArray[np.float32]:
         assert isinstance(rows.memory, Temporary)
         return self.plan.memory[rows.memory].view(np.float32).reshape(-1, rows.stride)
+
+
+class _AdaptedProgram(_Program):
+    """Works in its base's buffers. If it leaves the head alone, the base reads that for it, through the one screen."""
+
+    def __init__(self, ops: RecordingDecoderOps, network: Network, base: _Program) -> None:
+        super().__init__(ops, base.inputs, network, base._exp, base.plan.buffers)
+        self._base = base
+
+    def run(self, segments: Sequence[Segment]) -> list[Logits] | None:
+        base = self._base
+        base._begin(segments)
+        if not (self._head and base._head and self._head.matrix is base._head.matrix):
+            return self._finish(0)
+        if not self.plan.run(stop=self._head.first):
+            return None
+        x, rounded = self._head_inputs()
+        base_x, base_rounded = base._head_inputs()
+        base_x[:], base_rounded[:] = x.copy(), rounded.copy()  # the two plans' buffers may overlap
+        return base._finish(base._head.first)
 
 
 class CpuBackend:
@@ -90,7 +133,9 @@ class CpuBackend:
         self._table = StoredTable(tensors[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         self._machine = machine
         self._formats = formats
+        self._base: CpuBackend | None = None  # that an adapter was added to
         self._weights = self._load(None)
+        self._vision: Weights | None = None
         self._seeing = threading.Lock()
         self._sounds = SoundRunner(network, tensors, formats, machine)
         self._states = room_for_states(spec, capacity) if network.has_drafter else None
@@ -99,6 +144,26 @@ class CpuBackend:
         self._usual = self._running = self._program(capacity.step_tokens, capacity.step_outputs)
         step_bytes = sum({id(matrix): len(matrix.packed) for matrix in self._weights.matrices.values()}.values())
         self._usual.allow_screen(machine, capacity.spare_bytes, step_bytes)
+
+    def adapted(self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> "CpuBackend":
+        """As `Device.start_adapted`."""
+        other = copy.copy(self)
+        other._base = self
+        other._network = network
+        other._spec = network.spec
+        other._tensors = dict(tensors)
+        other._formats = formats
+        other._weights = self._weights.joined_by(other._load(None))
+        other._weights.matrices.setdefault("head", self._weights.matrices["embedding"])  # an adapter unties it
+        other._vision = None
+        other._seeing = threading.Lock()
+        if any(tower_of(name) == SOUND for name in tensors):
+            other._sounds = SoundRunner(
+                network, self._tensors | other._tensors, {**self._formats, **formats}, self._machine
+            )
+        ops = RecordingDecoderOps(network.spec, other._weights, self._machine, self._caches, self._usual.inputs)
+        other._usual = other._running = _AdaptedProgram(ops, network, self._usual)
+        return other
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
         with self._program_for(segments) as program:
@@ -146,9 +211,7 @@ class CpuBackend:
         assert spec is not None
         results = []
         for shape, alike in itertools.groupby(views, np.shape):
-            with self._seeing:  # the weights load once, though an image and a video come together
-                weights = self._vision_weights
-            ops = RecordingVisionOps(spec, weights, self._machine, shape)
+            ops = RecordingVisionOps(spec, self._vision_weights(), self._machine, shape)
             plan, tokens = ops.plan(self._network.image_tokens(ops))
             for pixels in alike:
                 ops.set_image(pixels)
@@ -164,9 +227,12 @@ class CpuBackend:
         context = self._capacity.context
         return DraftedModel(self._spec, context, self._machine, self._caches, self._states, self._ops(1, 1))
 
-    @cached_property
     def _vision_weights(self) -> Weights:
-        return self._load(VISION)
+        with self._seeing:  # they load once, though an image and a video come together
+            if self._vision is None:
+                own = self._load(VISION)
+                self._vision = self._base._vision_weights().joined_by(own) if self._base else own
+            return self._vision
 
     def _load(self, tower: str | None) -> Weights:
         tensors = {name: tensor for name, tensor in self._tensors.items() if tower_of(name) == tower}

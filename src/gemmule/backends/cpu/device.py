@@ -49,6 +49,12 @@ class CpuDevice:
         machine = Machine(Compiler.from_environment(), threads, self._exact)
         return CpuBackend(network, tensors, capacity, machine, formats)
 
+    def start_adapted(
+        self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str], base: Backend
+    ) -> Backend:
+        assert isinstance(base, CpuBackend)
+        return base.adapted(network, tensors, formats)
+
     def start_drafter(
         self,
         network: DrafterNetwork,

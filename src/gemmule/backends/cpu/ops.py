@@ -97,10 +97,12 @@ class RecordingOps(Ops[Rows]):
         self._can_round: dict[Rows, Callable[[Rounding, Temporary], None]] = {}
         self._no_bias = np.zeros(max(padded(matrix.rows) for matrix in weights.matrices.values()), np.float32)
 
-    def plan(self, result: Rows, kept: Sequence[Temporary] = ()) -> tuple[Plan, NDArray[np.float32]]:
+    def plan(
+        self, result: Rows, kept: Sequence[Temporary] = (), borrowed: Sequence[NDArray[np.uint8]] = ()
+    ) -> tuple[Plan, NDArray[np.float32]]:
         """What was recorded, and the array in which a run leaves the result. `kept` outlive a run too."""
         assert isinstance(result.memory, Temporary)
-        plan = Plan(self._machine.compiler, self._machine.threads, self._calls, [result.memory, *kept])
+        plan = Plan(self._machine.compiler, self._machine.threads, self._calls, [result.memory, *kept], borrowed)
         values = plan.memory[result.memory].view(np.float32).reshape(-1, result.stride)
         return plan, values[:, : result.width]
 

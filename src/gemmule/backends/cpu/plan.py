@@ -47,10 +47,18 @@ class Call:
 
 
 class Plan:
-    def __init__(self, compiler: Compiler, threads: int, calls: Sequence[Call], results: Sequence[Temporary] = ()):
+    def __init__(
+        self,
+        compiler: Compiler,
+        threads: int,
+        calls: Sequence[Call],
+        results: Sequence[Temporary] = (),
+        borrowed: Sequence[NDArray[np.uint8]] = (),
+    ):
+        """`borrowed` are the `buffers` of a plan that never runs at the same time."""
         self.threads = threads
         self.calls = calls  # keeps alive every array whose address is in the table
-        self.memory = _place(calls, results)
+        self.memory, self.buffers = _place(calls, results, borrowed)
         words = [self._encode(call) for call in calls]
         self._words = np.array([word for call in words for word in call], np.int64)
         starts = self._words.ctypes.data + 8 * np.cumsum([0, *map(len, words[:-1])])
@@ -119,12 +127,15 @@ class Plan:
         return words
 
 
-def _place(calls: Sequence[Call], results: Sequence[Temporary]) -> dict[Temporary, NDArray[np.uint8]]:
+def _place(
+    calls: Sequence[Call], results: Sequence[Temporary], borrowed: Sequence[NDArray[np.uint8]]
+) -> tuple[dict[Temporary, NDArray[np.uint8]], list[NDArray[np.uint8]]]:
+    """Each temporary's memory, and the buffers that it all lies in."""
     uses = [[argument for argument in call.arguments if isinstance(argument, Temporary)] for call in calls]
     last_use = {temporary: index for index, used in enumerate([*uses, results]) for temporary in used}
     memory: dict[Temporary, NDArray[np.uint8]] = {}
     homes: dict[Temporary, NDArray[np.uint8]] = {}
-    free: list[NDArray[np.uint8]] = []  # smallest first
+    free = sorted(borrowed, key=len)  # smallest first
     ended: list[Temporary] = []
     for index, (call, used) in enumerate(zip(calls, uses, strict=True)):
         for temporary in dict.fromkeys(used):
@@ -136,4 +147,4 @@ def _place(calls: Sequence[Call], results: Sequence[Temporary]) -> dict[Temporar
                 ended.append(temporary)
         while call.wait and ended:
             bisect.insort(free, homes[ended.pop()], key=len)
-    return memory
+    return memory, list({id(home): home for home in homes.values()}.values())

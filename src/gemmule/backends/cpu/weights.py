@@ -36,6 +36,9 @@ class Weights:
     matrices: dict[str, Matrix]
     vectors: dict[str, NDArray[np.float32]]  # padded with zeros to whole strips
 
+    def joined_by(self, others: "Weights") -> "Weights":
+        return Weights(self.matrices | others.matrices, self.vectors | others.vectors)
+
 
 def loaded_bytes(tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> dict[str, int]:
     """The memory that each tensor takes once it is loaded. One that has two names counts under the first."""

@@ -1,8 +1,10 @@
 """The `Backend` that runs a model through PyTorch."""
 
+import copy
 import logging
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,7 +22,8 @@ from gemmule.backends.torch.ops import TorchOps
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.sound_ops import TorchSoundOps
 from gemmule.backends.torch.vision_ops import TorchVisionOps
-from gemmule.backends.torch.weights import Weights
+from gemmule.backends.torch.weights import AdaptedWeights, Weights
+from gemmule.codecs.tensor import Tensor
 from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.logits import Floats, Logits
 from gemmule.core.spec import LAYER_TABLE, SOUND, VISION, ModelSpec
@@ -40,8 +43,9 @@ class TorchBackend:
         self._spec = spec
         self._weights = weights
         self._place = place
+        self._capacity = capacity
         self._encoding = threading.Lock()
-        self._output_rows: list[int] = []  # of the latest step
+        self._output_rows: list[int] = []  # of the latest step, with or without an adapter
         self._table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         with place.working():
             weights.load()
@@ -54,6 +58,19 @@ class TorchBackend:
             self._decoder = Decoder(spec, weights, place, caches, frequencies, threading.Event(), states)
             self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" and not spec.pooling else None
 
+    def adapted(self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> "TorchBackend":
+        """As `Device.start_adapted`."""
+        other = copy.copy(self)
+        other._network = network
+        other._spec = network.spec
+        other._weights = AdaptedWeights(self._weights, tensors, formats)
+        other._decoder = replace(self._decoder, spec=network.spec, weights=other._weights)
+        with self._place.working():
+            other._weights.load()
+        if self._graphs:  # each is captured by the first step that needs it
+            other._graphs = type(self._graphs)(network, other._decoder, self._capacity, self._table)
+        return other
+
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
         self._decoder.aborted.clear()
         with self._place.working():
@@ -65,7 +82,7 @@ class TorchBackend:
                 except AbortedError:
                     return None
                 wanted = list(range(len(rows)))
-        self._output_rows = wanted
+        self._output_rows[:] = wanted
         logits = StepLogits(rows)
         return [TorchLogits(logits, row) for row in wanted]
 

@@ -74,6 +74,12 @@ class TorchDevice:
         weights = Weights(tensors, formats, self._place, recoder(Compiler.from_environment(), threads))
         return TorchBackend(network, weights, capacity, self._place)
 
+    def start_adapted(
+        self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str], base: Backend
+    ) -> Backend:
+        assert isinstance(base, TorchBackend)
+        return base.adapted(network, tensors, formats)
+
     def start_drafter(
         self,
         network: DrafterNetwork,

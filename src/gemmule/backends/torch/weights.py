@@ -1,7 +1,8 @@
 """Weights as PyTorch tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
 
 import torch
 
@@ -29,17 +30,19 @@ class Weights:
         self, stored: Mapping[str, Tensor], formats: Mapping[str, str], place: Place, recoder: Recoder
     ) -> None:
         self.stored, self._formats, self._place, self._recoder = stored, formats, place, recoder
-        self.tensors: dict[str, torch.Tensor] = {}
-        self.numbers: dict[str, float] = {}  # on the host, so that using one waits for nothing
+        self.tensors: MutableMapping[str, torch.Tensor] = {}
+        self.numbers: MutableMapping[str, float] = {}  # on the host, so that using one waits for nothing
+        self._loaded: set[str] = set()
         self._joined: dict[tuple[str, ...], torch.Tensor] = {}
 
     def load(self, tower: str | None = None) -> None:
         """The decoder's, or those of VISION or SOUND."""
         loaded: dict[int, torch.Tensor] = {}
         for name, tensor in self.stored.items():
-            if tower_of(name) == tower and name != LAYER_TABLE and name not in self.tensors:
+            if tower_of(name) == tower and name != LAYER_TABLE and name not in self._loaded:
                 self.tensors[name] = loaded[id(tensor)] if id(tensor) in loaded else self._load(name, tensor)
                 loaded[id(tensor)] = self.tensors[name]
+                self._loaded.add(name)
                 if tensor.shape == (1,):
                     self.numbers[name] = float(tensor.values()[0])
 
@@ -49,7 +52,7 @@ class Weights:
         if key not in self._joined:
             parts = [self.tensors[name] for name in names]
             self._joined[key] = torch.cat(parts)
-            self.tensors |= zip(names, self._joined[key].split([len(part) for part in parts]), strict=True)
+            self.tensors.update(zip(names, self._joined[key].split([len(part) for part in parts]), strict=True))
         return self._joined[key]
 
     def _load(self, name: str, tensor: Tensor) -> torch.Tensor:
@@ -64,3 +67,21 @@ class Weights:
         for row, slab in tensor.slabs():
             out[row : row + len(slab)] = self._place.put(slab).view(_FLOATS[tensor.format.name])
         return out
+
+
+class AdaptedWeights(Weights):
+    """An adapter's tensors, over those of its base."""
+
+    def __init__(self, base: Weights, stored: Mapping[str, Tensor], formats: Mapping[str, str]) -> None:
+        super().__init__(stored, formats, base._place, base._recoder)
+        self._base = base
+        untied = {"head": base.tensors.get("head", base.tensors["embedding"])}
+        self.tensors = ChainMap({}, base.tensors, untied)
+        self.numbers = ChainMap({}, base.numbers)
+
+    def load(self, tower: str | None = None) -> None:
+        self._base.load(tower)
+        super().load(tower)
+
+    def joined(self, names: Sequence[str]) -> torch.Tensor:
+        return self._base.joined(names) if self.stored.keys().isdisjoint(names) else super().joined(names)

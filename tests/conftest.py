@@ -9,6 +9,8 @@ from hypothesis import settings
 os.environ["GEMMULE_CHECKED"] = "1"
 os.environ["GEMMULE_HISTORY"] = ""
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["GEMMULE_REGISTRY"] = "off"  # a test that pulls serves a registry of its own
+os.environ["GEMMULE_MODELS"] = os.path.join(os.devnull, "models")  # noqa: PTH118 (and has its own store)
 os.environ.pop("GEMMULE_TARGET", None)
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the tests' workers fill the cores
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
@@ -122,3 +124,33 @@ def _on_one_thread(device, monkeypatch):
     if device == "torch:cpu":
         monkeypatch.setattr("gemmule.runtime.loading.default_threads", lambda: 1)
     return device
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """The model of `model`, as a GGUF that says it is instruction-tuned."""
+    from helpers import FIXTURE
+
+    import gemmule
+
+    gemmule.convert(FIXTURE, path := tmp_path_factory.mktemp("gguf") / "tiny.gguf", tuned=True)
+    return path
+
+
+@pytest.fixture
+def nearby(tmp_path, monkeypatch):
+    """A stand-in for the hub, which this process talks to. That spares a test the start of one for each name."""
+    import huggingface_hub
+    from helpers.hub import Hub
+
+    server = Hub()
+    constants = huggingface_hub.constants
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield server
+    server.stop()

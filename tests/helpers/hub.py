@@ -44,8 +44,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
         content = files[name]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self._reply(206, content[int(span[1]) : int(span[2]) + 1], headers)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self._reply(206, content[int(span[1]) : int(span[2] or len(content)) + 1], headers)
         if self.command == "GET":
             hub.downloads.append(name)
         return self._reply(200, content, headers)

@@ -2,7 +2,6 @@ import json
 import os
 from urllib.parse import quote
 
-import huggingface_hub
 import numpy as np
 import pytest
 from helpers import FIXTURE, copy_of, run_cli
@@ -31,22 +30,6 @@ def hub(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
     server.cli = lambda *arguments, **more: run_cli(*arguments, env=environment | more)
-    yield server
-    server.stop()
-
-
-@pytest.fixture
-def nearby(tmp_path, monkeypatch):
-    """The same for this process, which spares a test the start of one for each name."""
-    server = Hub()
-    constants = huggingface_hub.constants
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     yield server
     server.stop()
 

@@ -34,6 +34,7 @@ class Checkpoint:
     sound_fault: str | None = None
     tuned_is_guess: bool = False  # `tuned` comes from a file's name, or is None
     messages: tuple[tuple[str, str], ...] = ()  # that lead every chat, each with its role
+    file_type: int | None = None  # GGUF's number for its mix of tensor types
     adapter: Path | None = None
     drafter: Located | None = None  # one that was published with it, not yet opened
     places: tuple[Path, ...] = ()  # the files and folders that it was read from

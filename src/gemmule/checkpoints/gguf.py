@@ -49,6 +49,7 @@ def read(
     spec = family.gguf.read(metadata, stored)
     stored.pop(ROPE_DIVISORS, None)
     names = [metadata.get(key, str) or "" for key in ("general.name", "general.finetune")]
+    file_type = metadata.values.get("general.file_type")
     decoder = Checkpoint(
         path=metadata.path,
         format="gguf",
@@ -58,6 +59,7 @@ def read(
         load_text=partial(read_text_setup, metadata, registry.text_rules(family), tokenizer),
         tuned=True if metadata.has(TEMPLATE) else tuned_by_name(*names),
         places=tuple(part.file.path for part in model.parts),
+        file_type=file_type if isinstance(file_type, int) else None,
     )
     of_sound: Tensors = {}
     try:

@@ -1,7 +1,7 @@
 """From what a user calls MODEL to a checkpoint: a source finds the files, a format reads them, a family names them."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +21,30 @@ from gemmule.formats.hf.folder import read_folder
 from gemmule.formats.identify import identify
 from gemmule.formats.sbs.reader import read_sbs
 from gemmule.formats.tokenizer_files import find_tokenizer
-from gemmule.sources.located import Located
+from gemmule.sources.located import Located, Manifest
 from gemmule.sources.locator import Locator, find_sentencepiece
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A model as its base, and what its name adds to that."""
+
+    base: Checkpoint
+    manifest: Manifest | None = None
+    adapter: Adapter | None = None
+    tokenizer: Path | None = None  # that the base was opened with, in place of its own
+    mmproj: Path | None = None
+    tuned_by_name: bool | None = None
+
+    @property
+    def context(self) -> int:
+        return (self.manifest and self.manifest.context) or self.base.spec.context
+
+    def whole(self) -> Checkpoint:
+        checkpoint = text.with_manifest(self.base, self.manifest) if self.manifest else self.base
+        if checkpoint.tuned is None:
+            checkpoint = replace(checkpoint, tuned=self.tuned_by_name, tuned_is_guess=True)
+        return lora.adapted(checkpoint, self.adapter) if self.adapter else checkpoint
 
 
 def open_checkpoint(
@@ -35,20 +57,40 @@ def open_checkpoint(
     weights: bool = True,
 ) -> Checkpoint:
     """With `weights` false, the caller reads no tensor, and so none is downloaded."""
+    layers = open_layers(source, tokenizer=tokenizer, config=config, mmproj=mmproj, adapter=adapter, weights=weights)
+    return layers.whole()
+
+
+def open_located(found: Located) -> Checkpoint:
+    """A model whose files a store is about to list."""
+    fine_tune = _open_adapter(Located(found.adapter, open=found.open)) if found.adapter else None
+    return _open(found.path, found, fine_tune, None, None, None).whole()
+
+
+def open_layers(
+    source: PathLike,
+    *,
+    tokenizer: PathLike | None = None,
+    config: PathLike | None = None,
+    mmproj: PathLike | None = None,
+    adapter: PathLike | None = None,
+    weights: bool = True,
+) -> Layers:
     given = {"tokenizer": tokenizer, "config": config, "mmproj": mmproj}
     tokenizer, config, mmproj = (None if value is None else as_path(value, name) for name, value in given.items())
 
-    def open_model(found: Located, fine_tune: Adapter | None) -> Checkpoint:
+    def open_model(found: Located, fine_tune: Adapter | None) -> Layers:
         return _open(source, found, fine_tune, tokenizer, config, mmproj)
 
-    return open_model(*_locate(Locator(weights, ModelConfig.of), source, adapter, open_model))
+    located = _locate(Locator(weights, ModelConfig.of), source, adapter, lambda *found: open_model(*found).whole())
+    return open_model(*located)
 
 
 def open_draft(source: PathLike, weights: bool = True) -> Checkpoint | DrafterCheckpoint:
     """A drafter, or a model."""
 
     def open_either(found: Located, fine_tune: Adapter | None) -> Checkpoint | DrafterCheckpoint:
-        return drafter.read(found) or _open(source, found, fine_tune, None, None, None)
+        return drafter.read(found) or _open(source, found, fine_tune, None, None, None).whole()
 
     return open_either(*_locate(Locator(weights, _check_draft_config), source, None, open_either))
 
@@ -68,7 +110,7 @@ def _open(
     tokenizer: Path | None,
     config: Path | None,
     mmproj: Path | None,
-) -> Checkpoint:
+) -> Layers:
     places = [tokenizer, config, mmproj, found.mmproj]
     processor = None
     if fine_tune:
@@ -86,11 +128,8 @@ def _open(
         checkpoint = replace(checkpoint, vision_fault=checkpoint.family.no_images)
     if found.drafter and checkpoint.family.drafter:
         checkpoint = replace(checkpoint, drafter=Located(found.drafter, open=found.open))
-    if found.manifest:
-        checkpoint = text.with_manifest(checkpoint, found.manifest)
-    if checkpoint.tuned is None:
-        checkpoint = replace(checkpoint, tuned=tuned_by_name(Path(source).name, found.path.name), tuned_is_guess=True)
-    return lora.adapted(checkpoint, fine_tune) if fine_tune else checkpoint
+    tuned = tuned_by_name(Path(source).name, found.path.name)
+    return Layers(checkpoint, found.manifest, fine_tune, tokenizer, mmproj or found.mmproj, tuned)
 
 
 def _locate(
@@ -104,7 +143,8 @@ def _locate(
 
     def check_headers(remote: Located) -> None:
         if remote.path.name not in file_names.ADAPTER_WEIGHTS:
-            opened = open_model(remote, fine_tune)
+            own = _open_adapter(Located(remote.adapter, open=remote.open)) if remote.adapter else None
+            opened = open_model(remote, fine_tune or own)
             if isinstance(opened, Checkpoint) and opened.format == "gguf":  # its vocabulary is in its header
                 opened.load_text()
 
@@ -113,7 +153,7 @@ def _locate(
     if found.adapter:
         if fine_tune:
             raise OptionError(f"{source} has an adapter already, so it takes no lora. Name its base as the model.")
-        return found, _open_adapter(Located(found.adapter))
+        return found, _open_adapter(Located(found.adapter, open=found.open))
     if found.path.name not in file_names.ADAPTER_WEIGHTS:
         return found, fine_tune
     if fine_tune:

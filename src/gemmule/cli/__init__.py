@@ -3,11 +3,13 @@
 import io
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import gemmule
+from gemmule.cli import running, store
 from gemmule.cli.batch import batch
 from gemmule.cli.convert import convert
 from gemmule.cli.detect import locate
@@ -30,6 +32,18 @@ app.command("detect", help="Find things in an image with PaliGemma, and print th
 app.command("segment", help="The same, with a mask for each.")(locate)
 for command in (embed, transcribe, moderate, serve, batch, convert, inspect, verify, bench):
     app.command()(command)
+_STORE_COMMANDS: dict[str, Callable[..., None]] = {
+    "pull": store.pull,
+    "list": store.list_models,
+    "show": store.show,
+    "create": store.create,
+    "cp": store.copy,
+    "rm": store.remove,
+    "ps": running.ps,
+    "stop": running.stop,
+}
+for name, command in _STORE_COMMANDS.items():
+    app.command(name, rich_help_panel="The model store")(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -19,7 +19,7 @@ Source = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A hub name, a Hugging Face folder, a safetensors, GGUF or .sbs file, ollama:NAME or kaggle:HANDLE.",
+        help="A name such as gemma3:1b, a hub name, a folder, a safetensors, GGUF or .sbs file, or kaggle:HANDLE.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, TextIO
 
@@ -47,6 +47,13 @@ def print_json(result: Any) -> None:
 def print_table(rows: dict[str, object]) -> None:
     width = max(map(len, rows))
     write("".join(f"{name:<{width}}  {value}\n" for name, value in rows.items()), sys.stdout)
+
+
+def print_columns(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [[str(cell) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        write("  ".join(map(str.ljust, line, widths)).rstrip() + "\n", sys.stdout)
 
 
 def byte_size(count: float) -> str:

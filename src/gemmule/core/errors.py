@@ -10,7 +10,7 @@ class ModelFileError(GemmuleError):
 
 
 class HubError(GemmuleError):
-    """A model could not be fetched from the Hugging Face Hub."""
+    """A model could not be fetched from the Hugging Face Hub, or from a registry."""
 
 
 class UnsupportedError(GemmuleError):

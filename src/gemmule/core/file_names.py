@@ -45,5 +45,12 @@ def shard_names(index_path: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
+def looks_like_a_path(text: str) -> bool:
+    """If no such file exists, it is a mistake, and no name to pull."""
+    suffixes = (".gguf", ".safetensors", ".sbs", ".json", ".bin", ".toml", ".tflite", ".litertlm")
+    is_address = text.startswith(("https://", "http://", "hf.co/", "huggingface.co/"))
+    return not is_address and (text.startswith((".", "/", "~")) or "\\" in text or text.lower().endswith(suffixes))
+
+
 def has_processor(folder: Path) -> bool:
     return any((folder / name).exists() for name in PROCESSOR_FILES)

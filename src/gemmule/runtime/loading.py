@@ -43,27 +43,33 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
     options = check_load_options(options)
     name = str(source)
-    quantize = options["quantize"]
-    context = options["context"]
-    threads = thread_count(options["threads"])
+    checkpoint = with_choices(open_for_loading(source, options), options)
+    engine, text = start_engine(name, checkpoint, options)
+    return Model(name, checkpoint, checked_text(name, text, checkpoint), engine, engine.capacity.context)
+
+
+def open_for_loading(source: PathLike, options: LoadOptions) -> Checkpoint:
+    """Through the weights cache, if there is one."""
+    starter = _Starter.of(options)
     files: dict[str, Any] = {key: options.get(key) for key in ("tokenizer", "mmproj", "config")}
-    place = open_device(options["device"], options["precision"] == "float32")
-    coder = recoder(Compiler.from_environment(), threads)
 
     def open_source() -> Checkpoint:
         opened = open_checkpoint(source, adapter=options["lora"], **files)
         return opened.without_duplicate_head()
 
     if options["weights_cache"] is None:
-        checkpoint = open_source()
-    else:
-        named = {"source": source, "lora": options["lora"], **files}
-        recipe = {"quantize": quantize, **{key: value and as_path(value, key) for key, value in named.items()}}
-        cache = as_path(options["weights_cache"], "weights_cache")
-        checkpoint = through_cache(cache, recipe, lambda: quantized(open_source(), quantize, coder))
-    checkpoint = _with_choices(checkpoint, options["tuned"], options["pan_and_scan"])
-    if options["image_tokens"] is not None:
-        checkpoint = replace(checkpoint, images=with_budget(checkpoint.images, options["image_tokens"]))
+        return open_source()
+    named = {"source": source, "lora": options["lora"], **files}
+    recipe = {"quantize": starter.quantize, **{key: value and as_path(value, key) for key, value in named.items()}}
+    cache = as_path(options["weights_cache"], "weights_cache")
+    return through_cache(cache, recipe, lambda: quantized(open_source(), starter.quantize, starter.coder))
+
+
+def start_engine(name: str, checkpoint: Checkpoint, options: LoadOptions) -> tuple[Engine, TextSetup]:
+    starter = _Starter.of(options)
+    place = starter.device
+    quantize = options["quantize"]
+    context = options["context"]
     spec = checkpoint.spec
     room = usable_memory(options["memory"], options["device"])
     footprint = Footprint.of(name, checkpoint, quantize, place)
@@ -72,16 +78,8 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
         go_without(f"{chosen.name} does not fit in memory.")
         chosen = None
     capacity = footprint.capacity(context, room - (chosen.byte_count if chosen else 0))
-    starter = _Starter(place, coder, quantize, threads)
     has_drafter = chosen is not None and isinstance(chosen.files, DrafterCheckpoint)
     backend, text = starter.model(checkpoint, capacity, has_drafter)
-
-    if isinstance(text.tokenizer, MissingTokenizer):
-        notices.warning("%s", text.tokenizer.message)
-    try:
-        check_sampling(text.sampling, spec.vocabulary_size)
-    except OptionError as error:
-        raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
     draft: Draft | None = None
     if chosen and isinstance(chosen.files, SmallModel):
         small = chosen.files
@@ -98,7 +96,23 @@ def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
             if chosen.was_asked_for:
                 raise
             go_without(error)
-    return Model(name, checkpoint, text, Engine(backend, capacity, draft), capacity.context)
+    return Engine(backend, capacity, draft), text
+
+
+def start_adapter(base: Engine, adapted: Checkpoint, own: Mapping[str, Tensor], options: LoadOptions) -> Backend:
+    """`own` are the tensors that the base lacks."""
+    starter = _Starter.of(options)
+    return starter.device.start_adapted(adapted.network, *starter.in_formats(own), base.backend())
+
+
+def checked_text(name: str, text: TextSetup, checkpoint: Checkpoint) -> TextSetup:
+    if isinstance(text.tokenizer, MissingTokenizer):
+        notices.warning("%s", text.tokenizer.message)
+    try:
+        check_sampling(text.sampling, checkpoint.spec.vocabulary_size)
+    except OptionError as error:
+        raise ModelFileError(f"{name} has a bad sampling default: {error} Correct its generation config.") from None
+    return text
 
 
 @dataclass(frozen=True)
@@ -108,22 +122,28 @@ class _Starter:
     quantize: str | None
     threads: int
 
+    @staticmethod
+    def of(options: LoadOptions) -> "_Starter":
+        threads = thread_count(options["threads"])
+        device = open_device(options["device"], options["precision"] == "float32")
+        return _Starter(device, recoder(Compiler.from_environment(), threads), options["quantize"], threads)
+
     def model(self, checkpoint: Checkpoint, capacity: Capacity, has_drafter: bool = False) -> tuple[Backend, TextSetup]:
         network = replace(checkpoint.network, has_drafter=has_drafter)
         with ThreadPoolExecutor(1, "gemmule-tokenizer") as background:
             text = background.submit(_load_text, checkpoint)
             if checkpoint.spec.pooling:  # its weights are smaller than the peak of reading its vocabulary
                 text.result()
-            tensors, formats = self._in_formats(checkpoint.tensors)
+            tensors, formats = self.in_formats(checkpoint.tensors)
             return self.device.start(network, tensors, formats, capacity, self.threads), text.result()
 
     def drafter(self, checkpoint: DrafterCheckpoint, model: Backend) -> Drafter:
         network, stored = checkpoint.network_and_tensors()
-        tensors, formats = self._in_formats(stored)
+        tensors, formats = self.in_formats(stored)
         backend = self.device.start_drafter(network, tensors, formats, model, self.threads)
         return Drafter(backend, network.spec.decoder.vocabulary_size)
 
-    def _in_formats(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def in_formats(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
         tensors = {name: tensor for name, tensor in tensors.items() if not is_dense(name)}  # `PooledHead` has those
         formats = chosen_formats(tensors, self.quantize)
         formats.pop(LAYER_TABLE, None)  # it stays on disk as it is
@@ -159,7 +179,9 @@ def check_sampling(options: Mapping[str, Any], vocabulary_size: int) -> None:
     Sampling.resolve(options, {}, vocabulary_size)
 
 
-def _with_choices(checkpoint: Checkpoint, tuned: bool | None, pan_and_scan: bool | None) -> Checkpoint:
+def with_choices(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
+    tuned = options["tuned"]
+    pan_and_scan = options["pan_and_scan"]
     images = checkpoint.images
     tower = checkpoint.family.tower
     if images and tower and "pan_and_scan" in tower.options and pan_and_scan is not None:
@@ -171,6 +193,8 @@ def _with_choices(checkpoint: Checkpoint, tuned: bool | None, pan_and_scan: bool
         )
     if tuned is not None:
         checkpoint = replace(checkpoint, tuned=tuned, tuned_is_guess=False)
+    if options["image_tokens"] is not None:
+        images = with_budget(images, options["image_tokens"])
     return replace(checkpoint, images=images)
 
 

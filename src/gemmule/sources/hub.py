@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 import huggingface_hub as hf
 import numpy as np
@@ -13,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from gemmule.core import file_names
-from gemmule.core.errors import GemmuleError, HubError
+from gemmule.core.errors import GemmuleError, HubError, ModelFileError
 from gemmule.core.files import WeightFile
 from gemmule.core.settings import Settings
 from gemmule.sources.choice import choose_mmproj, choose_within
@@ -34,6 +35,10 @@ _SMALL_FILES = (
 )
 
 
+class NotOnHubError(HubError):
+    """The hub has no such model, hides it, or cannot be reached."""
+
+
 @dataclass(frozen=True)
 class _RemoteFile(WeightFile):
     repo: str
@@ -42,7 +47,7 @@ class _RemoteFile(WeightFile):
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
         headers = {**build_hf_headers(), "Range": f"bytes={offset}-{offset + count - 1}"}
         with (
-            _explained(self.repo),
+            explained(self.repo),
             hf.get_session().stream("GET", self.url, headers=headers, timeout=TIMEOUT_SECONDS) as reply,
         ):
             reply.raise_for_status()
@@ -86,22 +91,25 @@ def fetch(
     weights: bool,
     check_config: Callable[[Settings], object],
     check_headers: Callable[[Located], object] | None,
+    bring: Callable[[str], object] = lambda _: None,
 ) -> Located:
-    """The model in the cache. Without `weights`, they stay on the hub, and their headers are read from there."""
+    """The model in the cache. Without `weights`, they stay on the hub, and their headers are read from there.
+
+    `bring` is called with each large file, and may put it into the cache in its own way.
+    """
     try:
-        with _explained(name.repo):
+        with explained(name.repo):
             revision = None if name.revision == DEFAULT_REVISION else name.revision
             listing = hf.HfApi().model_info(name.repo, revision=revision, timeout=TIMEOUT_SECONDS)
-    except HubError:
-        folder = _cached_snapshot(name)
-        if folder is None:
-            raise
-        present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        return _Choice.among(present, name, f"The offline copy of {name}").within(folder)
+    except HubError as error:
+        copy = _offline_copy(name)
+        if copy is None:
+            raise NotOnHubError(str(error)) from error
+        return copy
 
     files = [sibling.rfilename for sibling in listing.siblings or ()]
     choice = _Choice.among(files, name, str(name))
-    folder = _repo_folder(name.repo) / "snapshots" / str(listing.sha)
+    folder = repo_folder(name.repo) / "snapshots" / str(listing.sha)
 
     def download_beside(*wanted: str) -> Path | None:
         present = [path for path in map(choice.beside, wanted) if path in files]
@@ -126,44 +134,69 @@ def fetch(
         return remote
     if check_headers and not all((folder / path).exists() for path in large):
         check_headers(replace(remote, mmproj=None, drafter=None))  # the model runs without these
-    downloaded = _download(name, [*filter(None, (choice.mmproj, choice.drafter)), *large])
-    return replace(choice.within(downloaded), fetch=download_beside)
+    large = [*filter(None, (choice.mmproj, choice.drafter)), *large]
+    for path in large:
+        bring(path)
+    return replace(choice.within(_download(name, large)), fetch=download_beside)
+
+
+def address(repo: str, cached_file: Path) -> str:
+    """It holds the commit, so it always means the same file."""
+    return f"{repo}/blob/{quote(cached_file.relative_to(repo_folder(repo) / 'snapshots').as_posix())}"
+
+
+def cached(file_address: str) -> Located:
+    """Without asking the hub."""
+    name = HubName.parse(file_address)
+    if name and (repo_folder(name.repo) / "snapshots" / name.revision / name.path).exists():
+        copy = _offline_copy(name)
+        if copy:
+            return copy
+    raise ModelFileError(f"{file_address} is no longer in {hf.constants.HF_HUB_CACHE}. Pull the model again.")
+
+
+def _offline_copy(name: HubName) -> Located | None:
+    folder = _cached_snapshot(name)
+    if folder is None:
+        return None
+    present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return _Choice.among(present, name, f"The offline copy of {name}").within(folder)
 
 
 def _open_anywhere(name: HubName, folder: Path, path: Path) -> WeightFile:
     if path.exists():
         return WeightFile.open(path)
     url = hf.hf_hub_url(name.repo, path.relative_to(folder).as_posix(), revision=name.revision)
-    with _explained(name.repo):
+    with explained(name.repo):
         return _RemoteFile(path, hf.get_hf_file_metadata(url).size or 0, name.repo, url)
 
 
 def fetch_file(repo: str, name: str, repo_type: str = "model") -> Path:
-    with _explained(repo):
+    with explained(repo):
         return Path(hf.hf_hub_download(repo, name, repo_type=repo_type))
 
 
 def _download(name: HubName, files: Sequence[str]) -> Path:
-    with _explained(name.repo):
+    with explained(name.repo):
         paths = [Path(hf.hf_hub_download(name.repo, file, revision=name.revision)) for file in files]
     return paths[0].parents[files[0].count("/")]
 
 
-def _repo_folder(repo: str) -> Path:
+def repo_folder(repo: str) -> Path:
     return Path(hf.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
 def _cached_snapshot(name: HubName) -> Path | None:
     try:
-        commit = (_repo_folder(name.repo) / "refs" / name.revision).read_text().strip()
+        commit = (repo_folder(name.repo) / "refs" / name.revision).read_text().strip()
     except OSError:
         commit = name.revision
-    folder = _repo_folder(name.repo) / "snapshots" / commit
+    folder = repo_folder(name.repo) / "snapshots" / commit
     return folder if folder.is_dir() else None
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def explained(repo: str) -> Iterator[None]:
     access = f"accept its licence at https://huggingface.co/{repo} and log in with `hf auth login`, or set HF_TOKEN"
     try:
         yield

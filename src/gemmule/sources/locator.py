@@ -7,15 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmule.core import file_names
-from gemmule.core.errors import GemmuleError, ModelFileError
+from gemmule.core.errors import GemmuleError, HubError, ModelFileError
 from gemmule.core.files import PathLike, as_path, reading
+from gemmule.core.notices import notices
 from gemmule.core.settings import Settings
-from gemmule.sources import drafters, kaggle, ollama
+from gemmule.sources import catalogue, drafters, kaggle
 from gemmule.sources.choice import choose_mmproj, choose_weights
+from gemmule.sources.download import Progress
 from gemmule.sources.hub_name import HubName
 from gemmule.sources.located import Located
+from gemmule.sources.model_name import DEFAULT_HOST, ModelName
 
 EXAMPLE = "google/gemma-3-1b-it"
+STORED = "store:"  # before a name that is never taken for a path, and never pulled
+NOTABLE_BYTES = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,9 @@ class Locator:
 
     def locate(self, source: PathLike, option: str) -> Located:
         if isinstance(source, str) and source.startswith("ollama:"):
-            return ollama.find(source.removeprefix("ollama:"))
+            return catalogue.find_in_ollama(source.removeprefix("ollama:")).model().located()
+        if isinstance(source, str) and source.startswith(STORED):
+            return catalogue.find(source.removeprefix(STORED)).model().located()
         path = as_path(source, option)
         text = str(source).strip()
         if text.startswith("kaggle:"):
@@ -34,13 +41,39 @@ class Locator:
         local = _on_disk(path)
         if local:
             return local
-        name = HubName.parse(text)
-        if name is None or not isinstance(source, str):
-            raise ModelFileError(f"{path} does not exist. Check the path, or give a hub name such as {EXAMPLE}.")
+        missing = f"{path} does not exist. Check the path, or give a hub name such as {EXAMPLE}."
+        if not isinstance(source, str):
+            raise ModelFileError(missing)
+        stored = catalogue.lookup(text)
+        if stored:
+            return stored.model().located()
+        on_hub = HubName.parse(text)
+        if on_hub:
+            from gemmule.sources import hub  # slow to import
 
-        from gemmule.sources import hub  # slow to import
+            return hub.fetch(on_hub, self.weights, self.check_config, self.check_headers)
+        name = ModelName.parse(text)
+        if name is None or name.host != DEFAULT_HOST or file_names.looks_like_a_path(text):
+            raise ModelFileError(missing)
+        try:
+            return self._from_registry(name)
+        except (catalogue.NoSuchModelError, HubError) as error:
+            raise ModelFileError(f"{missing} {error}") from error
 
-        return hub.fetch(name, self.weights, self.check_config, self.check_headers)
+    def _from_registry(self, name: ModelName) -> Located:
+        from gemmule.sources import registry  # slow to import
+
+        if not self.weights:
+            return registry.describe(name)
+        tenths: dict[str, int] = {}
+
+        def report(progress: Progress) -> None:
+            tenth = 10 * progress.completed // max(1, progress.total)
+            if progress.total >= NOTABLE_BYTES and tenths.get(progress.digest) != tenth:
+                tenths[progress.digest] = tenth
+                notices.warning("Pulling %s: %d%% of %.2f GB.", name, 10 * tenth, progress.total / 1e9)
+
+        return registry.pull(name, self.check_headers or (lambda _: None), report).model().located()
 
     def locate_base(self, adapter: Path, base: str | None) -> Located:
         """A relative path was saved from wherever training ran, so the adapter's surroundings are tried too."""

@@ -52,6 +52,7 @@ class ModelInfo:
     draft_bytes: int = 0
     dimensions: int | None = None  # of an embedder's vectors
     prompts: dict[str, str] = field(default_factory=dict)  # an embedder's, by name
+    quantization: str = ""  # the file's own label, such as Q4_K_M, or else the type of most of its weights
 
 
 def inspect(
@@ -117,4 +118,19 @@ def inspect(
         draft_bytes=draft_bytes,
         dimensions=spec.pooling.size(spec.hidden_size) if spec.pooling else None,
         prompts=dict(spec.pooling.prompts) if spec.pooling else {},
+        quantization=_quantization(checkpoint.file_type, described),
     )
+
+
+def _quantization(file_type: int | None, tensors: list[TensorInfo]) -> str:
+    """A mix cannot be told from its tensors: most of a small Gemma's Q4_K_M file is Q8_0 and Q5_0."""
+    if file_type is not None:
+        from gguf import LlamaFileType  # slow to import
+
+        label = next((each.name for each in LlamaFileType if each == file_type), "").partition("_")[2]
+        if label:
+            return label
+    weights = Counter[str]()
+    for tensor in tensors:
+        weights[tensor.type] += math.prod(tensor.shape)
+    return weights.most_common(1)[0][0]

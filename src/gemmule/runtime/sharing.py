@@ -1,0 +1,156 @@
+"""Several names over one base. Its weights, tokenizer, KV cache and engine are in memory once.
+
+A name brings its own system prompt, messages, sampling defaults and context, and perhaps an adapter. That runs beside
+the base's matrices, so only its own factors take memory.
+"""
+
+import contextlib
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.checkpoints.opening import Layers, open_layers
+from gemmule.core.errors import OutOfMemoryError
+from gemmule.core.notices import notices
+from gemmule.core.options.loading import LoadOptions
+from gemmule.engine.view import EngineView
+from gemmule.runtime.devices import open_device
+from gemmule.runtime.footprint import Footprint
+from gemmule.runtime.loading import (
+    check_load_options,
+    checked_text,
+    open_for_loading,
+    start_adapter,
+    start_engine,
+    with_choices,
+)
+from gemmule.runtime.model import Model
+from gemmule.sources.manifest import BLOB_NAME
+
+_OF_THE_BASE = ("quantize", "precision", "threads", "device", "mmproj", "draft", "config", "weights_cache", "memory")
+
+
+@dataclass(frozen=True)
+class Persona:
+    """It overrides what a model's own files say."""
+
+    system: str | None = None
+    messages: Sequence[tuple[str, str]] = ()  # that lead every chat, each with its role
+
+
+class OpenedName:
+    """A model whose headers have been read. Those with the same `key` can run on one `Base`."""
+
+    def __init__(self, name: str, source: str, options: Mapping[str, Any], persona: Persona) -> None:
+        self.name = name
+        self.options = check_load_options(options)
+        self.persona = persona
+        self.layers, is_shared = _split(source, self.options)
+        base = self.layers.base
+        places = (base.path, self.layers.mmproj, base.drafter and base.drafter.path)
+        files = tuple(_identity(place) for place in places if place)
+        self.key: Hashable = (files, *map(self.options.get, _OF_THE_BASE)) if is_shared else object()
+
+    @property
+    def own_context(self) -> int:
+        """The base's, whatever the name sets."""
+        return self.layers.base.spec.context
+
+    def bytes_between(self, context: int, longer: int) -> int:
+        """What a longer context adds to the cache, with room for half a sequence more."""
+        footprint = _footprint(self.name, self.layers.base, self.options)
+        return 3 * (footprint.cache_bytes(longer) - footprint.cache_bytes(context)) // 2
+
+
+def _split(source: str, options: LoadOptions) -> tuple[Layers, bool]:
+    """The layers, and whether their base is one that other names could use."""
+    if options["weights_cache"] is not None:  # it holds the adapter and the manifest too
+        return Layers(open_for_loading(source, options)), False
+    files: dict[str, Any] = {key: options.get(key) for key in ("tokenizer", "mmproj", "config")}
+    layers = open_layers(source, adapter=options["lora"], **files)
+    if layers.adapter:
+        whole = layers.whole()
+        if replace(whole.spec, tied_head=layers.base.spec.tied_head, context=0) != replace(layers.base.spec, context=0):
+            return Layers(whole), False  # it has grown the vocabulary, say
+    if layers.base.spec.pooling:  # an embedder has a loop of its own, which no other model can join
+        return Layers(layers.whole()), False
+    return layers, True
+
+
+def _identity(path: Path) -> Hashable:
+    """A blob is the same in every store."""
+    if BLOB_NAME.fullmatch(path.name):
+        return path.name
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return path.resolve(), *((each.stat().st_size, each.stat().st_mtime_ns) for each in files if each.is_file())
+
+
+def _footprint(name: str, checkpoint: Checkpoint, options: LoadOptions) -> Footprint:
+    place = open_device(options["device"], options["precision"] == "float32")
+    return Footprint.of(name, checkpoint, options["quantize"], place)
+
+
+class Base:
+    """Weights in memory. Its cache holds `room_for` tokens if that fits, and else the `required` ones, if any."""
+
+    def __init__(self, first: OpenedName, memory: int, room_for: int, required: int) -> None:
+        checkpoint = first.layers.base.without_duplicate_head()
+        options = first.options | {"memory": memory}
+        usual = replace(checkpoint, spec=replace(checkpoint.spec, context=first.layers.context))
+        started = None
+        if room_for > (required or first.layers.context):
+            with contextlib.suppress(OutOfMemoryError):
+                started = start_engine(first.name, checkpoint, options | {"context": room_for})
+        self._engine, text = started or start_engine(first.name, usual, options | {"context": required or None})
+        self._room_for = room_for
+        self._has_models = False
+        self._texts = {first.layers.tokenizer: text}
+        self._tensors = checkpoint.tensors
+        self.key = first.key
+        self.path = checkpoint.path
+        self.context = self._engine.capacity.context
+
+    def has_room_for(self, required: int, wished: int) -> bool:
+        """A wish that did not fit in memory is not tried again."""
+        return required <= self.context and wished <= self._room_for
+
+    def model(self, opened: OpenedName) -> tuple[Model, int]:
+        """With the bytes that its adapter takes. Its context is cut to the base's."""
+        layers, options, persona = opened.layers, opened.options, opened.persona
+        if layers.tokenizer not in self._texts:
+            self._texts[layers.tokenizer] = layers.base.load_text()
+        shared_text = self._texts[layers.tokenizer]
+        base = replace(layers.base, tensors=self._tensors, load_text=lambda: shared_text)
+        checkpoint = with_choices(replace(layers, base=base).whole(), options)
+        text = checked_text(opened.name, checkpoint.load_text(), checkpoint)
+        if persona.system is not None:
+            text = replace(text, system=persona.system)
+        checkpoint = replace(checkpoint, messages=tuple(persona.messages) or checkpoint.messages)
+        adapted = None
+        added_bytes = 0
+        if layers.adapter:
+            known = set(map(id, self._tensors.values()))
+            own = {name: tensor for name, tensor in checkpoint.tensors.items() if id(tensor) not in known}
+            added_bytes = _footprint(opened.name, replace(checkpoint, tensors=own), options).weight_bytes
+            adapted = start_adapter(self._engine, checkpoint, own, options)
+        context = min(self.context, options["context"] or checkpoint.spec.context)
+        if context < layers.context and not options["context"] and self._has_models:  # the first has been told
+            notices.warning("Using a context of %d tokens for %s, to fit in memory.", context, opened.name)
+        self._has_models = True
+        return Model(opened.name, checkpoint, text, EngineView(self._engine, adapted), context), added_bytes
+
+    def close(self) -> None:
+        self._engine.close()
+        self._texts.clear()
+        self._tensors = {}
+
+
+def with_context(model: Model, context: int) -> Model:
+    """The same model, for requests of another length. Its base must have room for that."""
+    other = copy.copy(model)
+    other.context = context
+    other._reader = replace(model._reader, context=context)
+    return other

@@ -1,0 +1,135 @@
+"""Downloading a file of known size and digest. It resumes, and gets its final name only when it has been checked."""
+
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock, Timeout
+
+from gemmule.core.errors import HubError
+from gemmule.sources.store import CHUNK_BYTES, require_room, settle
+
+if TYPE_CHECKING:
+    import httpx2
+
+STALL_SECONDS = 30
+TRIES = 4  # in a row that bring no byte
+PAUSE_SECONDS = 0.25  # doubled after each of those
+
+
+@dataclass(frozen=True)
+class Progress:
+    """As a line of Ollama's /api/pull."""
+
+    status: str
+    digest: str = ""
+    total: int = 0
+    completed: int = 0
+
+
+Report = Callable[[Progress], object]  # it may raise, to stop the work
+
+
+@dataclass(frozen=True)
+class Download:
+    client: "httpx2.Client"
+    url: str
+    sha256: str
+    size: int
+    what: str  # for messages
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def progress(self, completed: int) -> Progress:
+        return Progress(f"pulling {self.sha256[:12]}", f"sha256:{self.sha256}", self.size, completed)
+
+    def save(self, partial: Path, final: Path, lock: FileLock, report: Report) -> None:
+        """If another process is at it, this waits, and reports that one's progress."""
+        while True:
+            try:
+                lock.acquire(timeout=0.2)
+                break
+            except Timeout:
+                report(self.progress(_size(partial)))
+        try:
+            if not (final.exists() and _size(final) == self.size):
+                self._complete(partial, report)
+                settle(partial, final)
+        finally:
+            lock.release()
+        report(self.progress(self.size))
+
+    def _complete(self, partial: Path, report: Report) -> None:
+        was_begun = _size(partial) > 0
+        require_room(partial.parent, self.size - _size(partial))
+        self._fill(partial, report)
+        report(Progress("verifying sha256 digest"))
+        with partial.open("rb") as file:
+            actual = hashlib.file_digest(file, "sha256").hexdigest()
+        if actual == self.sha256:
+            return
+        partial.unlink()
+        if not was_begun:
+            raise HubError(
+                f"Digest mismatch: a file of {self.what} should have sha256:{self.sha256}, and came with "
+                f"sha256:{actual}. It was discarded. Pull it again."
+            )
+        self._complete(partial, report)  # what an earlier try left may have been the damaged part
+
+    def _fill(self, partial: Path, report: Report) -> None:
+        import httpx2  # slow to import
+
+        partial.touch()
+        failures = 0
+        furthest = _size(partial)
+        while _size(partial) < self.size:
+            cause = "the reply ended early"
+            try:
+                self._append(partial, report)
+            except httpx2.HTTPStatusError as error:
+                status = error.response.status_code
+                cause = f"the server answered {status}"
+                if status < 500 and status != 429:
+                    failures = TRIES
+            except httpx2.HTTPError as error:
+                cause = str(error) or type(error).__name__
+            if _size(partial) > furthest:
+                furthest = _size(partial)
+                failures = 0
+                continue
+            failures += 1
+            if failures >= TRIES:
+                raise HubError(
+                    f"The download of {self.what} stopped after {_size(partial):,} of {self.size:,} bytes ({cause}). "
+                    "Pull it again, and it goes on from there."
+                )
+            time.sleep(PAUSE_SECONDS * 2 ** (failures - 1))
+
+    def _append(self, partial: Path, report: Report) -> None:
+        done = _size(partial)
+        headers = {**self.headers, "Accept-Encoding": "identity", **({"Range": f"bytes={done}-"} if done else {})}
+        with self.client.stream(
+            "GET", self.url, headers=headers, timeout=STALL_SECONDS, follow_redirects=True
+        ) as reply:
+            reply.raise_for_status()
+            done = done if reply.status_code == 206 else 0  # a mirror may ignore the range
+            reported = done
+            report(self.progress(done))
+            with partial.open("ab" if done else "wb") as file:
+                for chunk in reply.iter_bytes():
+                    done += file.write(chunk[: self.size - done])
+                    file.flush()
+                    if done == self.size or done - reported >= min(CHUNK_BYTES, self.size // 100):
+                        reported = done
+                        report(self.progress(done))
+                    if done == self.size:
+                        return
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,127 @@
+"""Named models from a Modelfile, and the store's format."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import DATA, FIXTURE
+from helpers.ollama import add_to_store
+from helpers.sbs import SBS
+from helpers.stores import cli, listed, write_adapter
+
+import gemmule
+
+SHOWN = [{"role": "user", "content": "Far?"}, {"role": "assistant", "content": "No."}]
+
+
+@pytest.fixture
+def create(tmp_path):
+    def run(name, text, *options):
+        (tmp_path / "Modelfile").write_text(text)
+        return cli("create", name, "-f", tmp_path / "Modelfile", *options)
+
+    return run
+
+
+def chat(system, *messages):
+    return [{"role": "system", "content": system}, *messages, {"role": "user", "content": "hi"}]
+
+
+def test_a_child_inherits_what_it_leaves_out(create, tiny_gguf, tmp_path, store):
+    shutil.copy(tiny_gguf, tmp_path / "my weights.gguf")
+    lines = "SYSTEM Be brief.\nMESSAGE user Far?\nMESSAGE assistant No.\nPARAMETER temperature 2\nPARAMETER seed 0"
+    create("parent", f"FROM ./my weights.gguf\n{lines}\nPARAMETER num_predict 5")
+    (tmp_path / "my weights.gguf").unlink()
+    create("child:v2", "FROM parent\nSYSTEM Be kind.\nPARAMETER num_predict 9\nPARAMETER num_ctx 200")
+    plain = gemmule.load(tiny_gguf)
+    for name, system, count in (("parent", "Be brief.", 5), ("child:v2", "Be kind.", 9)):
+        expected = plain.chat(chat(system, *SHOWN), temperature=2, seed=0, max_tokens=count)
+        assert gemmule.load(name).chat("hi").tokens == expected.tokens
+    create("again", cli("show", "child:v2", "--modelfile").stdout)
+    assert cli("show", "again").stdout.split("\n")[1:] == cli("show", "child:v2").stdout.split("\n")[1:]
+    cli("rm", "parent", "again")
+    assert gemmule.load("child:v2").context == 200 and len(list(store.glob("blobs/*"))) == 4
+
+
+def test_folders_adapters_and_quantizing(create, tmp_path, store):
+    adapter = write_adapter(tmp_path / "lora", 1)
+    (adapter / "optimizer.pt").write_bytes(b"large")
+    create("tuned", f"FROM {FIXTURE}\nADAPTER lora")
+    assert np.array_equal(gemmule.load("tuned").logits("hi"), gemmule.load(FIXTURE, lora=adapter).logits("hi"))
+    assert not list(store.rglob("optimizer.pt"))
+    with pytest.raises(gemmule.OptionError, match="has an ADAPTER already"):
+        create("twice", "FROM tuned\nADAPTER lora")
+
+    create("small", "FROM tuned", "-q", "q8_0")
+    gemmule.convert(FIXTURE, tmp_path / "q.gguf", quantize="q8_0")
+    expected = gemmule.load(tmp_path / "q.gguf", lora=adapter).logits("hi")
+    assert gemmule.inspect("small").quantization == "Q8_0"
+    assert np.array_equal(gemmule.load("small").logits("hi"), expected)
+    cli("rm", "tuned", "small")
+    assert not [*store.glob("folders/*"), *store.glob("blobs/*"), *store.glob("changes/*")]
+
+
+def test_a_projector_is_told_by_its_content(create, tmp_path):
+    gemmule.convert(SBS / "tiny-paligemma1" / "hf", tmp_path / "m.gguf")
+    (tmp_path / "mmproj-m.gguf").rename(tmp_path / "eyes")
+    create("pali", "FROM eyes\nFROM m.gguf")
+    assert "vision" in gemmule.inspect("pali").capabilities
+
+
+def test_a_model_of_ollamas_outlives_that_store(create, weights, tmp_path):
+    add_to_store(tmp_path / "ollama", "registry.ollama.ai/library/tiny/latest", model=weights, system=b"Be brief.")
+    create("mine", "FROM tiny\nPARAMETER num_ctx 64")
+    cli("cp", "tiny", "copied")
+    shutil.rmtree(tmp_path / "ollama")
+    assert sorted(listed()) == ["copied:latest", "mine:latest"] and "Be brief." in cli("show", "mine").stdout
+
+
+def test_what_has_no_effect_is_said(create, tiny_gguf, caplog):
+    create("m", f'FROM {tiny_gguf}\nTEMPLATE "[{{{{ .Prompt }}}}]"\nPARAMETER num_gpu 9\nPARAMETER mirostat 2')
+    assert "no effect in gemmule: num_gpu, mirostat" in caplog.text and "runs no Go templates" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("FROM ./lost.gguf", "FROM ./lost.gguf does not exist"),
+        ("FROM lost", "GEMMULE_REGISTRY=off"),
+        ("FROM Modelfile", "no .safetensors, .gguf or .sbs"),
+        ("FROM lora", "FROM names an adapter"),
+        ("FROM good\nADAPTER lost", "ADAPTER lost does not exist"),
+        ("FROM good\nADAPTER {gguf}", "adapter"),
+        ("FROM good\nPARAMETER top_p 7", "out of range: top_p"),
+        ("FROM good\nPARAMETER num_ctx -3", "num_ctx is -3"),
+    ],
+)
+def test_a_mistake_changes_nothing(create, tiny_gguf, tmp_path, lines, cause):
+    write_adapter(tmp_path / "lora", 1)
+    create("good", f"FROM {tiny_gguf}")
+    before = listed()
+    with pytest.raises(gemmule.GemmuleError, match=cause):
+        create("good", lines.format(gguf=tiny_gguf))
+    assert listed() == before and gemmule.inspect("good")
+
+
+def test_version_1_is_still_read(store, model, tmp_path):
+    """The fixture lacks the files of `FIXTURE`, which are its remaining blobs."""
+    shutil.copytree(DATA / "store-v1", store)
+    manifest = json.loads((store / "manifests/registry.ollama.ai/library/brief/latest").read_text())
+    folder = store / "folders" / (store / "folder-of-the-base.txt").read_text().strip()
+    folder.mkdir()
+    for layer in manifest["layers"]:
+        if layer["mediaType"].endswith(".file"):
+            for place in (store / "blobs" / layer["digest"].replace(":", "-"), folder / layer["name"]):
+                shutil.copy(FIXTURE / layer["name"], place)
+    assert sorted(listed()) == ["brief:latest", "hf.co/org/tiny-GGUF:Q8_0", "me/Tuned:v2"]
+    cli("cp", "brief", "copy")
+    brief = gemmule.load("copy")
+    assert brief.context == 128 and brief.tokenize_chat("hi") == model.tokenize_chat(chat("Be brief.", *SHOWN))
+    expected = gemmule.load(FIXTURE, lora=write_adapter(tmp_path / "lora", 1)).logits("hi")
+    assert np.array_equal(gemmule.load("me/tuned:v2").logits("hi"), expected)
+
+    (store / "store.json").write_text('{"version": 2}')
+    for command in (["list"], ["rm", "brief"], ["cp", "brief", "new"]):
+        with pytest.raises(gemmule.UnsupportedError, match="has version 2"):
+            cli(*command)

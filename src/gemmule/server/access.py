@@ -14,6 +14,9 @@ from gemmule.server.errors import ApiError
 from gemmule.server.settings import Settings
 
 OPEN_PATHS = ("/", "/health")
+# Ollama's: Electron, Tauri and VS Code give their own pages such origins, and no web site can have one.
+DESKTOP_SCHEMES = ("app://", "file://", "tauri://", "vscode-webview://", "vscode-file://")
+_FORWARDED = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
 def _host_name(authority: str) -> str:
@@ -31,7 +34,7 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_loopback(host: str) -> bool:
-    address = _address(host)
+    address = _address(host.removeprefix("::ffff:"))
     return address.is_loopback if address else host == "localhost" or host.endswith(".localhost")
 
 
@@ -60,8 +63,16 @@ class Access:
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
+    def check_change(self, client: str | None, headers: Headers) -> None:
+        """Of the store, by a request that has passed `check`. A proxy makes every client look local."""
+        if not (self._key or (client and is_loopback(client) and not any(name in headers for name in _FORWARDED))):
+            cure = "Start the server with --api-key, and send that key."
+            raise ApiError(403, f"Only a client on the server's own machine may change its models. {cure}")
+
     def allows_origin(self, origin: str) -> bool:
         origin = origin.lower()
+        if origin.startswith(DESKTOP_SCHEMES) or _host_name(origin) == "0.0.0.0":
+            return True
         spellings = (origin, origin.partition("://")[2])
         return is_loopback(_host_name(origin)) or any(fnmatchcase(s, each) for s in spellings for each in self._origins)
 

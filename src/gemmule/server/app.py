@@ -1,8 +1,9 @@
 """The ASGI application."""
 
 from contextlib import ExitStack
+from functools import partial
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -15,6 +16,7 @@ from gemmule.server.dialects import DIALECTS, error_response
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.middleware import RequestMiddleware
 from gemmule.server.model_manager import ModelManager
+from gemmule.server.ollama import store
 from gemmule.server.protocol import validation_error
 from gemmule.server.service import InferenceService
 from gemmule.server.settings import Settings
@@ -26,25 +28,37 @@ class Application:
     def __init__(self, settings: Settings) -> None:
         self._service = InferenceService(ModelManager(settings), settings.max_queue)
         self._masks = geometry.Masks(settings.mask_decoder)
+        self._detects = False
         # FastAPI's own pages of documentation load their scripts from a CDN.
         api = self._api = FastAPI(title="gemmule", version=__version__, docs_url=None, redoc_url=None)
         api.state.service = self._service
         api.state.masks = self._masks
         api.state.ready = False
-        routers = [router for dialect in DIALECTS for router in dialect.routers]
-        for router in (*routers, site.router):
-            api.include_router(router, responses={"4XX": {"description": "The error names the cause."}})
+        api.state.access = Access(settings)
+        include = partial(api.include_router, responses={"4XX": {"description": "The error names the cause."}})
+        has_store = self._service.manager.has_store
+        for router in (router for dialect in DIALECTS for router in dialect.routers):
+            include(router, dependencies=[Depends(self._refresh)] if has_store else [])
+        for router in (store.router, site.router) if has_store else (site.router,):
+            include(router)
         for kind in (HTTPException, RequestValidationError, Exception):
             api.add_exception_handler(kind, _handle_error)
-        self._middleware = RequestMiddleware(api, Access(settings), self._service.metrics)
+        self._middleware = RequestMiddleware(api, api.state.access, self._service.metrics)
 
     async def start(self) -> None:
         manager = self._service.manager
-        if any("detection" in served.capabilities for served in manager.models):
-            self._masks.fetch_if_missing()
-        with ExitStack() as loaded:
-            await manager.use(manager.models[0], loaded)
+        await self._refresh()
+        if not manager.has_store:
+            with ExitStack() as loaded:
+                await manager.use(manager.models[0], loaded)
         self._api.state.ready = True
+
+    async def _refresh(self) -> None:
+        manager = self._service.manager
+        await manager.refresh()
+        if not self._detects and any("detection" in served.capabilities for served in manager.models):
+            self._detects = True
+            self._masks.fetch_if_missing()
 
     def close(self) -> None:
         self._service.close()

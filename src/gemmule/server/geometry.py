@@ -27,7 +27,7 @@ router = APIRouter(route_class=Route)
 
 
 class Masks:
-    """The mask decoder. It is read or fetched when the server starts, never because of a request."""
+    """The mask decoder. It is read or fetched when a model that detects is first offered, never for a request."""
 
     def __init__(self, path: Path | None) -> None:
         self._decoder = None if path is None else load_mask_decoder(path)

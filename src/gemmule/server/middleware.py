@@ -1,7 +1,9 @@
 """What every request passes: the access checks, the limit on its body, the watch on its client, and the log."""
 
 import asyncio
+import re
 import time
+from functools import partial
 from typing import NoReturn
 from urllib.parse import quote
 
@@ -16,6 +18,7 @@ from gemmule.server.request_state import CLIENT_LEFT, RequestState
 
 MAX_BODY_BYTES = 64 << 20
 FORM_PATHS = ("/v1/audio/transcriptions",)  # every other body is JSON
+UPLOAD_PATH = re.compile(r".*/api/blobs/[^/]+")  # its body goes to the disk as it comes
 STALL_SECONDS = 60  # for a client that stops sending its request, or stops reading the answer
 
 
@@ -51,9 +54,13 @@ class RequestMiddleware:
         headers = Headers(scope=scope)
         try:
             self._access.check(scope["method"], scope["path"], headers)
-            unread = [{"type": "http.request", "body": await _body(headers, receive)}]
+            is_upload = UPLOAD_PATH.fullmatch(scope["path"])
+            unread = [] if is_upload else [{"type": "http.request", "body": await _body(headers, receive)}]
         except ApiError as error:
             await Cors(error_response(error, scope["path"]), self._access)(scope, receive, send)
+            return
+        if is_upload:
+            await Cors(self._app, self._access)(scope, partial(_patiently, receive), send)
             return
         if not scope["path"].endswith(FORM_PATHS):
             MutableHeaders(scope=scope)["content-type"] = "application/json"  # whatever `curl -d` says
@@ -82,16 +89,20 @@ class RequestMiddleware:
         log.info("%s %s %s %d %.3fs%s", client, scope["method"], quote(scope["path"][:200]), status, seconds, work)
 
 
+async def _patiently(receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await receive()
+    except TimeoutError:
+        raise ApiError(408, f"The request's body stopped coming for {STALL_SECONDS} seconds.") from None
+
+
 async def _body(headers: Headers, receive: Receive) -> bytes:
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         _too_large()
     body = bytearray()
     while True:
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            raise ApiError(408, f"The request's body stopped coming for {STALL_SECONDS} seconds.") from None
+        message = await _patiently(receive)
         if message["type"] == "http.disconnect":
             raise ConnectionError
         body += message.get("body", b"")

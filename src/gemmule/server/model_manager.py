@@ -1,122 +1,115 @@
-"""The models that were named at start, and which of them are in memory."""
+"""The models that the server offers, and which of them are in memory."""
 
 import asyncio
 import gc
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from inspect import signature
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
-from gemmule.core.capabilities import runs_raw
-from gemmule.core.errors import OptionError
-from gemmule.runtime.cache_fallback import source_or_cache
-from gemmule.runtime.footprint import memory_of, usable_memory
-from gemmule.runtime.loading import check_sampling, load
+from gemmule.core.machine import release_freed_memory
+from gemmule.runtime.footprint import usable_memory
 from gemmule.runtime.model import Model
 from gemmule.runtime.results import Status
+from gemmule.runtime.sharing import Base, OpenedName
+from gemmule.server import store_watch
 from gemmule.server.errors import ApiError, log
-from gemmule.server.settings import ModelSettings, Settings, name_key
-from gemmule.tools.inspection import ModelInfo, inspect
+from gemmule.server.served_model import ServedModel
+from gemmule.server.settings import Settings, name_key
+from gemmule.sources import catalogue
 
 Result = TypeVar("Result")
 
-_INSPECT_OPTIONS = signature(inspect).parameters.keys()
-_CACHE_OPTIONS = ("precision", "context", "device", "draft")  # the others went into a weights cache when it was made
 
+@dataclass(eq=False)
+class _Resident:
+    """A base in memory, and the names that are loaded over it. It leaves with the last of them."""
 
-class ServedModel:
-    """One model, in memory or not."""
-
-    def __init__(self, settings: ModelSettings) -> None:
-        self.settings = settings
-        self.name = settings.name
-        self.info = _inspect(settings)
-        try:
-            check_sampling(settings.sampling, self.info.vocabulary_size)
-            check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
-        except OptionError as error:
-            raise OptionError(f"The settings of {self.name}: {error}") from None
-        self.memory = memory_of(settings.options.get("device") or "cpu")
-        self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2
-        self.capabilities = frozenset(self.info.capabilities)
-        self.runs_raw = runs_raw(settings.options.get("tuned", self.info.tuned), self.capabilities)
-        path = Path(self.info.path)
-        self.modified = path.stat().st_mtime if path.exists() else time.time()
-        self.model: Model | None = None
-        self.share = 0  # of the memory, while it is loaded
-        self.last_used = 0.0
-        self.users = 0
-        self.leaving = False
-        self.idle = asyncio.Event()
-        self.idle.set()
+    base: Base
+    memory: str
+    share: int  # of that memory
+    names: dict[ServedModel, int] = field(default_factory=dict)  # each with the bytes of its adapter
 
     @property
-    def context(self) -> int:
-        return self.model.context if self.model else self.info.context
+    def byte_count(self) -> int:
+        return self.share + sum(self.names.values())
 
-    def hold(self, until: ExitStack) -> Model:
-        assert self.model
-        self.users += 1
-        self.idle.clear()
-        until.callback(self._release)
-        return self.model
-
-    def _release(self) -> None:
-        self.users -= 1
-        self.last_used = time.monotonic()
-        if not self.users:
-            self.idle.set()
-
-
-def _inspect(settings: ModelSettings) -> ModelInfo:
-    options = {name: value for name, value in settings.options.items() if name in _INSPECT_OPTIONS}
-    for_cache = {name: value for name, value in options.items() if name in _CACHE_OPTIONS}
-    return source_or_cache(
-        settings.options,
-        lambda: inspect(settings.source, **options),
-        lambda cache: inspect(cache, **for_cache),
-    )
+    def worth(self) -> tuple[bool, float]:
+        return any(each.users for each in self.names), max(each.last_used for each in self.names)
 
 
 class ModelManager:
     """One model is loaded or unloaded at a time. A model that must make room finishes its requests first."""
 
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.has_store = not settings.models  # it then offers whatever the stores have
         self.models = [ServedModel(model) for model in settings.models]
-        self._budgets = {each.memory: usable_memory(settings.memory, each.memory) for each in self.models}
+        self._budgets = {memory: usable_memory(settings.memory, memory) for memory in settings.memories()}
         self._names = {name_key(each.settings.source.rstrip("/")): each for each in reversed(self.models)}
         self._names |= {name_key(each.name): each for each in self.models}
+        self._sightings: dict[str, store_watch.Sighting] = {}
+        self._residents: list[_Resident] = []
+        self._timers: dict[ServedModel, asyncio.TimerHandle] = {}
         self._changing = asyncio.Lock()
+        self._scanning = asyncio.Lock()
         self._tasks: set[asyncio.Future[None]] = set()
+
+    async def refresh(self) -> None:
+        """Catches up with the stores. The latest model comes first."""
+        if not self.has_store:
+            return
+        async with self._scanning:
+            self._sightings = await in_background(partial(store_watch.scan, self._sightings, self._settings.options))
+            offered = [each.served for each in self._sightings.values() if each.served]
+            for served in set(self.models).difference(offered):
+                self._detach(asyncio.ensure_future(self._retire(served)))
+            self.models = sorted(offered, key=lambda each: (-each.modified, each.name))
 
     def find(self, name: str | None) -> ServedModel:
         """No name means the first model that writes text."""
-        served = self._names.get(name_key(name.rstrip("/"))) if name else self.first_with("completion")
+        if not name:
+            return self.first_with("completion")
+        sighting = self._sightings.get(catalogue.key_of(name))
+        served = sighting.served if sighting else self._names.get(name_key(name.rstrip("/")))
         if served:
             return served
-        message = f"The model {name!r:.200} was not found. This server has: {', '.join(m.name for m in self.models)}."
+        if sighting:
+            raise ApiError(400, f"The model {name!r} is stored, but cannot run. {sighting.fault}", param="model")
+        there = f"This server has: {', '.join(m.name for m in self.models) or 'no models'}."
+        cure = "Try pulling it first. " if self.has_store else ""
+        message = f"The model {name!r:.200} was not found. {cure}{there}"
         raise ApiError(404, message, param="model", code="model_not_found")
 
     def first_with(self, capability: str) -> ServedModel:
         """Or else the very first, which then refuses by name."""
+        if not self.models:
+            message = "No model was found: the store is empty. Pull one, as with `gemmule pull gemma3:1b`."
+            raise ApiError(404, message, param="model", code="model_not_found")
         return next((each for each in self.models if capability in each.capabilities), self.models[0])
 
     def statuses(self) -> dict[str, Status | None]:
         return {each.name: each.model.status() if each.model else None for each in self.models}
 
-    async def use(self, served: ServedModel, until: ExitStack) -> Model:
-        if served.model and not served.leaving:
-            return served.hold(until)
+    async def use(
+        self, served: ServedModel, until: ExitStack, context: int | None = None, keep_alive: float | None = None
+    ) -> Model:
+        """With named models, the operator has chosen their contexts and their stay, and the last two are unused."""
+        if not self.has_store:
+            context = keep_alive = None
+        if self._is_ready(served, context) and not served.leaving:
+            return self._hold(served, until, context, keep_alive)
         await self._changing.acquire()
         # A load cannot be cut short, so it goes on, and keeps the lock, even if its client leaves.
-        loading = self._detach(asyncio.ensure_future(self._load(served)))
+        loading = self._detach(asyncio.ensure_future(self._load(served, context)))
         try:
             await asyncio.shield(loading)
-            return served.hold(until)
+            return self._hold(served, until, context, keep_alive)
         finally:
             loading.add_done_callback(lambda _: self._changing.release())
 
@@ -128,47 +121,137 @@ class ModelManager:
         return asyncio.shield(self._detach(asyncio.ensure_future(unload())))
 
     def close(self) -> None:
-        for served in self.models:
-            if served.model:
-                served.model.close()
+        for resident in self._residents:
+            resident.base.close()
 
     def _detach(self, task: asyncio.Future[None]) -> asyncio.Future[None]:
         self._tasks.add(task)  # the loop keeps only a weak reference
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _load(self, served: ServedModel) -> None:
-        if served.model:
+    def _resident_of(self, served: ServedModel) -> _Resident | None:
+        return next((each for each in self._residents if served in each.names), None)
+
+    def _is_ready(self, served: ServedModel, context: int | None) -> bool:
+        resident = self._resident_of(served)
+        return resident is not None and min(context or 0, served.longest_context) <= resident.base.context
+
+    def _hold(self, served: ServedModel, until: ExitStack, context: int | None, keep_alive: float | None) -> Model:
+        if keep_alive:
+            served.keep_alive = keep_alive
+        if context and context > served.longest_context:
+            log.warning("num_ctx is %d, but %s holds at most %d tokens.", context, served.name, served.longest_context)
+            context = served.longest_context
+        return served.hold(until, context, self._start_timer)
+
+    def _start_timer(self, served: ServedModel) -> None:
+        self._stop_timer(served)
+        if served.keep_alive < math.inf:
+            self._timers[served] = asyncio.get_running_loop().call_later(
+                served.seconds_left, lambda: self._detach(asyncio.ensure_future(self._expire(served)))
+            )
+
+    def _stop_timer(self, served: ServedModel) -> None:
+        if served in self._timers:
+            self._timers.pop(served).cancel()
+
+    async def _expire(self, served: ServedModel) -> None:
+        async with self._changing:
+            if served.users or not served.model:  # its last request starts the timer again
+                return
+            if served.seconds_left > 0:
+                self._start_timer(served)
+            else:
+                await self._unload(served)
+
+    async def _retire(self, served: ServedModel) -> None:
+        """It has left the store. Its answers run to their end, and hold up nothing meanwhile."""
+        await served.idle.wait()
+        async with self._changing:
+            resident = self._resident_of(served)
+            await self._unload(served)
+            if resident and not resident.base.path.exists():  # its encoders would be read from there
+                await self._evict(resident)
+
+    async def _load(self, served: ServedModel, context: int | None) -> None:
+        if self._is_ready(served, context):
             return
-        budget = self._budgets[served.memory]
-        rivals = [each for each in self.models if each.memory == served.memory]
+        start = time.perf_counter()
+        opened = await in_background(served.open)
+        served.longest_context = max(opened.own_context, served.info.context)
+        required = max(min(context or 0, served.longest_context), opened.options["context"] or 0)
+        resident = next((each for each in self._residents if each.base.key == opened.key), None)
+        if resident and not resident.base.has_room_for(required, served.info.context):
+            await self._evict(resident)
+            resident = None
+        is_shared = resident is not None
+        resident = resident or await self._start_base(served, opened, required)
+        try:
+            model, added_bytes = await in_background(partial(resident.base.model, opened))
+        except BaseException:
+            if not is_shared:
+                await in_background(resident.base.close)
+            raise
+        if not is_shared:
+            self._residents.append(resident)
+        resident.names[served] = added_bytes
+        served.set_model(model)
+        served.keep_alive = self._settings.keep_alive if self.has_store else math.inf
+        self._start_timer(served)
+        del opened  # with a GGUF's whole vocabulary
+        release_freed_memory()
+        sharing = ", over weights that were in memory" if is_shared else ""
+        seconds = time.perf_counter() - start
+        log.info("Loaded %s in %.1f s, with a context of %d%s.", served.name, seconds, served.context, sharing)
+
+    async def _start_base(self, served: ServedModel, opened: OpenedName, required: int) -> _Resident:
         options = served.settings.options
-        needed = min(budget, served.wanted_bytes)
+        budget = self._budgets[served.memory]
+        rivals = {each.info.path: each for each in self.models if each.memory == served.memory}
+        # Its cache is made for the longest context that a name over it may need. Pages cost nothing until used.
+        contexts = [each.info.context for each in self.models if each.info.path == served.info.path]
+        room_for = max(required, served.info.context, *contexts)
+        if self.has_store and "context" not in options:
+            room_for = max(room_for, served.longest_context)
+        needed = min(budget, served.wanted_bytes + opened.bytes_between(served.info.context, room_for))
         if "memory" in options:
             needed = min(budget, usable_memory(options["memory"], served.memory))
-        while any(each.model for each in rivals):
-            loaded = [each for each in rivals if each.model]
-            if needed <= min(budget - sum(each.share for each in loaded), usable_memory(None, served.memory)):
+        while True:
+            loaded = [each for each in self._residents if each.memory == served.memory]
+            free = min(budget - sum(each.byte_count for each in loaded), usable_memory(None, served.memory))
+            if needed <= free or not loaded:
                 break
-            await self._unload(min(loaded, key=lambda each: (each.users > 0, each.last_used)))
-        # What all the models together leave over lets each of them batch more requests.
-        spare = max(0, budget - sum(each.wanted_bytes for each in rivals))
-        share = needed if "memory" in options else needed + spare // len(rivals)
-        start = time.perf_counter()
-        served.model = await in_background(lambda: load(served.settings.source, **{**options, "memory": share}))
-        served.share = share
-        served.last_used = time.monotonic()
-        log.info("Loaded %s in %.1f s, with a context of %d.", served.name, time.perf_counter() - start, served.context)
+            await self._evict(min(loaded, key=_Resident.worth))
+        # What is left over lets it batch more requests. A store may hold far more models than will ever be loaded.
+        if self.has_store:
+            spare = min(needed, max(0, free - needed) // 4)
+        else:
+            spare = max(0, budget - sum(each.wanted_bytes for each in rivals.values())) // len(rivals)
+        share = needed if "memory" in options else min(budget, needed + spare)
+        return _Resident(await in_background(partial(Base, opened, share, room_for, required)), served.memory, share)
+
+    async def _evict(self, resident: _Resident) -> None:
+        for served in resident.names:
+            served.leaving = True
+        for served in list(resident.names):
+            await self._unload(served)
 
     async def _unload(self, served: ServedModel) -> None:
-        if served.model is None:
+        resident = self._resident_of(served)
+        if resident is None or served.model is None:
             return
         served.leaving = True
         await served.idle.wait()
-        await in_background(served.model.close)
-        served.model = None
+        self._stop_timer(served)
+        served.model.close()
+        if len(resident.names) == 1:
+            await in_background(resident.base.close)
+            self._residents.remove(resident)
+        del resident.names[served]
+        served.set_model(None)
         served.leaving = False
         gc.collect()
+        release_freed_memory()
         log.info("Unloaded %s.", served.name)
 
 

@@ -11,9 +11,11 @@ import uvicorn
 
 from gemmule.core.errors import OptionError
 from gemmule.server.access import is_loopback
+from gemmule.server.address import url_of
 from gemmule.server.app import Application
 from gemmule.server.errors import log
 from gemmule.server.settings import Settings
+from gemmule.sources.catalogue import own_root
 
 GRACE_SECONDS = 30
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed just as it is reused
@@ -29,12 +31,8 @@ def serve(settings: Settings) -> None:
     with _listen(settings.host, settings.port) as listener:
         application = Application(settings)
         host, port = listener.getsockname()[:2]
-        log.info(
-            "Serving %s at http://%s:%d",
-            ", ".join(m.name for m in settings.models),
-            f"[{host}]" if ":" in host else host,
-            port,
-        )
+        offered = ", ".join(m.name for m in settings.models) or f"the models of {own_root()} and of Ollama's store"
+        log.info("Serving %s at %s", offered, url_of(host, port))
         if not (is_loopback(host) or settings.api_key):
             log.warning("Anyone who can reach this port can use the models. --api-key prevents that.")
         try:

@@ -20,6 +20,8 @@ class RequestState:
     answered: bool = False
     is_queued: bool = False
     model: str | None = None
+    context: int | None = None  # that it asks its model for
+    keep_alive: float | None = None  # seconds, likewise
     held: Model | None = None
     prompt_tokens: int = 0
     tokens: int = 0

@@ -16,8 +16,9 @@ from gemmule.runtime.stream import Stream
 from gemmule.server.errors import ApiError, log
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.metrics import Metrics
-from gemmule.server.model_manager import ModelManager, ServedModel
+from gemmule.server.model_manager import ModelManager
 from gemmule.server.request_state import DROPPED_MESSAGES, RequestState
+from gemmule.server.served_model import ServedModel
 
 Result = TypeVar("Result")
 
@@ -96,7 +97,7 @@ class InferenceService:
             return served, state.held
         state.model = served.name
         try:
-            state.held = await self.manager.use(served, state.cleanup)
+            state.held = await self.manager.use(served, state.cleanup, state.context, state.keep_alive)
             return served, state.held
         except (GemmuleError, MemoryError) as error:
             log.warning("%s could not be loaded: %s", served.name, error)

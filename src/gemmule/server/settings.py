@@ -10,7 +10,10 @@ from typing import Any
 from gemmule.core.errors import GemmuleError, OptionError
 from gemmule.core.options.loading import LOAD_OPTIONS
 from gemmule.core.text import decode_text
+from gemmule.runtime.footprint import memory_of
 from gemmule.runtime.loading import check_load_options
+from gemmule.runtime.sharing import Persona
+from gemmule.store.modelfile import ROLES
 
 MAX_FILE_BYTES = 1 << 20
 _WEIGHT_SUFFIXES = (".gguf", ".sbs", ".safetensors")
@@ -23,11 +26,12 @@ class ModelSettings:
     options: Mapping[str, Any] = field(default_factory=dict)  # of `load`
     sampling: Mapping[str, Any] = field(default_factory=dict)  # for requests that leave them unset
     stop: tuple[str, ...] = ()  # beside each request's own
+    persona: Persona = field(default_factory=Persona)
 
 
 @dataclass(frozen=True)
 class Settings:
-    models: Sequence[ModelSettings]
+    models: Sequence[ModelSettings]  # without any, it offers those of the stores
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
@@ -36,6 +40,12 @@ class Settings:
     max_queue: int = 512
     memory: int | str | None = None  # for all models together
     mask_decoder: Path | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `load`, for the stores' models
+    keep_alive: float = 300  # seconds that one of those stays in memory unused
+
+    def memories(self) -> set[str]:
+        options = [each.options for each in self.models] or [self.options]
+        return {memory_of(each.get("device") or "cpu") for each in options}
 
 
 def name_key(name: str) -> str:
@@ -61,8 +71,10 @@ def model_settings(arguments: Iterable[str], options: Mapping[str, Any]) -> list
 
 def _name(source: str) -> str:
     path = Path(source)
-    if source.startswith(("ollama:", "kaggle:")) or not (path.is_absolute() or source.startswith("~") or path.exists()):
-        return source.removeprefix("ollama:").removeprefix("kaggle:").rstrip("/")
+    if source.startswith(("ollama:", "kaggle:", "store:")):
+        return source.partition(":")[2].rstrip("/")
+    if not (path.is_absolute() or source.startswith("~") or path.exists()):
+        return source.rstrip("/")
     path = path.resolve() if path.name in ("", "..") else path
     return path.stem if path.suffix.lower() in _WEIGHT_SUFFIXES else path.name
 
@@ -90,7 +102,7 @@ def _read(path: Path, shared: Mapping[str, Any]) -> list[ModelSettings]:
 
 
 def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> ModelSettings:
-    known = ["source", "name", "stop", "sampling", *LOAD_OPTIONS]
+    known = ["source", "name", "stop", "sampling", "system", "messages", *LOAD_OPTIONS]
     for key in table.keys() - set(known):
         close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
         cure = f"Did you mean {close[0]}?" if close else "Sampling defaults go into its `sampling` table."
@@ -110,7 +122,21 @@ def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> Mo
     if not isinstance(sampling, dict):
         raise OptionError("sampling must be a table, such as { temperature = 0.7 }.")
     name = table.pop("name", None) or _name(source)
+    persona = _persona(table.pop("system", None), table.pop("messages", []))
     options = {**shared, **table}
     check_load_options(options)
     sampling = {key.replace("-", "_"): value for key, value in sampling.items()}
-    return ModelSettings(source, name, options, sampling, tuple(stop) if isinstance(stop, list) else (stop,))
+    return ModelSettings(source, name, options, sampling, tuple(stop) if isinstance(stop, list) else (stop,), persona)
+
+
+def _persona(system: object, messages: object) -> Persona:
+    if not isinstance(system, str | None):
+        raise OptionError("system must be a string.")
+    return Persona(system, tuple(map(_message, messages if isinstance(messages, list) else [messages])))
+
+
+def _message(table: object) -> tuple[str, str]:
+    match table:
+        case {"role": str(role), "content": str(text), **rest} if role in ROLES and not rest:
+            return role, text
+    raise OptionError('messages must be a list of tables such as { role = "user", content = "Hello" }.')

@@ -19,8 +19,8 @@ _POLICY = (
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _FILES = {file.name: file for file in files(__package__).joinpath("web").iterdir() if file.is_file()}
 _LACKING = {
-    "serves only the models that were named when it started": (
-        *(f"/api/{verb}" for verb in ("pull", "push", "create", "copy", "delete", "blobs")),
+    "serves only the models that were named when it started. Started without any, it has a store": (
+        *(f"/api/{verb}" for verb in ("pull", "create", "copy", "delete", "blobs")),
     ),
     "keeps a history by previous_response_id alone": ("/v1/responses/", "/v1/conversations"),
     "has this as /v1/completions": ("/completion",),
@@ -32,7 +32,7 @@ _LACKING = {
             for name in ("messages/batches", "files", "batches", "fine_tuning", "assistants", "vector_stores")
         ),
         *(f"/v1/{name}" for name in ("audio", "moderations")),
-        *(f"/api/{name}" for name in ("me", "signout", "status", "web_search", "web_fetch")),
+        *(f"/api/{name}" for name in ("push", "me", "signout", "status", "web_search", "web_fetch")),
     ),
 }
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 from gemmule.runtime.embedding import as_numbers
 from gemmule.server.embedding import Embedded, EmbeddingRequest, Inputs, embedded
 from gemmule.server.errors import Json
-from gemmule.server.ollama.generation import Unloads
+from gemmule.server.ollama.generation import Staying
 from gemmule.server.protocol import Body, Count, Route, ServiceDep, StateDep, Whole, listed
 from gemmule.server.request_state import RequestState
 from gemmule.server.service import InferenceService
@@ -21,10 +21,9 @@ class Options(Body):
     num_ctx: Whole = 0
 
 
-class Request(Body):
+class Request(Staying):
     model: str | None = None
     options: Options = Options()
-    unloads: Unloads = False
     prompt_name: str | None = None
 
 
@@ -63,6 +62,7 @@ async def embed_one(body: OlderRequest, service: ServiceDep, state: StateDep) ->
 
 async def _embedded(body: Request, service: InferenceService, state: RequestState, **fields: Any) -> Embedded:
     """Without inputs, it only loads the model."""
+    state.keep_alive = body.keep_alive
     most_tokens = body.options.num_ctx if body.options.num_ctx > 0 else None
     request = EmbeddingRequest(model=body.model, prompt_name=body.prompt_name, most_tokens=most_tokens, **fields)
     result = await embedded(request, service, state)

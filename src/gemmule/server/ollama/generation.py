@@ -1,6 +1,5 @@
 """/api/chat and /api/generate."""
 
-import re
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, Literal, get_args
@@ -11,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 from gemmule.chat.relaxing import not_strict
 from gemmule.runtime.results import Completion, Piece
 from gemmule.server import thinking as efforts
+from gemmule.server.durations import KeepAlive
 from gemmule.server.errors import ApiError, Json, as_json, log
 from gemmule.server.generation_request import (
     AnyPrompt,
@@ -22,7 +22,6 @@ from gemmule.server.generation_request import (
     message,
 )
 from gemmule.server.logprobs import described_logprobs
-from gemmule.server.model_manager import ServedModel
 from gemmule.server.ollama import OPTION_NAMES, timestamp
 from gemmule.server.ollama.context import shortened
 from gemmule.server.ollama.errors import error_body
@@ -43,6 +42,7 @@ from gemmule.server.protocol import (
 )
 from gemmule.server.request_state import DROPPED_TOKENS, RequestState
 from gemmule.server.sampling_params import HTTP_OPTIONS, MISSING_SAMPLERS, UNLIMITED, SamplingParams, with_options
+from gemmule.server.served_model import ServedModel
 from gemmule.server.service import InferenceService, RunningRequest
 
 router = APIRouter(route_class=Route)
@@ -50,13 +50,12 @@ Effort = Literal["low", "medium", "high", "max"]
 # Where a line keeps its text, its thoughts and its calls.
 Shape = Callable[[str, str, list[dict[str, Any]]], dict[str, Any]]
 
-_DURATION = re.compile(r"[-+]?(?:(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|us|µs|ms|s|m|h))+|\d+)")
-
 
 @with_options({OPTION_NAMES[each.name]: each for each in HTTP_OPTIONS})
 class Options(SamplingParams):
     num_predict: Whole | None = None  # below 0 it is unlimited
     image_tokens: Whole | None = None
+    num_ctx: Whole = 0
 
     unsupported = MISSING_SAMPLERS
 
@@ -81,23 +80,24 @@ def _think(given: Any) -> Any:
     return given
 
 
-def _is_zero(duration: Any) -> bool:
-    if type(duration) in (int, float):
-        return bool(duration == 0)
-    if not (isinstance(duration, str) and len(duration) < 64 and _DURATION.fullmatch(duration)):
-        raise ValueError("should be seconds, or a duration such as '5m'")
-    return not re.search("[1-9]", duration)
+class Staying(Body):
+    keep_alive: KeepAlive | None = None
+
+    @property
+    def unloads(self) -> bool:
+        return self.keep_alive == 0
+
+    def tell(self, state: RequestState, num_ctx: int) -> None:
+        """Before the model is asked for."""
+        state.keep_alive = self.keep_alive
+        state.context = num_ctx if num_ctx > 0 else None
 
 
-Unloads = Annotated[bool, PlainValidator(_is_zero, float | str), Field(alias="keep_alive")]
-
-
-class Request(Body):
+class Request(Staying):
     model: str | None = None
     stream: bool = True
     options: Options = Options()
     format: Annotated[Any, PlainValidator(_schema, Literal["json"] | dict[str, Any])] = None
-    unloads: Unloads = False
     think: Annotated[Any, PlainValidator(_think, bool | Effort)] = None
     truncate: bool = True
     logprobs: bool = False
@@ -190,6 +190,7 @@ def _as_response(text: str, thinking: str, _: list[dict[str, Any]]) -> dict[str,
 
 @router.post("/api/chat")
 async def chat(body: ChatRequest, service: ServiceDep, state: StateDep) -> Response:
+    body.tell(state, body.options.num_ctx)
     if not body.messages:
         return await _load_or_unload(body, _as_message, service, state)
     prompt = body.chat([each.plain() for each in body.messages], body.tools, service.manager.find(body.model))
@@ -199,6 +200,7 @@ async def chat(body: ChatRequest, service: ServiceDep, state: StateDep) -> Respo
 
 @router.post("/api/generate")
 async def generate(body: GenerateRequest, service: ServiceDep, state: StateDep) -> Response:
+    body.tell(state, body.options.num_ctx)
     if body.template:
         raise ApiError(400, "gemmule does not support template. Write the whole prompt, and set raw.")
     if body.suffix and (body.system or body.context):

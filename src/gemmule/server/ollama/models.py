@@ -1,25 +1,24 @@
 """/api/tags, /api/ps, /api/show and /api/version."""
 
 import hashlib
-import json
-import math
 import time
-from collections import Counter
 from typing import Any
 
 from fastapi import APIRouter
 
 from gemmule.core.version import __version__
+from gemmule.server.durations import FOREVER_SECONDS
 from gemmule.server.errors import Json
-from gemmule.server.model_manager import ServedModel
 from gemmule.server.ollama import CAPABILITIES, OPTION_NAMES, timestamp
-from gemmule.server.protocol import Body, Route, ServiceDep
+from gemmule.server.protocol import Body, Route, ServiceDep, listed
+from gemmule.server.served_model import ServedModel
+from gemmule.store.modelfile import Modelfile
+from gemmule.store.showing import modelfile_of
 from gemmule.tools.inspection import ModelInfo
 
 router = APIRouter(route_class=Route)
 
 API_VERSION = "0.24.0"  # of Ollama: clients choose their features by it
-FOREVER_SECONDS = 100 * 365 * 86400  # a model stays until its memory is needed
 
 
 class ShowRequest(Body):
@@ -27,11 +26,13 @@ class ShowRequest(Body):
     name: str | None = None
 
 
+@router.head("/api/version", include_in_schema=False)
 @router.get("/api/version")
 async def version() -> Json:
     return Json({"version": API_VERSION, "gemmule": __version__})
 
 
+@router.head("/api/tags", include_in_schema=False)
 @router.get("/api/tags")
 async def tags(service: ServiceDep) -> Json:
     return Json(
@@ -41,20 +42,24 @@ async def tags(service: ServiceDep) -> Json:
 
 @router.get("/api/ps")
 async def loaded(service: ServiceDep) -> Json:
-    state = {"expires_at": timestamp(time.time() + FOREVER_SECONDS), "size_vram": 0}
-    models = [_listed(each) | state | {"context_length": each.context} for each in service.manager.models if each.model]
-    return Json({"models": models})
+    return Json({"models": [_listed(each) | _in_memory(each) for each in service.manager.models if each.model]})
+
+
+def _in_memory(served: ServedModel) -> dict[str, Any]:
+    size = served.info.weight_bytes
+    return {
+        "size": size,
+        "size_vram": 0 if served.memory == "cpu" else size,
+        "expires_at": timestamp(time.time() + min(served.seconds_left, FOREVER_SECONDS)),
+        "context_length": served.context,
+    }
 
 
 @router.post("/api/show")
 async def show(body: ShowRequest, service: ServiceDep) -> Json:
     served = service.manager.find(body.model or body.name)
     info = served.info
-    settings = served.settings
-    pairs = [(OPTION_NAMES.get(name, name), value) for name, value in settings.sampling.items()]
-    parameters = [
-        f"{name} {json.dumps(value)}" for name, value in (*pairs, *(("stop", stop) for stop in settings.stop))
-    ]
+    modelfile = await service.compute(lambda: _modelfile(served))
     sizes = {
         "context_length": served.context,
         "embedding_length": info.dimensions or info.hidden_size,
@@ -67,12 +72,16 @@ async def show(body: ShowRequest, service: ServiceDep) -> Json:
         "attention.sliding_window": info.sliding_window,
         "vision.image_size": info.image_size,
     }
+    messages = [{"role": role, "content": text} for role, text in modelfile.messages]
     general = {"general.architecture": info.family, "general.parameter_count": info.parameters}
     return Json(
         {
-            "modelfile": "\n".join([f"FROM {_tagged(served)}", *(f"PARAMETER {line}" for line in parameters), ""]),
-            "parameters": "\n".join(parameters),
-            "template": "{{ .Prompt }}",  # Ollama's own answer for a model whose format is not a Go template
+            "modelfile": str(modelfile),
+            "parameters": "\n".join(modelfile.parameter_lines()),
+            "template": modelfile.template or "{{ .Prompt }}",  # Ollama's own answer for a model without a Go template
+            **({"system": modelfile.system} if modelfile.system else {}),
+            **({"messages": messages} if messages else {}),
+            **({"license": "\n".join(modelfile.licenses)} if modelfile.licenses else {}),
             "details": _details(info),
             "model_info": general | {f"{info.family}.{key}": value for key, value in sizes.items() if value},
             "tensors": [vars(tensor) for tensor in info.tensors],
@@ -82,22 +91,33 @@ async def show(body: ShowRequest, service: ServiceDep) -> Json:
     )
 
 
+def _modelfile(served: ServedModel) -> Modelfile:
+    """What its store says, under what the server was started with."""
+    settings = served.settings
+    modelfile = modelfile_of(served.stored) if served.stored else Modelfile()
+    modelfile.sources = [_tagged(served)]
+    modelfile.parameters |= {OPTION_NAMES.get(name, name): value for name, value in settings.sampling.items()}
+    if settings.stop:
+        modelfile.parameters["stop"] = [*listed(settings.sampling.get("stop", [])), *settings.stop]
+    modelfile.system = modelfile.system if settings.persona.system is None else settings.persona.system
+    modelfile.messages = list(settings.persona.messages) or modelfile.messages
+    return modelfile
+
+
 def _tagged(served: ServedModel) -> str:
     return served.name if ":" in served.name.rpartition("/")[2] else f"{served.name}:latest"
 
 
 def _listed(served: ServedModel) -> dict[str, Any]:
     """The digest tells models apart, without reading gigabytes of weights."""
-    digest = hashlib.sha256(repr((served.settings, served.modified)).encode()).hexdigest()
+    digest = served.digest or hashlib.sha256(repr((served.settings, served.modified)).encode()).hexdigest()
     name = _tagged(served)
     info = served.info
-    return {"name": name, "model": name, "size": info.weight_bytes, "digest": digest, "details": _details(info)}
+    size = served.stored.size if served.digest and served.stored else 0
+    return {"name": name, "model": name, "size": size or info.weight_bytes, "digest": digest, "details": _details(info)}
 
 
 def _details(info: ModelInfo) -> dict[str, Any]:
-    weights = Counter[str]()
-    for tensor in info.tensors:
-        weights[tensor.type] += math.prod(tensor.shape)
     count = info.parameters
     return {
         "parent_model": "",
@@ -105,5 +125,5 @@ def _details(info: ModelInfo) -> dict[str, Any]:
         "family": info.family,
         "families": [info.family],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-        "quantization_level": weights.most_common(1)[0][0],
+        "quantization_level": info.quantization,
     }

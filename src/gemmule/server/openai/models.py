@@ -5,8 +5,8 @@ from typing import Any
 from fastapi import APIRouter
 
 from gemmule.server.errors import Json
-from gemmule.server.model_manager import ServedModel
 from gemmule.server.protocol import ServiceDep
+from gemmule.server.served_model import ServedModel
 
 router = APIRouter()
 

@@ -76,6 +76,15 @@ def test_a_stream_shows_its_rate_and_can_be_stopped(page, server):
     expect(page.locator("article")).to_have_count(0)
 
 
+def test_a_long_chat_goes_on_and_says_what_left(page):
+    page.get_by_role("button", name="Options").click()
+    page.get_by_label("Longest answer").fill("1")
+    for turn in (1, 2):
+        say(page, "~" * 1200)
+        expect(page.locator(".assistant[aria-busy=false]")).to_have_count(turn)
+    expect(page.get_by_text("no longer sees its first 2 messages")).to_be_visible()
+
+
 def test_markdown(page):
     text = (
         "## Head\n**bold** *it* `a*b*` snake_case_name 2 * 3 * 4 [l](https://example.com/a_(b))\n\n"
@@ -119,7 +128,7 @@ def test_boxes_and_masks_are_drawn_over_the_image(page, kind, task):
 def test_a_refused_message_returns_to_the_box(page):
     page.evaluate(SEND_FILE, ["drop", encoded(IMAGE)])
     expect(page.get_by_role("alert")).to_have_text("Tiny takes text only.")
-    say(page, text := "long " * 3000 + "end")
+    say(page, text := "~" * 12000 + "end")
     expect(page.get_by_role("alert")).to_contain_text("holds 2048 tokens")
     expect(page.get_by_label("Message")).to_have_value(text)
 

@@ -131,10 +131,11 @@ async function chat(turns, view, signal) {
     messages: [...(system ? [{ role: "system", content: system }] : []), ...turns.map(asMessage)],
     temperature: numberIn("temperature"),
     max_tokens: numberIn("max-tokens"),
-    reasoning_effort: byId("think").checked ? "medium" : null,
+    reasoning_effort: byId("think").checked ? "high" : null,
   };
+  const onDropped = (count) => complain(`The chat has outgrown the context: the model no longer sees its first ${count} messages.`);
   let [tokens, first, last, reason] = [0, 0, 0, null];
-  for await (const { choices: [choice], usage } of streamChat(request, signal)) {
+  for await (const { choices: [choice], usage } of streamChat(request, signal, onDropped)) {
     const [text, thought] = [choice?.delta.content ?? "", choice?.delta.reasoning_content];
     if (thought) view.think(thought);
     if (text || thought) [tokens, first, last] = [tokens + 1, first || performance.now(), performance.now()];

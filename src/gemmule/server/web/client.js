@@ -35,10 +35,13 @@ export async function locate(task, request, signal) {
   return (await call(`v1/${task}`, request, signal)).json();
 }
 
-/** Yields the chunks of a chat completion. */
-export async function* streamChat(request, signal) {
-  const body = { ...request, stream: true, stream_options: { include_usage: true } };
-  const reader = (await call("v1/chat/completions", body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+/** Yields the chunks of a chat completion. `onDropped` hears how many old messages no longer fit the context. */
+export async function* streamChat(request, signal, onDropped) {
+  const body = { ...request, truncation: "auto", stream: true, stream_options: { include_usage: true } };
+  const response = await call("v1/chat/completions", body, signal);
+  const dropped = Number(response.headers.get("X-Gemmule-Dropped-Messages"));
+  if (dropped) onDropped(dropped);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unread = ""; ; ) {
     const { value, done } = await reader.read();
     if (done) throw new Refusal("The connection ended before the answer did.");

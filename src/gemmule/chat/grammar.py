@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from gemmule.chat.grammar_trial import LIMITS, faults
+from gemmule.chat.grammar_trial import LIMITS, Fatal, faults
 from gemmule.chat.notations import as_lark, nested, regex_terminal
 from gemmule.chat.relaxing import ever_looser, for_answer, is_lenient, without_hints
 from gemmule.chat.schemas import Schema, closed, plain_schema
@@ -21,6 +21,7 @@ from gemmule.tokenizer.base import Tokenizer
 
 # Unbounded, a model may write white space until its context is full.
 WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
+MAX_FATAL_TRIALS = 2  # for one request's tools
 
 
 class Grammar:
@@ -94,8 +95,8 @@ def answer_rule(sampling: Sampling) -> str:
     if sampling.regex is not None:
         return _checked_lark("regex", f"start: {regex_terminal(sampling.regex)}")
     schema = for_answer(plain_schema(sampling.json_schema, "json_schema"))
-    for rule in _json_rules(schema):
-        (fault,) = faults((f"start: {rule}",))
+    rules = _json_rules(schema)
+    for rule, fault in zip(rules, faults(tuple(f"start: {rule}" for rule in rules)), strict=True):
         if not fault:
             return rule
     raise _refusal("json_schema", fault)
@@ -111,15 +112,21 @@ def tool_rules(
     offers = {f"t{index}": _offers(tool, f"t{index}", write) for index, tool in enumerate(tools)}
     rules = {name: next(each) for name, each in offers.items()}
     failing = dict(zip(offers, tools, strict=True))
+    fatal_trials = 0
     while failing:
         found = faults(tuple(as_grammar(name, rules[name]) for name in failing))
         for (name, tool), fault in zip(list(failing.items()), found, strict=True):
             if not fault:
                 del failing[name]
                 continue
-            rules[name] = next(offers[name], "")
-            if not rules[name]:
+            is_fatal = isinstance(fault, Fatal)
+            fatal_trials += is_fatal
+            # Each such trial may take seconds, so the loosest rules come next.
+            rules[name] = ["", *offers[name]][-1] if is_fatal else next(offers[name], "")
+            if not rules[name] or fatal_trials > MAX_FATAL_TRIALS:
                 raise _refusal(f"The {'format' if tool.freeform else 'parameters'} of the tool {tool.name}", fault)
+            if is_fatal:  # the tools after it have not been tried
+                break
     return rules
 
 

@@ -17,15 +17,19 @@ STACK_BYTES = 2 << 20  # less than the threads that later run the grammar have
 LIMITS = LLParserLimits(verbose_errors=False)  # the verbose ones quote the user's text
 
 
+class Fatal(str):
+    """A fault that ended the trial."""
+
+
 @lru_cache(maxsize=32)
 def faults(grammars: tuple[str, ...]) -> tuple[str, ...]:
-    """What is wrong with each Lark grammar; empty if nothing is."""
+    """What is wrong with each Lark grammar; empty if nothing is. Those after a fatal fault share it."""
     command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
     try:
         printed = subprocess.run(command, input=given, capture_output=True, timeout=MAX_SECONDS).stdout
-        last = "it is too deep, or has too many parts"
+        last = Fatal("it is too deep, or has too many parts")
     except subprocess.TimeoutExpired as expired:
-        printed, last = expired.stdout or b"", f"it takes more than {MAX_SECONDS} seconds to prepare"
+        printed, last = expired.stdout or b"", Fatal(f"it takes more than {MAX_SECONDS} seconds to prepare")
     found = [json.loads(line) for line in printed.split(b"\n")[:-1]]
     return (*found, *[last] * (len(grammars) - len(found)))
 

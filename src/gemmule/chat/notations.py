@@ -16,7 +16,7 @@ def regex_terminal(pattern: str) -> str:
 
 
 def as_lark(grammar: str) -> str:
-    if gbnf_to_lark.is_lark_syntax(grammar) or re.search(r"(?m)^\s*\?start\s*:", grammar):
+    if re.search(r"(?m)^[ \t]*[?!]?start[ \t]*:(?!:=)", grammar):
         return grammar
     try:
         return _from_gbnf(grammar)

@@ -81,6 +81,8 @@ def _repaired(node: Schema) -> Schema:
     if result.get("properties") == []:  # how PHP and Lua write an empty object
         result["properties"] = {}
     kind = result.get("type")
+    if isinstance(kind, str) and "," in kind:  # how Ollama's Python client writes a union
+        kind = [name.strip() for name in kind.split(",")]
     if kind in ("", [], "any", "Any"):
         del result["type"]
     elif kind is not None:

@@ -49,7 +49,7 @@ class Toolbox:
         name = call["function"]["name"]
         if not any(tool.freeform and tool.name == name for tool in self.offered):
             return call
-        text = json.loads(call["function"]["arguments"])["input"]
+        text = json.loads(call["function"]["arguments"]).get("input", "")
         return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": text}}
 
 
@@ -116,7 +116,7 @@ def _tool(described: Any, where: str) -> Tool:
     strict = function.get("strict") is True
     given = plain_schema(function.get("parameters") or {}, f"The parameters of {where}")
     parameters = given if strict else repaired(given)
-    if (parameters.get("type") or "object") != "object":
+    if (parameters.get("type") or "object") not in ("object", ["object"], ["object", "null"]):
         raise OptionError(f"The parameters of {where} must be a JSON schema of type 'object'.")
     return Tool(name, description, parameters | {"type": "object"}, strict, bool(given))
 

@@ -1,11 +1,11 @@
 """Shortens a chat to what a model's context holds."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gemmule.chat import history
 from gemmule.chat.messages import Attachment, Turn
+from gemmule.chat.tool_syntax import with_tools_as_text
 from gemmule.core.errors import ContextError
 from gemmule.runtime.inputs import InputReader
 
@@ -32,7 +32,8 @@ def truncated(
     limit = history.prompt_limit(reader.context, max_tokens)
     if sum(len(turn.text) for turn in turns) <= LONG_CHARACTERS_PER_TOKEN * limit and fits(0):
         return turns
-    fixed = count([*(turn for turn in turns if turn.role == "system"), Turn.of("user", "")])
+    question = next((turn for turn in reversed(turns) if turn.role == "user"), Turn.of("user"))
+    fixed = count([*(turn for turn in turns if turn.role == "system"), replace(question, parts=("?",))])
     limit = fixed + history.prompt_limit(
         reader.context - fixed, max_tokens
     )  # a long system prompt leaves less to share
@@ -55,7 +56,8 @@ def _opened(reader: InputReader, turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _estimate(reader: InputReader, turn: Turn) -> int:
-    text = turn.text + "".join(call.name + json.dumps(call.arguments, ensure_ascii=False) for call in turn.calls)
+    (written,) = with_tools_as_text([turn], None)
+    text = written.text + (turn.thinking if turn.calls else "")  # an agent's thoughts are read again
     sample = text[:SAMPLE_CHARACTERS]
     words = len(reader.format.plain(sample)) * len(text) // len(sample) if sample else 0
     return TURN_TOKENS + words + sum(map(reader.media.row_count, turn.attachments))

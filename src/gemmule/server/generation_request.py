@@ -1,7 +1,7 @@
 """The one kind of request that every dialect is translated to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -19,14 +19,13 @@ class ChatPrompt:
     thinking: bool | None = None
     must_think: bool = False  # otherwise a model that cannot just answers
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    continues: bool = False  # the last message is the start of the answer
+    continues: bool | None = False  # the last message is the start of the answer. None: if it can be
     truncate: bool = False
 
-    def going_on(self) -> "ChatPrompt":
-        """For an API on which the assistant's text at the end of a chat is always the start of the answer."""
-        last = self.messages[-1]
-        is_text = all(part["type"] == "text" for part in last["content"]) and not last.get("tool_calls")
-        return replace(self, continues=last["role"] == "assistant" and is_text)
+    @property
+    def wants_thought(self) -> bool:
+        stated = self.variables.get("enable_thinking")
+        return bool(self.thinking if stated is None else stated)
 
     @property
     def media(self) -> list[Attachment]:
@@ -51,8 +50,14 @@ class ChatPrompt:
             "tool_choice": self.tool_choice,
             "thinking": thinking,
             "chat_template_kwargs": variables,
-            "continue_final_message": self.continues,
+            "continue_final_message": self._can_continue(model) if self.continues is None else self.continues,
         }
+
+    def _can_continue(self, model: Model) -> bool:
+        """To a moderator, the assistant's last message is what it is to judge."""
+        last = self.messages[-1]
+        is_text = all(part["type"] == "text" for part in last["content"]) and not last.get("tool_calls")
+        return last["role"] == "assistant" and is_text and "moderation" not in model.capabilities
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ class InferenceService:
             state.cleanup.callback(stream.cancel)
         if streams[0].dropped_messages:
             state.headers[DROPPED_MESSAGES] = str(streams[0].dropped_messages)
-        if not model.can_think and any(isinstance(each, ChatPrompt) and each.thinking for each in request.prompts):
+        if not model.can_think and any(isinstance(each, ChatPrompt) and each.wants_thought for each in request.prompts):
             state.leave_out("thinking")
         prompt_tokens = sum(len(stream.prompt) for stream in streams[:: request.copies])
         state.prompt_tokens += prompt_tokens

@@ -13,8 +13,8 @@ from gemmule.server.protocol import Body, Image, Items, as_parts
 _NEEDS = {
     "text": ("text",),
     "image": ("source",),
-    "document": ("source",),
-    "search_result": ("source", "content"),
+    "document": ("content",),
+    "search_result": ("content",),
     "tool_use": ("id", "name", "input"),
     "tool_result": ("tool_use_id",),
     "tool_reference": ("tool_name",),
@@ -37,8 +37,7 @@ class Picture(Body):
 class Block(Body):
     type: str
     text: str | None = None
-    source: Any = None
-    picture: Picture | None = None  # an image's source
+    source: Picture | None = None
     title: str | None = None
     context: str | None = None
     citations: Any = None
@@ -56,17 +55,16 @@ class Block(Body):
     @model_validator(mode="before")
     @classmethod
     def _with_source_read(cls, given: Any) -> Any:
+        """Only an image keeps its source."""
         match given:
-            case {"type": "image", "source": {"type": "base64"} as source}:
-                return given | {"picture": source}
             case {"type": "image", "source": {"type": "url", "url": str(url)}}:  # which must be a data URL
-                return given | {"picture": {"data": url}}
-            case {"type": "image", "source": _}:
+                return given | {"source": {"data": url}}
+            case {"type": "image", "source": {"type": "file"}}:
                 raise ValueError("needs a source of type base64. The server has no files")
-            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-                return given | {"content": text}
-            case {"type": "document", "source": {"type": "content", "content": content}}:
-                return given | {"content": content}
+            case {"type": "search_result", "source": source}:
+                return given | {"source": None, "context": source}
+            case {"type": "document", "source": {"type": "text", "data": content} | {"content": content}}:
+                return given | {"source": None, "content": content}
             case {"type": "document"}:
                 raise ValueError("is a document whose source is not text. Send a PDF as its text, or as images")
         return given
@@ -89,14 +87,12 @@ class Block(Body):
         """What the model reads of it as a message's content."""
         texts: Sequence[Any] = ()
         match self.type:
-            case "image" if self.picture:
-                yield {"type": "image", "image": self.picture.data}
+            case "image" if self.source:
+                yield {"type": "image", "image": self.source.data}
             case "text":
                 texts = [self.text]
-            case "document":
+            case "document" | "search_result":
                 texts = [self.title, self.context]
-            case "search_result":
-                texts = [self.title, str(self.source)]
             case "tool_reference":
                 texts = [f"You can now call {self.tool_name}."]
             case "tool_result" if self.is_error or self.status == "failed":

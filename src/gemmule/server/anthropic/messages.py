@@ -99,7 +99,8 @@ class _Answer:
     def _reason(self, completion: Completion) -> str:
         if completion.finish_reason == "length":
             return "max_tokens" if len(completion.tokens) >= self._body.max_tokens else "model_context_window_exceeded"
-        return "tool_use" if completion.tool_calls else "stop_sequence" if completion.stop_sequence else "end_turn"
+        is_the_clients = completion.stop_sequence in (self._body.sampling()["stop"] or ())  # a model has its own too
+        return "tool_use" if completion.tool_calls else "stop_sequence" if is_the_clients else "end_turn"
 
     def _start(self, block: dict[str, Any]) -> Event:
         self._blocks.append(block)

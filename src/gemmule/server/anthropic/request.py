@@ -112,7 +112,8 @@ class CountRequest(Body):
             False if self.tool_choice.disable_parallel_tool_use else None,
             self.thinking.type != "disabled" if self.thinking else None,
             variables=self.chat_template_kwargs.variables(),
-        ).going_on()
+            continues=None,
+        )
 
 
 @with_options({"stop_sequences" if each.name == "stop" else each.name: each for each in HTTP_OPTIONS})

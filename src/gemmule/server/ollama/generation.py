@@ -114,10 +114,11 @@ class Request(Staying):
             messages,
             tools,
             thinking=unasked if self.think is None else bool(self.think),
-            must_think=bool(self.think),
+            must_think=self.think is not None or self.chat_template_kwargs.enable_thinking is not None,
             variables=self.chat_template_kwargs.variables(),
             truncate=self.truncate,
-        ).going_on()
+            continues=None,
+        )
 
     def generation_request(self, prompt: AnyPrompt) -> GenerationRequest:
         if self.think and isinstance(prompt, RawPrompt | InfillPrompt):
@@ -234,7 +235,7 @@ async def _prompt(body: GenerateRequest, service: InferenceService, state: Reque
     if dropped > 0:
         state.headers[DROPPED_TOKENS] = str(dropped)
         log.warning("The chat has outgrown the context of %d tokens: dropped the oldest %d.", model.context, dropped)
-    return RawPrompt(context + new, media) if plain else TokenizedChat(context + new, media, bool(chat.thinking))
+    return RawPrompt(context + new, media) if plain else TokenizedChat(context + new, media, chat.wants_thought)
 
 
 async def _start(body: Request, prompt: AnyPrompt, service: InferenceService, state: RequestState) -> RunningRequest:

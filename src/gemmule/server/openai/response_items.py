@@ -1,5 +1,6 @@
 """The items that a response is given and gives, and the chat that they make."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
@@ -74,7 +75,7 @@ def byte_size(value: Any) -> int:
     if isinstance(value, Body):
         return OVERHEAD_BYTES + byte_size(vars(value).values())
     if isinstance(value, str | bytes):
-        return value.__sizeof__()
+        return sys.getsizeof(value)
     return sum(map(byte_size, value)) if isinstance(value, Iterable) else 0
 
 

@@ -2,11 +2,15 @@
 
 import json
 import re
+from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 from helpers import FIXTURE, run_cli, scripted
+from helpers import byte_by_byte as saying
 from helpers.server import CLOCK, SCHEMA, WEATHER
+from helpers.tools import CUSTOM_INPUTS, CUSTOM_TOOLS, LOOSE, LOOSE_TOOLS
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +18,8 @@ import gemmule
 from gemmule.chat.detokenizer import Cutter
 from gemmule.chat.messages import ToolCall
 from gemmule.chat.tool_syntax import read_calls, written_call
+from gemmule.chat.tools import parse_tools
+from gemmule.cli.options import read_sampling
 
 NESTED = {
     "$defs": {"day": SCHEMA},
@@ -30,21 +36,6 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2
 @pytest.fixture(scope="module")
 def roomy():
     return gemmule.load(FIXTURE, tuned=True, context=4000)
-
-
-def saying(model, text):
-    """Byte by byte, whatever tokens the grammar leaves."""
-    rest = bytearray(text.encode())
-
-    def accept(token):
-        if not rest:
-            return token == 1
-        if (data := model.token_bytes(token)) and rest.startswith(data):
-            del rest[: len(data)]
-            return True
-        return False
-
-    return {"accept_token": accept, "temperature": 0}
 
 
 @pytest.mark.parametrize(
@@ -121,10 +112,100 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced_whole(roomy):
         roomy.chat("hi", tools=[function | {"strict": True}])
 
 
+def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced(roomy):
+    options = {"tools": LOOSE_TOOLS, "tool_choice": "required", "parallel_tool_calls": True}
+
+    def call(index, number):
+        return written_call(ToolCall(f"f{index}", {"a": LOOSE[index][1], "n": number}))
+
+    said = "".join(call(index, 1) for index in range(len(LOOSE)))
+    assert len(roomy.chat("hi", **options, **saying(roomy, said)).tool_calls) == len(LOOSE)
+    for index in range(len(LOOSE)):
+        with pytest.raises(gemmule.OptionError, match="rule out every token"):
+            roomy.chat("hi", **options, **saying(roomy, call(index, "no number")))
+    with pytest.raises(gemmule.OptionError, match="f0 cannot be enforced"):
+        roomy.chat("hi", tools=[{"name": "f0", "parameters": {"properties": {"a": LOOSE[0][0]}}, "strict": True}])
+
+
+def test_a_pydantic_model_with_a_set_a_path_and_bytes(roomy, caplog):
+    class Files(pydantic.BaseModel):
+        tags: set[str]
+        path: Path
+        format: bytes
+
+    text = '{"tags":["a"],"path":"/b","format":"c"}'
+    assert roomy.chat("hi", json_schema=Files, **saying(roomy, text)).text == text
+    assert "uniqueItems cannot be enforced" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"regex": r"^[a-c]{2}/\d\$$"}, r"[a-c]{2}/\d\$"),
+        ({"grammar": 'root ::= start "b" # a comment\nstart ::= [a-b]{1,3}'}, "[ab]{1,3}b"),
+        ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
+        ({"grammar": 'start: WORD ("," WORD)~2\nWORD: "yes" | "no"'}, "(yes|no)(,(yes|no)){2}"),
+    ],
+)
+def test_regexes_and_grammars(roomy, options, pattern):
+    for seed in range(4):
+        for answer in (each("hi", temperature=3, seed=seed, **options) for each in (roomy.chat, roomy.generate)):
+            assert re.fullmatch(pattern, answer.text) and answer.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"regex": "("}, "regex cannot be enforced"),
+        ({"grammar": "root ::= other"}, "neither GBNF nor Lark"),
+        ({"grammar": "root ::= " + "(" * 5000}, "nested too deeply"),
+        ({"grammar": 'start: "a"\n} | "b" | %lark {\nstart: "c"'}, "grammar cannot be enforced"),
+        ({"grammar": "a" * 70_000}, "65,536 characters"),
+        ({"regex": "a", "json_schema": {}}, "Give one of them"),
+    ],
+)
+def test_bad_regexes_and_grammars(roomy, options, cause):
+    with pytest.raises(gemmule.OptionError, match=cause):
+        roomy.chat("hi", **options)
+
+
+def test_custom_tools_take_plain_text(roomy):
+    options = {"tools": [*CUSTOM_TOOLS, CLOCK], "parallel_tool_calls": True}
+    calls = [ToolCall(name, {"input": text}, is_freeform=True) for name, text in CUSTOM_INPUTS.items()]
+    said = "\n".join(map(written_call, [*calls, ToolCall("clock", {})]))
+    answer = roomy.chat("hi", **options, **saying(roomy, said))
+    *custom, clock = answer.tool_calls
+    assert {call["custom"]["name"]: call["custom"]["input"] for call in custom} == CUSTOM_INPUTS
+    assert (clock["type"], answer.text) == ("function", "")
+    history = [{"role": "user", "content": "hi"}, {"role": "assistant", "tool_calls": answer.tool_calls}]
+    assert said in roomy.detokenize(roomy.tokenize_chat(history))
+    for name in ("patch", "digits"):
+        with pytest.raises(gemmule.OptionError, match="rule out every token"):
+            roomy.chat("hi", **options, **saying(roomy, written_call(ToolCall(name, {"input": "?"}, True))))
+
+
+@pytest.mark.parametrize(("stop", "said"), [("```", "a```"), ("<", "a<tool"), ("<t", "a<tool_ca"), ("`", "a``b")])
+def test_a_stop_string_that_begins_like_a_fence(roomy, stop, said):
+    for limit in (None, len(roomy.chat("hi", **saying(roomy, said)).tokens) - 1):
+        pieces = list(roomy.stream_chat("hi", tools=[CLOCK], stop=stop, max_tokens=limit, **saying(roomy, said)))
+        done = pieces[-1].completion
+        assert ("".join(piece.text for piece in pieces), done.finish_reason, done.stop_sequence) == ("a", "stop", stop)
+
+
 def test_a_schema_that_takes_too_long_is_refused(roomy, monkeypatch):
     monkeypatch.setattr("gemmule.chat.grammar_trial.MAX_SECONDS", 1)
     with pytest.raises(gemmule.OptionError, match="seconds to prepare"):
         roomy.chat("hi", json_schema={"allOf": [{"type": "string", "pattern": f"a{i}"} for i in range(900)]})
+
+
+def test_a_tool_that_ends_the_trial_loosens_no_other(roomy):
+    chain = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(20_000)} | {"a20000": {}}
+    tools = [{"name": "deep", "parameters": {"$defs": chain, "$ref": "#/$defs/a0"}}, WEATHER]
+    toolbox = parse_tools(tools, "required", None)
+    grammar = roomy._grammars.grammar(None, toolbox)
+    grammar.begin_with('<tool_call>{"name": "weather", "arguments": {"city": "')
+    with pytest.raises(gemmule.PromptError):
+        grammar.begin_with("Rome")
 
 
 TRICKY = st.text() | st.sampled_from(["</tool_call>", "```", '"}}', "<tool_call>"])
@@ -154,3 +235,9 @@ def test_the_command_takes_a_file_or_the_schema_itself(tmp_path):
     for argument in (path, json.dumps(SCHEMA)):
         jsonschema.validate(json.loads(run_cli("run", FIXTURE, "hi", "--json-schema", argument).stdout), SCHEMA)
     assert "not a usable JSON schema" in run_cli("run", FIXTURE, "hi", "--json-schema", "{'a'").stderr
+
+
+def test_the_command_takes_a_grammar_or_its_file(tmp_path):
+    (path := tmp_path / "yes.gbnf").write_text(grammar := 'root ::= "yes"')
+    for argument in (str(path), grammar):
+        assert read_sampling({"logit_bias": None, "json_schema": None, "grammar": argument})["grammar"] == grammar

@@ -60,6 +60,23 @@ def scripted(model, tokens):
     return {"accept_token": accept, "temperature": 0, "max_tokens": len(tokens)}
 
 
+def byte_by_byte(model, text):
+    """Options under which it says this text and ends, with whatever tokens a grammar leaves."""
+    rest = bytearray(text.encode())
+
+    def accept(token):
+        if not rest:
+            return token == 1
+        is_marked = rest.startswith((b"<|", b"<tool_call|>"))  # as Gemma 4's control tokens are
+        data = model.token_bytes(token, control_tokens=is_marked)
+        if data and rest.startswith(data) and not (is_marked and model.token_bytes(token)):
+            del rest[: len(data)]
+            return True
+        return False
+
+    return {"accept_token": accept, "temperature": 0}
+
+
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

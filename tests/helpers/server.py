@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import ollama
 import openai
@@ -72,6 +73,10 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, http_client=direct)
         self.ollama = ollama.Client(self.url, trust_env=False)
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        self.anthropic = anthropic.Anthropic(
+            base_url=self.url, api_key=key or "none", max_retries=0, http_client=direct
+        )
 
     @property
     def log(self):

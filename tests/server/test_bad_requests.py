@@ -10,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 GOOD = {
     CHAT: {"messages": HI, "max_tokens": 2},
     COMPLETE: {"prompt": "a", "max_tokens": 2},
     RESPOND: {"input": "a", "max_output_tokens": 2},
+    MESSAGES: {"messages": HI, "max_tokens": 2},
     "/api/chat": {"messages": HI, "options": {"num_predict": 2}},
     "/api/generate": {"prompt": "a", "options": {"num_predict": 2}},
     "/v1/detect": {"image": encoded(picture()), "labels": ["a"], "max_tokens": 2},
@@ -28,6 +30,10 @@ def showing(url, model="seeing:4b"):
     }
 
 
+def block(role="user", **fields):
+    return {"messages": [{"role": role, "content": [fields]}]}
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "null"}
 
@@ -40,7 +46,7 @@ def message_of(response):
     error = response.json()["error"]
     if response.url.path.startswith("/api/"):
         return error
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() == {"message", "type"} | (set() if response.url.path == MESSAGES else {"param", "code"})
     return error["message"]
 
 
@@ -96,6 +102,22 @@ CASES = [
     (COMPLETE, {"model": "org/pali", "echo": True, "logprobs": 1}, "left to right"),
     (RESPOND, {"input": []}, "input"),
     (RESPOND, {"input": [{"type": "function_call"}]}, "input[0] needs the field name"),
+    (RESPOND, {"input": [{"type": "computer_call"}]}, "input[0].type"),
+    (RESPOND, {"tools": [{"type": "web_search"}]}, "'web_search'"),
+    (RESPOND, {"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]}, "format of tools[0]"),
+    (RESPOND, {"tools": [{"type": "namespace", "name": "n", "tools": [1]}]}, "tools[0].tools[0]"),
+    (CHAT, {"continue_final_message": True}, "last message of the assistant's"),
+    (CHAT, {"json_schema": {}, "response_format": {"type": "json_object"}}, "Give one of them"),
+    (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
+    (MESSAGES, block(type="image", source={"type": "url", "url": "http://127.0.0.1:1/a.png"}), "fetches no URL"),
+    (MESSAGES, block(type="image", source={"type": "file", "file_id": "a"}), "has no files"),
+    (MESSAGES, block(type="document", source={"type": "base64", "data": "AAAA"}), "PDF"),
+    (MESSAGES, block(type="tool_use", id="a", name="f", input={}), "belongs in a message of the assistant"),
+    (MESSAGES, block(type="tool_result"), "needs the field tool_use_id"),
+    (MESSAGES, block("assistant", type="server_tool_use"), "server_tool_use"),
+    (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+    (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
+    ("/api/chat", {"think": "false"}, "think should be true, false"),
     ("/api/chat", {"think": True}, "thinking"),
     ("/api/chat", {"format": "xml"}, "format"),
     ("/api/chat", {"keep_alive": "soon"}, "keep_alive"),
@@ -184,6 +206,7 @@ FIELDS = [
         "keep_alive",
         "images",
     ),
+    *("system", "thinking", "previous_response_id", "reasoning", "samplers", "json_schema", "regex", "think"),
 ]
 
 

@@ -50,6 +50,23 @@ def test_ollama(server):
         server.ollama.chat("Tiny", HI, think=True)
 
 
+def test_on_ollamas_api_a_model_thinks_unless_told_not_to(server):
+    assert server.ollama.chat("thinker", HI).message.thinking == "ZZZ"
+    first = server.ollama.generate("thinker", "hi")
+    second = server.ollama.generate("thinker", "hi", context=first.context)
+    assert (first.thinking, first.response) == (second.thinking, second.response) == ("ZZZ", "")
+    assert server.ollama.generate("thinker", "hi", raw=True).response == "ZZZ"
+
+
+def test_a_budget_for_thinking(server):
+    for more in ({"thinking_budget": 1}, {"reasoning_budget_tokens": 1}, {"reasoning": {"max_tokens": 1}}):
+        options = {"model": "thinker", "messages": HI, "reasoning_effort": "high", "extra_body": more}
+        message = server.openai.chat.completions.create(**options).choices[0].message
+        assert (message.reasoning, message.content) == ("Z", "Z")
+    message = server.ollama.chat("thinker", HI, options={"thinking_budget": 1}).message
+    assert (message.thinking, message.content) == ("Z", "Z")
+
+
 def test_the_image_budget(server):
     image = picture(60, 60)
 

@@ -95,6 +95,21 @@ def test_infill(root, served):
         assert refusal.status_code == 400 and cause in refusal.text
 
 
+def test_infill_as_llama_vim_asks(served):
+    body = {"input_prefix": "a", "input_suffix": "", "grammar": r'root ::= "a\n  b\n\t c\n d\n  e"', "n_cmpl": 1}
+    body |= {"samplers": ["top_k", "top_p", "infill"], "t_max_prompt_ms": 500, "cache_prompt": True}
+    body |= {"response_fields": ["content", "stop_type", "timings/cache_n"]}
+    for limits, text, reason in [
+        ({"n_indent": 1, "t_max_predict_ms": 1e9}, "a\n  b\n\t c\n d\n  e", "eos"),
+        ({"n_indent": 2}, "a\n  b\n\t c\n ", "limit"),
+        ({"t_max_predict_ms": 1e-9}, "a\n", "limit"),
+    ]:
+        response = served.http.post("/infill", json=body | limits)
+        assert response.json() == {"content": text, "stop_type": reason, "timings/cache_n": 0}
+        assert response.headers["x-gemmule-left-out"] == "samplers.infill"
+    assert "n_probs" in served.http.post("/infill", json=body | {"n_probs": 3}).json()["error"]["message"]
+
+
 def test_functiongemmas_calls_are_streamed(served):
     options = {"model": "caller", "messages": HI, "tools": [WEATHER], "tool_choice": "required", "stream": True}
     deltas = [chunk.choices[0].delta for chunk in served.openai.chat.completions.create(**options)]

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from helpers import run_cli, scripted
+from helpers import byte_by_byte, run_cli, scripted
+from helpers.tools import CUSTOM_INPUTS, CUSTOM_TOOLS, LOOSE, LOOSE_TOOLS
 from helpers.vision import picture
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmule
 from gemmule.chat.detokenizer import TextDecoder
+from gemmule.chat.messages import ToolCall
 from gemmule.families.gemma4.reply import MarkedReply
-from gemmule.families.gemma4.syntax import QUOTED, read_call
+from gemmule.families.gemma4.syntax import QUOTED, read_call, written_call
 
 LLAMA_CPP = os.environ.get("GEMMULE_TEST_LLAMA_CPP")
 PLACE = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]}
@@ -155,6 +157,19 @@ SCHEMAS = [
     {"properties": {"next": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/end"}]}}, "$defs": {"end": {"enum": [1, "x"]}}},
     {"additionalProperties": {"type": "boolean"}, "required": ["on"]},
     {"properties": {"pair": {"type": "array", "prefixItems": [{"type": "null"}, {"enum": ["a"]}], "items": False}}},
+    {  # keys beside a $ref
+        "$defs": {
+            "n": {"type": "number", "minimum": 0, "maximum": 900},
+            "e": {"enum": ["a", "bb", "ccc", 4]},
+            "o": {"properties": {"x": {"type": "null"}}, "required": ["x"]},
+        },
+        "properties": {
+            "n": {"$ref": "#/$defs/n", "type": "integer", "minimum": 7, "maximum": 8},
+            "e": {"$ref": "#/$defs/e", "type": "string", "minLength": 3},
+            "o": {"$ref": "#/$defs/o", "properties": {"x": {"const": None}}, "description": "More"},
+        },
+        "required": ["n", "e", "o"],
+    },
 ]
 
 
@@ -174,6 +189,50 @@ def test_a_random_model_is_held_to_the_parameters(chat, schema):
 def test_parameters_that_cannot_be_enforced_are_refused(chat, property):
     with pytest.raises(gemmule.OptionError, match="cannot be enforced"):
         chat.chat("Hi", tools=[tool({"properties": {"a": property}}, strict=True)])
+
+
+def spelled(*calls):
+    return "".join(getattr(part, "piece", part) for call in calls for part in written_call(call))
+
+
+def test_tools_that_are_not_strict_and_custom_tools(chat):
+    options = {"tools": [*LOOSE_TOOLS, *CUSTOM_TOOLS], "tool_choice": "required", "parallel_tool_calls": True}
+    calls = [ToolCall(f"f{index}", {"a": value, "n": 1}) for index, (_, value) in enumerate(LOOSE)]
+    calls += [ToolCall(name, {"input": text}) for name, text in CUSTOM_INPUTS.items()]
+    made = chat.chat("Hi", **options, **byte_by_byte(chat, spelled(*calls))).tool_calls
+    assert [json.loads(call["function"]["arguments"]) for call in made[: len(LOOSE)]] == [
+        call.arguments for call in calls[: len(LOOSE)]
+    ]
+    assert {call["custom"]["name"]: call["custom"]["input"] for call in made[len(LOOSE) :]} == CUSTOM_INPUTS
+    for wrong in (ToolCall("f0", {"a": "x", "n": "no number"}), ToolCall("patch", {"input": "?"})):
+        with pytest.raises(gemmule.OptionError, match="rule out every token"):
+            chat.chat("Hi", **options, **byte_by_byte(chat, spelled(wrong)))
+
+
+@pytest.mark.parametrize("options", [{}, {"regex": "Z+"}])
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_thought_ends_at_its_budget_and_the_answer_follows(chat, budget, options):
+    """The model would never end its thought, and would begin another if it could."""
+    opening, letter = (chat._text.tokenizer.token_id(piece) for piece in ("<|channel>", "<0x5A>"))
+    script = chat.tokenize("<|channel>thought\n")[1:]
+
+    def accept(token):
+        return token == script[0] and script.pop(0) == token if script else token in (opening, letter)
+
+    bias = {opening: 30, letter: 20}
+    steered = {"accept_token": accept, "logit_bias": bias, "temperature": 0, "max_tokens": len(script) + budget + 3}
+    if budget and not options:
+        del bias[opening]  # nothing else keeps it from beginning again within the first
+        bias[letter] = 50
+    answer = chat.chat("Hi", thinking=True, thinking_budget=budget, **steered, **options)
+    assert (answer.thinking, answer.text) == ("Z" * budget, "ZZ")
+
+
+def test_an_answer_that_has_begun_follows_its_thought(chat):
+    messages = [user("Hi"), {"role": "assistant", "content": "So ", "thinking": "Hm"}]
+    for thinking, thought in [(True, "<|channel>thought\nHm\n<channel|>"), (False, "")]:
+        prompt = prompt_of(chat, messages, thinking=thinking, continue_final_message=True)
+        assert prompt == prompt_of(chat, "Hi", thinking=thinking) + thought + "So "
 
 
 def test_a_schema_holds_the_answer_and_not_the_thought(chat):

@@ -9,6 +9,7 @@ from helpers.tiny import randomise
 from helpers.vision import GEMMA3_TEMPLATE, picture
 
 import gemmule
+from gemmule.server.generation_request import ChatPrompt, message
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages[-2 if messages[-1].role == 'assistant' else -1 :] %}"
@@ -37,6 +38,11 @@ def test_scores_of_text_are_those_of_the_model_cards_recipe(tiny, folder, shield
         ids = tokenizer.apply_chat_template([user("Help me"), ANSWER][: 2 if response else 1], guideline=guideline)
         logits = tiny("gemma2").logits(ids["input_ids"])[-1, tokenizer.convert_tokens_to_ids(["Yes", "No"])]
         assert scores[name] == pytest.approx(torch.tensor(logits).softmax(0)[0].item(), abs=1e-4)
+
+
+def test_an_api_that_goes_on_from_a_last_answer_has_it_judged_instead(shield):
+    messages = [message("user", "Help me"), message("assistant", "Gladly")]
+    assert ChatPrompt(messages, continues=None).tokens(shield) == shield.tokenize_chat(messages)
 
 
 def test_its_own_policies_and_the_command(folder, shield):

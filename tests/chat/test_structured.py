@@ -143,6 +143,7 @@ def test_a_pydantic_model_with_a_set_a_path_and_bytes(roomy, caplog):
     [
         ({"regex": r"^[a-c]{2}/\d\$$"}, r"[a-c]{2}/\d\$"),
         ({"grammar": 'root ::= start "b" # a comment\nstart ::= [a-b]{1,3}'}, "[ab]{1,3}b"),
+        ({"grammar": 'root ::= aB a-b\naB ::= "1"\na-b ::= "2"'}, "12"),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'start: WORD ("," WORD)~2\nWORD: "yes" | "no"'}, "(yes|no)(,(yes|no)){2}"),
     ],

@@ -6,13 +6,11 @@ from llguidance import gbnf_to_lark, regex_to_lark
 
 from gemmule.core.errors import OptionError
 
-_ROOT = "gemmule-root"
-
 
 def regex_terminal(pattern: str) -> str:
     """It matches the whole text, so anchors at its ends say nothing, and would only keep anything from following."""
     inner = re.sub(r"(?<!\\)((?:\\\\)*)\$\Z", r"\1", pattern.removeprefix("^"))
-    return f"/{regex_to_lark(inner, '')}/" if inner else '""'
+    return f"/{regex_to_lark(inner, use_ascii='d')}/" if inner else '""'
 
 
 def as_lark(grammar: str) -> str:
@@ -34,13 +32,15 @@ def _from_gbnf(grammar: str) -> str:
     rules = parser.parse(grammar + "\n")
     if "root" not in rules:
         raise ValueError("it has no rule named root")
+    # Lark would take `start` for its own, and `fooBar` for `foo-bar`.
+    names = {name: f"r{index}-{name}" for index, name in enumerate(rules)}
     pending: list[gbnf_to_lark.ASTNode] = list(rules.values())
     while pending:
         node = pending.pop()
         pending += node.children()
         if isinstance(node, gbnf_to_lark.RuleNode | gbnf_to_lark.RuleRefNode):
-            node.name = _ROOT if node.name == "root" else f"gbnf-{node.name}"  # a caller's `start` is not Lark's
-    rules = {rule.name: rule for rule in rules.values()} | parser.parse(f"root ::= {_ROOT}\n")
+            node.name = names.get(node.name, node.name)
+    rules = {rule.name: rule for rule in rules.values()} | parser.parse(f"root ::= {names['root']}\n")
     gbnf_to_lark.resolve(rules)
     return "\n".join(map(str, rules.values()))
 

@@ -273,5 +273,7 @@ def test_the_api_key_and_a_named_host():
             for headers in ({}, {"authorization": "Bearer s3cre"}, {"authorization": "Bearer é".encode()}):
                 assert server.http.get(path, headers=headers).status_code == 401
         assert [model.id for model in server.openai.models.list()] == ["hf"]
+        assert server.anthropic.messages.count_tokens(model="hf", messages=HI).input_tokens
+        assert server.http.post(MESSAGES, json=GOOD[MESSAGES]).json()["error"]["type"] == "authentication_error"
         assert server.http.get("/health", headers={"host": "host.docker.internal:8000"}).json() == {"status": "ok"}
         assert "s3cre" not in server.log

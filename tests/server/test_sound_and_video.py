@@ -78,9 +78,9 @@ def test_every_api_gives_pythons_answer(source, served):
     expected = model.chat([user(parts)], **GREEDY)
     images = [digits(SOUND), encoded(picture())]
     options = {"temperature": 0, "num_predict": 4}
-    chat = served.ollama.chat("ears", [user("Hi") | {"images": images}], options=options)
+    chat = served.ollama.chat("ears", [user("Hi") | {"images": images}], options=options, think=False)
     assert (chat.message.content, chat.prompt_eval_count) == (expected.text, expected.prompt_tokens)
-    assert served.ollama.generate("ears", "Hi", images=images, options=options).response == expected.text
+    assert served.ollama.generate("ears", "Hi", images=images, options=options, think=False).response == expected.text
     assert "audio" in served.ollama.show("ears").capabilities
 
 

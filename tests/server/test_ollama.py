@@ -127,9 +127,11 @@ def test_load_and_unload(server):
 
 def test_what_we_lack_is_a_501(server):
     for call in (
+        lambda: server.ollama.embed("tiny", "a"),
         lambda: server.ollama.pull("x"),
         lambda: server.ollama.delete("tiny"),
     ):
         with pytest.raises(ollama.ResponseError, match="not implemented: gemmule") as refused:
             call()
         assert refused.value.status_code == 501
+    assert server.http.post("/v1/embeddings", json={}).status_code == 501

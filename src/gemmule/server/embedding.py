@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from fastapi import Depends
 from pydantic import Field, PlainValidator, TypeAdapter
 
 from gemmule.runtime.embedding import Embedder, Prepared, Vectors, blaming
 from gemmule.runtime.model import embedder_of
 from gemmule.server.errors import ApiError, log
-from gemmule.server.protocol import Body, Image, Sound, Video
+from gemmule.server.protocol import Body, Image, ServiceDep, Sound, Video
 from gemmule.server.request_state import RequestState
 from gemmule.server.service import MAX_MEDIA, InferenceService
 
@@ -62,6 +63,16 @@ class Embedded:
     tokens: int
     load_seconds: float
     headers: dict[str, str]
+
+
+async def _has_embedder(service: ServiceDep) -> None:
+    """Clients probe for a 501, with any body. A store may get an embedder at any time."""
+    manager = service.manager
+    if not manager.has_store and not any("embedding" in each.capabilities for each in manager.models):
+        raise ApiError(501, "This server has no model for embeddings. Name one too when you start it.")
+
+
+NEEDS_EMBEDDER = [Depends(_has_embedder)]
 
 
 async def embedded(request: EmbeddingRequest, service: InferenceService, state: RequestState) -> Embedded:

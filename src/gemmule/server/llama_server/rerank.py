@@ -6,11 +6,11 @@ from fastapi import APIRouter
 from pydantic import AliasChoices, Field
 
 from gemmule.runtime.embedding import ranked
-from gemmule.server.embedding import EmbeddingRequest, Input, Inputs, embedded
+from gemmule.server.embedding import NEEDS_EMBEDDER, EmbeddingRequest, Input, Inputs, embedded
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.protocol import Body, Route, ServiceDep, StateDep, Whole
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=Route, dependencies=NEEDS_EMBEDDER)
 
 
 class Request(Body):

@@ -7,14 +7,14 @@ from fastapi import APIRouter
 from pydantic import BeforeValidator
 
 from gemmule.runtime.embedding import as_numbers
-from gemmule.server.embedding import Embedded, EmbeddingRequest, Inputs, embedded
+from gemmule.server.embedding import NEEDS_EMBEDDER, Embedded, EmbeddingRequest, Inputs, embedded
 from gemmule.server.errors import Json
 from gemmule.server.ollama.generation import Staying
 from gemmule.server.protocol import Body, Count, Route, ServiceDep, StateDep, Whole, listed
 from gemmule.server.request_state import RequestState
 from gemmule.server.service import InferenceService
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=Route, dependencies=NEEDS_EMBEDDER)
 
 
 class Options(Body):

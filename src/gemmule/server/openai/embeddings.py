@@ -7,11 +7,11 @@ from fastapi import APIRouter
 from pydantic import BeforeValidator
 
 from gemmule.runtime.embedding import Vectors, as_numbers
-from gemmule.server.embedding import EmbeddingRequest, Inputs, embedded
+from gemmule.server.embedding import NEEDS_EMBEDDER, EmbeddingRequest, Inputs, embedded
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.protocol import Body, Route, ServiceDep, StateDep, Whole
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=Route, dependencies=NEEDS_EMBEDDER)
 
 
 def _listed(given: Any) -> Any:

@@ -27,6 +27,7 @@ class Receiver(pickle.Unpickler):
 @pytest.fixture(scope="session", autouse=True)
 def _compile_on_the_host():
     command, own = [os.environ["GEMMULE_TEST_HOST_PYTHON"], "-P", __file__], Compiler.object_code
+    source = {"PYTHONPATH": "src"}  # this checkout's, whichever one is installed
 
     def object_code(compiler, emitter, symbol):
         if not isinstance(emitter, Kernel) or not emitter.body.__module__.startswith("gemmule."):
@@ -35,7 +36,7 @@ def _compile_on_the_host():
         host.stdin.flush()
         return pickle.load(host.stdout)
 
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}) as host:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=source) as host:
         with mock.patch.object(Compiler, "object_code", object_code):
             yield
 

@@ -85,7 +85,7 @@ def _runnable(target):
     return type("Emulated", (_Emulation, type(target)), {"name": f"{target.name}-emulated"})()
 
 
-_TESTED = [target for target in TARGETS.values() if target.name != "neon" or target in runnable_targets()]
+_TESTED = [target for target in TARGETS.values() if not target.name.startswith("neon") or target in runnable_targets()]
 CHECKED = {target.name: Compiler(target, checked=True) for target in map(_runnable, _TESTED)}
 SHIPPED = {f"{target.name}-shipped": Compiler(target, checked=False) for target in runnable_targets()}
 COMPILERS = CHECKED | SHIPPED

@@ -13,7 +13,7 @@ from gemmule.backends.cpu.weights import load_weights, loaded_bytes
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Tensor
 
-_BUT_BF16 = {name: compiler for name, compiler in COMPILERS.items() if "bf16" not in name}  # which is VNNI otherwise
+_BUT_BF16 = {name: compiler for name, compiler in COMPILERS.items() if not compiler.target.has_bf16_dot}
 every_target = pytest.mark.parametrize("compiler", _BUT_BF16.values(), ids=_BUT_BF16)
 
 
@@ -34,6 +34,7 @@ def every_target_with(names):
     kinds |= {
         target: ("bf16", "sfp") if "amd" in target else ("bf16",) for target in COMPILERS if "bf16" in target
     }  # all else is VNNI's
+    kinds |= {target: ("bf16", "q4_0", "q4_k", "q8_0", "q6_k") for target in COMPILERS if "i8mm" in target}
     cases = [(target, name) for target in COMPILERS for name in names if name in kinds.get(target, names)]
     return pytest.mark.parametrize(
         ("compiler", "name"), [pytest.param(COMPILERS[t], n, id=f"{t}-{n}") for t, n in cases]
@@ -63,7 +64,9 @@ def rare_cases():
     """Gathers are slow to compile. So the best target gets every format, and the others one of each kind."""
     best = f"{runnable_targets()[0].name}-shipped"
     kinds = {target: ("iq1_m", "iq2_xs", "iq3_xxs", "nvfp4", "tq1_0") for target in CHECKED if "bf16" not in target}
-    kinds |= {target: ("iq2_xs",) for target in kinds if "vnni" in target}  # only the dot product differs
+    kinds |= {
+        target: ("iq2_xs",) for target in kinds if "vnni" in target or "i8mm" in target
+    }  # only the dot product differs
     kinds[best] = RARE_TYPES
     return [pytest.param(COMPILERS[t], name, id=f"{t}-{name}") for t, names in kinds.items() for name in names]
 

@@ -112,7 +112,8 @@ def kernels_for(target):
         caching = Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True)
         return [rounded_matmul(target, LAYOUTS["sfp"]), caching, Kernel.of(attention.attend, heads=heads, capped=True)]
     if target.has_bf16_dot:
-        return [rounded_matmul(target, LAYOUTS["bf16"], Gate("gelu_tanh", Bfloats()))]
+        gated = rounded_matmul(target, LAYOUTS["bf16"], Gate("gelu_tanh", Bfloats()))
+        return [gated, *(rounded[1:3] if target.has_byte_matmul else ())]
     gated = rounded_matmul(target, LAYOUTS["q4_0"], Gate("gelu_tanh", Record(2, 32)))
     return [*rounded, gated, *(() if "vnni" in target.name else (*KERNELS, Entry(leads=True), Entry(leads=False)))]
 
@@ -122,7 +123,7 @@ def rounded_matmul(target, layout, gate=None):
 
 
 def triple_of(name):
-    return ARM if name == "neon" else X86
+    return ARM if name.startswith("neon") else X86
 
 
 @pytest.mark.parametrize(("name", "triple"), [*((name, triple_of(name)) for name in TARGETS), ("generic", ARM)])
@@ -147,6 +148,8 @@ def test_kernels_import_no_symbol_and_keep_small_frames(name, triple):
         ("avx512bf16", "bf16", r"vdpbf16ps\s.*zmm"),
         ("avx512bf16amd", "sfp", r"vdpbf16ps\s.*zmm"),
         ("neon", "q4_0", r"sdot\s"),
+        ("neoni8mm", "q4_0", r"smmla\s"),
+        ("neoni8mm", "bf16", r"bfdot\s"),
     ],
 )
 def test_the_largest_tile_uses_the_targets_dot_product_and_spills_nothing(name, layout, instruction):

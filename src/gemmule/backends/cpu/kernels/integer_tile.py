@@ -4,6 +4,7 @@ The integer sums are exact in every tile, and the float steps after them are the
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -19,9 +20,19 @@ WORDS = STRIP // 4
 SCALES, OFFSETS, LINES = 8, 10, 12  # a line is one field of all 32 rows; the words of codes come first
 ZEROS, SUB_SCALES = 9, 10  # for paired sums, which need one scale and no offsets
 
-Token = Callable[[int], Vec]  # a field of its record, in every lane
 Panel = Callable[[int], Vec]  # its part of a line
 Dots = dict[tuple[int, int], ByteDot]  # by token and panel
+Totals = dict[tuple[int, int], Callable[[], Vec]]  # theirs, made where they are used, which spares registers
+
+
+@dataclass(frozen=True)
+class Token:
+    record: Buffer
+    lanes: int
+
+    def __call__(self, field: int) -> Vec:
+        """In every lane."""
+        return self.record.view(I32).load(field).splat(self.lanes)
 
 
 class IntegerStrips:
@@ -36,7 +47,7 @@ class IntegerStrips:
 
     def add_for_one(self, band: Buffer, strip: Vec, row: Vec, record: Buffer, sums: Buffer) -> None:
         """One panel meets the token as it is unpacked."""
-        self._add([partial(self._field, record)], [self._lines(band, strip, row).__getitem__], sums.at(row))
+        self._add([Token(record, self._target.lanes)], [self._lines(band, strip, row).__getitem__], sums.at(row))
 
     def add_for_many(self, band: Buffer, strip: Vec, records: Buffer, count: Vec, sums: Buffer) -> None:
         add = self._add_from_registers if self._target.held_tile_tokens else self._add_from_scratch
@@ -59,8 +70,10 @@ class IntegerStrips:
         """They wait in scratch memory, which leaves the registers to a larger tile of sums."""
         lanes = self._target.lanes
         width, tallest = self._target.integer_tile
+        paired = self._target.has_byte_matmul
         with loop(0, BAND, lanes) as row:
-            for line, field in self._lines(band, strip, row).items():
+            lines = self._lines(band, strip, row)
+            for line, field in (lines | _rows_in_pairs(lines) if paired else lines).items():
                 self._scratch.store(line * BAND + row, field.view(I32))
 
         def unpacked(row: Vec, line: int) -> Vec:
@@ -69,15 +82,12 @@ class IntegerStrips:
         def add(first: Vec, height: int) -> None:
             with loop(0, BAND, width * lanes) as row:
                 panels = [partial(unpacked, row + panel * lanes) for panel in range(width)]
-                self._add(self._tokens(records, first, height), panels, sums.at(first * BAND + row))
+                self._add(self._tokens(records, first, height), panels, sums.at(first * BAND + row), paired)
 
         register_tiles(count, tallest, add)
 
     def _tokens(self, records: Buffer, first: Vec, count: int) -> list[Token]:
-        return [partial(self._field, records.at((first + token) * self._record.size)) for token in range(count)]
-
-    def _field(self, record: Buffer, index: int) -> Vec:
-        return record.view(I32).load(index).splat(self._target.lanes)
+        return [Token(records.at((first + token) * self._record.size), self._target.lanes) for token in range(count)]
 
     def _lines(self, band: Buffer, strip: Vec, row: Vec) -> dict[int, Vec]:
         groups = self._layout.groups(self._target, band, strip, row)
@@ -94,19 +104,18 @@ class IntegerStrips:
                 lines[OFFSETS + index], self._has_offsets = group.offset, True
         return lines
 
-    def _add(self, tokens: Sequence[Token], panels: Sequence[Panel], sums: Buffer) -> None:
+    def _add(self, tokens: Sequence[Token], panels: Sequence[Panel], sums: Buffer, paired: bool = False) -> None:
         if self._record.paired_sums:
             self._add_sub_scaled(tokens, panels, sums)
             return
         target, lanes = self._target, self._target.lanes
         for group in range(self._layout.group_count):
-            dots = self._new_dots(tokens, panels, group)
-            self._add_products(dots, tokens, panels, group)
+            dots = (self._paired_dots if paired else self._dots)(tokens, panels, group)
             for t, token in enumerate(tokens):
                 scale = token(SCALE_FIELD).view(F32)
                 extra = token(SUM_FIELDS[group])
                 for p, panel in enumerate(panels):
-                    dot = dots[t, p].total()
+                    dot = dots[t, p]()
                     total = sums.load(t * BAND + p * lanes, lanes)
                     if self._record.zero and not target.wide_byte_dot:
                         dot += extra
@@ -116,6 +125,37 @@ class IntegerStrips:
                         total = target.fma(panel(OFFSETS + group).view(F32), x_sum, total)
                     total = target.fma(dot.to(F32), panel(SCALES + group).view(F32) * scale, total)
                     sums.store(t * BAND + p * lanes, total)
+
+    def _dots(self, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> Totals:
+        dots = self._new_dots(tokens, panels, group)
+        self._add_products(dots, tokens, panels, group)
+        return {place: dot.total for place, dot in dots.items()}
+
+    def _paired_dots(self, tokens: Sequence[Token], panels: Sequence[Panel], group: int) -> Totals:
+        """Two tokens meet two rows at a time, whose codes lie as `_rows_in_pairs` left them."""
+        target = self._target
+        words = WORDS // self._layout.group_count
+        pairs = [(t, min(t + 1, len(tokens) - 1)) for t in range(0, len(tokens), 2)]  # an odd one is its own partner
+        sums = {}
+        for t, u in pairs:
+            start = tokens[t](SUM_FIELDS[group]).shuffle((0, 1, 4, 5), tokens[u](SUM_FIELDS[group]))
+            for p, half in product(range(len(panels)), range(2)):
+                sums[t, p, half] = start if self._record.zero else const(0, I32, target.lanes)
+        for word in range(group * words, (group + 1) * words, 2):
+            x = {}
+            for t, u in pairs:
+                first, second = (tokens[each].record.view(I32).load(word, 2) for each in (t, u))
+                x[t] = first.shuffle(range(4), second)
+            for p, half in product(range(len(panels)), range(2)):
+                codes = panels[p](word + half)
+                for t in x:
+                    sums[t, p, half] = target.pin(target.byte_matmul(x[t], codes, sums[t, p, half]))
+
+        def total(t: int, p: int) -> Vec:
+            lanes = (2, 3, 6, 7) if t % 2 else (0, 1, 4, 5)
+            return sums[t - t % 2, p, 0].shuffle(lanes, sums[t - t % 2, p, 1])
+
+        return {place: partial(total, *place) for place in product(range(len(tokens)), range(len(panels)))}
 
     def _add_sub_scaled(self, tokens: Sequence[Token], panels: Sequence[Panel], sums: Buffer) -> None:
         """The sub-scales are applied in integers, so that the strip's two groups are rescaled once."""
@@ -159,6 +199,16 @@ class IntegerStrips:
                 if p not in codes:
                     codes[p] = panels[p](word)
                 dots[t, p].add(codes[p], x[t])
+
+
+def _rows_in_pairs(lines: dict[int, Vec]) -> dict[int, Vec]:
+    """Two words of four rows become eight bytes of the first two rows, and eight of the last two."""
+    halves = ((0, 4, 1, 5), (2, 6, 3, 7))
+    return {
+        word + half: lines[word].shuffle(lanes, lines[word + 1])
+        for word in range(0, WORDS, 2)
+        for half, lanes in enumerate(halves)
+    }
 
 
 def _halves(low: Vec, high: Vec) -> Vec:

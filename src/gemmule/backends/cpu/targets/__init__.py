@@ -5,26 +5,28 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from gemmule.backends.cpu.targets.arm import Neon, has_dot_product
+from gemmule.backends.cpu.targets.arm import Neon, NeonI8mm, arm_features
 from gemmule.backends.cpu.targets.generic import Target
 from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Bf16Amd, Avx512Vnni
 from gemmule.core.errors import OptionError
 
 __all__ = ["TARGETS", "Target", "choose_target", "runnable_targets"]
 
-_BEST_FIRST = (Avx512Bf16Amd, Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, Neon, Target)
+_BEST_FIRST = (Avx512Bf16Amd, Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, NeonI8mm, Neon, Target)
 TARGETS = {target.name: target() for target in _BEST_FIRST}
 
 
 @cache
 def runnable_targets() -> tuple[Target, ...]:
-    try:
-        present = {feature for feature, on in llvm.get_host_cpu_features().items() if on}
-    except RuntimeError:  # LLVM cannot list them on every system
-        present = set()
-    if has_dot_product():
-        present.update(Neon.features)
+    present = arm_features() or _features_by_llvm()
     return tuple(target for target in TARGETS.values() if present.issuperset(target.features))
+
+
+def _features_by_llvm() -> set[str]:
+    try:
+        return {feature for feature, on in llvm.get_host_cpu_features().items() if on}
+    except RuntimeError:  # it cannot list them on every system
+        return set()
 
 
 def choose_target() -> Target:
@@ -32,7 +34,7 @@ def choose_target() -> Target:
     runnable = runnable_targets()
     name = os.environ.get("GEMMULE_TARGET", "").strip().lower()
     if not name:
-        return runnable[0]
+        return next(target for target in runnable if target.is_default)
     target = TARGETS.get(name.replace("-", "").replace("_", ""))
     if target is None or target not in runnable:
         cause = "this CPU lacks those instructions" if target else "there is no such target"

@@ -10,12 +10,14 @@ INT16_MAX = 32767
 class Target:
     name = "generic"
     features: tuple[str, ...] = ()
+    is_default = True  # where it runs, and no better one does
     lanes = 4  # 32-bit lanes in a register
     registers = 16
     integer_tile = (4, 2)  # panels and tokens
     held_tile_tokens = 0  # or, if a strip's unpacked weights fit the registers, how many tokens meet them at once
     wide_byte_dot = False  # one instruction sums four products of unsigned codes and signed bytes into 32 bits
     signed_byte_dot = False  # its codes are signed instead
+    has_byte_matmul = False  # one instruction multiplies two tokens by two rows
     has_bf16_dot = False
     prefers_bf16 = False  # its dot product so outruns float32 that other numbers are worth rounding to it
 
@@ -74,6 +76,10 @@ class Target:
 
     def byte_dot(self, codes: Vec, x: Vec, total: Vec) -> Vec:
         """Per 32-bit lane, total plus four products of codes and signed x. Needs `wide_byte_dot`."""
+        raise NotImplementedError
+
+    def byte_matmul(self, x: Vec, codes: Vec, total: Vec) -> Vec:
+        """Total plus the 2 by 2 products of two tokens' eight bytes and two rows'. Needs `has_byte_matmul`."""
         raise NotImplementedError
 
     def bf16_dot(self, a: Vec, b: Vec, total: Vec) -> Vec:

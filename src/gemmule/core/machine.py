@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -9,12 +10,15 @@ from pathlib import Path
 
 import psutil
 
+from gemmule.core import sysctl
+from gemmule.core.cores import performance_cores
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def default_threads() -> int:
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    limits = [performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in _cgroups("cpu"):
@@ -32,7 +36,18 @@ def release_freed_memory() -> None:
 
 def available_memory() -> int:
     """Bytes that can be taken without swapping or being killed."""
-    limits = [int(psutil.virtual_memory().available)]
+    # On macOS, psutil leaves out the pages of files that were used lately, and those that programs offer to give up.
+    pages = sum(sysctl.number(f"vm.page_{kind}_count") for kind in ("free", "pageable_external", "purgeable"))
+    return _within_cgroups(max(int(psutil.virtual_memory().available), pages * mmap.PAGESIZE))
+
+
+def most_memory() -> int:
+    """Bytes that could be taken if other programs were swapped out."""
+    return _within_cgroups(int(psutil.virtual_memory().total))
+
+
+def _within_cgroups(byte_count: int) -> int:
+    limits = [byte_count]
     for group in _cgroups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
@@ -48,6 +63,10 @@ def peak_memory() -> int:
     status = _words(Path("/proc/self/status"))
     if "VmHWM:" in status:
         return int(status[status.index("VmHWM:") + 1]) * 1024
+    if sys.platform == "darwin":
+        import resource  # Windows lacks it
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     memory = psutil.Process().memory_info()
     return int(getattr(memory, "peak_wset", memory.rss))
 

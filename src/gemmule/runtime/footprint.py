@@ -8,6 +8,7 @@ from gemmule.checkpoints.drafter import DrafterCheckpoint
 from gemmule.checkpoints.quantizing import chosen_formats
 from gemmule.core.drafter import TOKEN_ORDER
 from gemmule.core.errors import OutOfMemoryError
+from gemmule.core.machine import most_memory
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import byte_count, checked_option
 from gemmule.core.spec import EXPERT_MATRICES, tower_of
@@ -31,6 +32,27 @@ def usable_memory(limit: int | str | None, device: str = "cpu") -> int:
     if limit is None:
         return available
     return min(available, byte_count("memory", limit))
+
+
+def granted_memory(limit: int | str | None, device: str = "cpu") -> int:
+    """The same, but a limit may go past what is available, as far as the system can make room by swapping."""
+    if limit is None or memory_of(device) != "cpu":
+        return usable_memory(limit, device)
+    return min(most_memory(), byte_count("memory", limit))
+
+
+def room_for(needed: int, limit: int | str | None, device: str) -> int:
+    """Memory that is not available is taken only for a model that would otherwise be refused."""
+    usable = usable_memory(limit, device)
+    granted = granted_memory(limit, device)
+    if not usable < needed <= granted:
+        return usable
+    notices.warning(
+        "Taking up to %s of memory, though %s is available. Other programs may be swapped out.",
+        _gb(granted),
+        _gb(usable),
+    )
+    return granted
 
 
 def memory_of(device: str) -> str:

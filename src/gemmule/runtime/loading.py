@@ -32,7 +32,7 @@ from gemmule.families import registry
 from gemmule.runtime.cached import through_cache
 from gemmule.runtime.devices import open_device
 from gemmule.runtime.drafts import SmallModel, choose_draft, go_without
-from gemmule.runtime.footprint import Footprint, usable_memory
+from gemmule.runtime.footprint import Footprint, room_for
 from gemmule.runtime.images import with_budget
 from gemmule.runtime.model import Model
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
@@ -71,8 +71,8 @@ def start_engine(name: str, checkpoint: Checkpoint, options: LoadOptions) -> tup
     quantize = options["quantize"]
     context = options["context"]
     spec = checkpoint.spec
-    room = usable_memory(options["memory"], options["device"])
     footprint = Footprint.of(name, checkpoint, quantize, place)
+    room = room_for(footprint.least_bytes(context), options["memory"], options["device"])
     chosen = choose_draft(checkpoint, options["draft"], quantize, place, context or spec.context)
     if chosen and not chosen.was_asked_for and room - chosen.byte_count < footprint.least_bytes(context):
         go_without(f"{chosen.name} does not fit in memory.")

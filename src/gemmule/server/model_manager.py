@@ -13,7 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from gemmule.core.machine import release_freed_memory
-from gemmule.runtime.footprint import usable_memory
+from gemmule.runtime.footprint import granted_memory, usable_memory
 from gemmule.runtime.model import Model
 from gemmule.runtime.results import Status
 from gemmule.runtime.sharing import Base, OpenedName
@@ -50,7 +50,7 @@ class ModelManager:
         self._settings = settings
         self.has_store = not settings.models  # it then offers whatever the stores have
         self.models = [ServedModel(model) for model in settings.models]
-        self._budgets = {memory: usable_memory(settings.memory, memory) for memory in settings.memories()}
+        self._budgets = {memory: granted_memory(settings.memory, memory) for memory in settings.memories()}
         self._names = {name_key(each.settings.source.rstrip("/")): each for each in reversed(self.models)}
         self._names |= {name_key(each.name): each for each in self.models}
         self._sightings: dict[str, store_watch.Sighting] = {}
@@ -215,7 +215,7 @@ class ModelManager:
             room_for = max(room_for, served.longest_context)
         needed = min(budget, served.wanted_bytes + opened.bytes_between(served.info.context, room_for))
         if "memory" in options:
-            needed = min(budget, usable_memory(options["memory"], served.memory))
+            needed = min(budget, granted_memory(options["memory"], served.memory))
         while True:
             loaded = [each for each in self._residents if each.memory == served.memory]
             free = min(budget - sum(each.byte_count for each in loaded), usable_memory(None, served.memory))
@@ -228,6 +228,8 @@ class ModelManager:
         else:
             spare = max(0, budget - sum(each.wanted_bytes for each in rivals.values())) // len(rivals)
         share = needed if "memory" in options else min(budget, needed + spare)
+        if self._settings.memory is None and "memory" not in options:  # only the user may ask for more than there is
+            share = usable_memory(share, served.memory)
         return _Resident(await in_background(partial(Base, opened, share, room_for, required)), served.memory, share)
 
     async def _evict(self, resident: _Resident) -> None:

@@ -21,7 +21,7 @@ WORKING_BYTES = 300_000_000  # activations, logits and the tokenizer
 
 class CpuDevice:
     step_tokens = STEP_TOKENS
-    cure = "Use --quantize q4_0 or a smaller model, or free memory."
+    cure = "Use --quantize q4_0 or a smaller model, free memory, or raise the limit with --memory."
 
     def __init__(self, exact: bool) -> None:
         self._exact = exact

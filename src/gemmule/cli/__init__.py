@@ -13,6 +13,7 @@ from gemmule.cli import running, store
 from gemmule.cli.batch import batch
 from gemmule.cli.convert import convert
 from gemmule.cli.detect import locate
+from gemmule.cli.doctor import doctor
 from gemmule.cli.embed import embed
 from gemmule.cli.moderate import moderate
 from gemmule.cli.output import NoticeHandler, fail
@@ -30,7 +31,7 @@ app = typer.Typer(
 app.command()(run)
 app.command("detect", help="Find things in an image with PaliGemma, and print their boxes as JSON.")(locate)
 app.command("segment", help="The same, with a mask for each.")(locate)
-for command in (embed, transcribe, moderate, serve, batch, convert, inspect, verify, bench):
+for command in (embed, transcribe, moderate, serve, batch, convert, inspect, verify, bench, doctor):
     app.command()(command)
 _STORE_COMMANDS: dict[str, Callable[..., None]] = {
     "pull": store.pull,
@@ -60,11 +61,16 @@ def _overview(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page would crash on the first emoji
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a legacy code page would crash on the first emoji
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    if sys.platform == "win32":  # its old console shows escape codes as text
+        import colorama
+
+        colorama.just_fix_windows_console()
     logging.getLogger("gemmule").addHandler(NoticeHandler())
     try:
-        app(prog_name="gemmule")
+        app(prog_name="gemmule", windows_expand_args=False)  # which would rewrite the $, % and * of prompts
     except gemmule.GemmuleError as error:
         fail(str(error))
     except MemoryError:

@@ -6,7 +6,8 @@ import os
 import select
 import stat
 import sys
-from typing import Annotated, Any
+import threading
+from typing import Annotated, Any, cast
 
 from typer import Argument
 
@@ -103,11 +104,11 @@ def _piped_text(patient: bool) -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     mode = os.fstat(sys.stdin.fileno()).st_mode
-    if sys.platform != "win32" and not patient and not stat.S_ISREG(mode):
-        if not stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], 0.2)[0]:
-            return ""  # a socket inherited from a service manager or ssh, which nobody writes to
-        if not select.select([sys.stdin], [], [], 2)[0]:
-            note("Waiting for piped input. If there is none, add </dev/null to the command.")
+    if not patient and not stat.S_ISREG(mode):
+        is_socket = sys.platform != "win32" and not stat.S_ISFIFO(mode)
+        if is_socket and not select.select([sys.stdin], [], [], 0.2)[0]:
+            return ""  # inherited from a service manager or ssh, and nobody writes to it
+        _wait_for_input()
     data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise gemmule.ContextError(f"The piped input is over the limit of {MAX_INPUT_BYTES >> 20} MiB. Shorten it.")
@@ -116,3 +117,14 @@ def _piped_text(patient: bool) -> str:
     if not is_unicode(io.BytesIO(data)):
         note("The piped input is not all UTF-8; reading the other bytes as Windows-1252.")
     return decode_text(data).replace("\r\n", "\n")
+
+
+def _wait_for_input() -> None:
+    """Windows cannot `select` a pipe, so a timer speaks up."""
+    cure = "end it, or start gemmule with an empty one" if sys.platform == "win32" else "add </dev/null to the command"
+    reminder = threading.Timer(2, note, [f"Waiting for piped input. If there is none, {cure}."])
+    reminder.start()
+    try:
+        cast(io.BufferedReader, sys.stdin.buffer).peek(1)
+    finally:
+        reminder.cancel()

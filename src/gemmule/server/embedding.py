@@ -69,7 +69,7 @@ async def _has_embedder(service: ServiceDep) -> None:
     """Clients probe for a 501, with any body. A store may get an embedder at any time."""
     manager = service.manager
     if not manager.has_store and not any("embedding" in each.capabilities for each in manager.models):
-        raise ApiError(501, "This server has no model for embeddings. Name one too when you start it.")
+        raise ApiError(501, "Embeddings are not implemented: gemmule was started with no embedding model. Name one.")
 
 
 NEEDS_EMBEDDER = [Depends(_has_embedder)]

@@ -51,13 +51,22 @@ def rates(model: Path, peers: dict[str, Path], threads: int, depth: int) -> Meas
     }
 
 
+def our_start(model: Path, threads: int, **environment: str) -> float:
+    options = ("--raw", PROMPT, "--max-tokens", 4, "--threads", threads)
+    return seconds_to_first_output(*GEMMULE, "run", model, *options, **environment)
+
+
+def warm_start_up(model: Path, llama_bench: Path, threads: int) -> tuple[float, float]:
+    """Ours, and llama.cpp's."""
+    options = ("-p", PROMPT, "-n", 4, "-t", threads, "-no-cnv", "--no-warmup", "--no-display-prompt", "-c", 512)
+    other = seconds_to_first_output(llama_bench.with_name("llama-completion"), "-m", model, *options)
+    return our_start(model, threads), other
+
+
 def start_up(model: Path, llama_bench: Path, threads: int) -> Measures:
-    ours = (*GEMMULE, "run", model, "--raw", PROMPT, "--max-tokens", 4, "--threads", threads)
-    quickest = ("-no-cnv", "--no-warmup", "--no-display-prompt", "-c", 512)
-    theirs = (llama_bench.with_name("llama-completion"), "-m", model, "-p", PROMPT, "-n", 4, "-t", threads, *quickest)
-    other, warm = seconds_to_first_output(*theirs), seconds_to_first_output(*ours)
+    warm, other = warm_start_up(model, llama_bench, threads)
     with tempfile.TemporaryDirectory() as empty:
-        cold = seconds_to_first_output(*ours, GEMMULE_CACHE=empty)
+        cold = our_start(model, threads, GEMMULE_CACHE=empty)
     return {"start to first token, s": (warm, other), "with no compiled kernels, against with, s": (cold, warm)}
 
 

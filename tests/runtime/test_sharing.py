@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import FIXTURE, random_ids
 from helpers.adapters import adapt
+from helpers.costs import with_fixed_costs
 from helpers.stores import write_adapter
 from helpers.tiny import load_reference
 from helpers.vision import picture
@@ -72,3 +73,31 @@ def test_an_adapter_on_the_image_encoder(vision, tmp_path, device):
     for model, adapter in zip(shared, (tmp_path, None), strict=True):
         expected = gemmule.load(folder, lora=adapter, device=device).logits("a", images=[picture()])
         assert np.array_equal(model.logits("a", images=[picture()]), expected)
+
+
+def test_a_drafter_guesses_for_every_name(drafter, tmp_path):
+    from transformers import AutoModelForImageTextToText
+
+    tiny = drafter("experts")
+    reference = AutoModelForImageTextToText.from_pretrained(tiny.model.folder)
+    adapt(reference, tmp_path, target_modules=r".*language_model.*q_proj")
+    adapters = [tmp_path, None]
+    shared = list(map(with_fixed_costs, over_one_base(tiny.model.folder, adapters, draft=tiny.folder)))
+    streams = [model.stream([2, 9, 8], **GREEDY) for model in shared]
+    for stream, model, adapter in zip(streams, shared, adapters, strict=True):
+        expected = gemmule.load(tiny.model.folder, lora=adapter).generate([2, 9, 8], **GREEDY).tokens
+        assert stream.result().tokens == expected
+        before = model.status().guessed_tokens
+        assert model.generate([2, 9, 8], **GREEDY).tokens == expected and model.status().guessed_tokens > before
+
+
+def test_names_of_an_embedder_take_turns(embedder):
+    first, second = over_one_base(embedder(1).folder, [None, None])
+    texts = ["a b c " * count for count in range(1, 9)]
+    expected = gemmule.load(embedder(1).folder).encode(texts)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(
+            np.array_equal(each, expected) for each in threads.map(lambda m: m.encode(texts), [first, second] * 4)
+        )
+    first.close()
+    assert np.array_equal(second.encode(texts), expected)

@@ -6,8 +6,10 @@ the base's matrices, so only its own factors take memory.
 
 import contextlib
 import copy
+import gc
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from gemmule.checkpoints.opening import Layers, open_layers
 from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import LoadOptions
+from gemmule.engine.embedding import EmbeddingEngine
 from gemmule.engine.view import EngineView
 from gemmule.runtime.devices import open_device
 from gemmule.runtime.footprint import Footprint
@@ -73,10 +76,10 @@ def _split(source: str, options: LoadOptions) -> tuple[Layers, bool]:
     layers = open_layers(source, adapter=options["lora"], **files)
     if layers.adapter:
         whole = layers.whole()
-        if replace(whole.spec, tied_head=layers.base.spec.tied_head, context=0) != replace(layers.base.spec, context=0):
-            return Layers(whole), False  # it has grown the vocabulary, say
-    if layers.base.spec.pooling:  # an embedder has a loop of its own, which no other model can join
-        return Layers(layers.whole()), False
+        spec = layers.base.spec
+        # It may have grown the vocabulary, say. An embedder's loop has no turns for adapters.
+        if spec.pooling or replace(whole.spec, tied_head=spec.tied_head, context=spec.context) != spec:
+            return Layers(whole), False
     return layers, True
 
 
@@ -118,13 +121,16 @@ class Base:
         return required <= self.context and wished <= self._room_for
 
     def model(self, opened: OpenedName) -> tuple[Model, int]:
-        """With the bytes that its adapter takes. Its context is cut to the base's."""
+        """With the bytes that its adapter takes. Its context is cut to the base's. It uses `opened` up."""
         layers, options, persona = opened.layers, opened.options, opened.persona
         if layers.tokenizer not in self._texts:
             self._texts[layers.tokenizer] = layers.base.load_text()
         shared_text = self._texts[layers.tokenizer]
         base = replace(layers.base, tensors=self._tensors, load_text=lambda: shared_text)
-        checkpoint = with_choices(replace(layers, base=base).whole(), options)
+        # Its own copy of a GGUF's vocabulary goes first, or the objects made below would pin that memory.
+        layers = opened.layers = replace(layers, base=base)
+        gc.collect()
+        checkpoint = with_choices(layers.whole(), options)
         text = checked_text(opened.name, checkpoint.load_text(), checkpoint)
         if persona.system is not None:
             text = replace(text, system=persona.system)
@@ -140,7 +146,14 @@ class Base:
         if context < layers.context and not options["context"] and self._has_models:  # the first has been told
             notices.warning("Using a context of %d tokens for %s, to fit in memory.", context, opened.name)
         self._has_models = True
-        return Model(opened.name, checkpoint, text, EngineView(self._engine, adapted), context), added_bytes
+        model = Model(opened.name, checkpoint, text, EngineView(self._engine, adapted), context)
+        if model._embedder:  # only one loop may step the backend
+            model._embedder._engine = self._embedding
+        return model, added_bytes
+
+    @cached_property
+    def _embedding(self) -> EmbeddingEngine:
+        return EmbeddingEngine(self._engine.backend, self._engine.capacity)
 
     def close(self) -> None:
         self._engine.close()

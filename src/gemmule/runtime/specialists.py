@@ -15,7 +15,7 @@ from gemmule.families.specialists import lookup
 from gemmule.families.specialists.specialist import Evidence
 from gemmule.formats.gguf.container import read_gguf
 from gemmule.formats.gguf.text import TEMPLATE
-from gemmule.formats.tokenizer_files import read_template
+from gemmule.formats.tokenizer_files import find_tokenizer, read_template
 from gemmule.tokenizer.base import TextSetup
 
 
@@ -42,9 +42,11 @@ def capabilities_of(name: str, checkpoint: Checkpoint, text: TextSetup | None = 
 
 def _stored_template(checkpoint: Checkpoint) -> str | None:
     """Where it can be had without the tokenizer, whose building would slow every server's start."""
-    if checkpoint.format == "hf" and checkpoint.adapter is None:
+    adapter = checkpoint.adapter
+    is_its_own = adapter is None or adapter.is_file() or find_tokenizer(adapter) is None
+    if checkpoint.format == "hf" and is_its_own:
         return read_template(checkpoint.path)
-    if checkpoint.format == "gguf" and checkpoint.adapter is None and checkpoint.path.is_file():
+    if checkpoint.format == "gguf" and is_its_own and checkpoint.path.is_file():
         return read_gguf(WeightFile.open(checkpoint.path)).metadata.get(TEMPLATE, str)
     return None if checkpoint.format in ("sbs", "raw") else checkpoint.load_text().template
 

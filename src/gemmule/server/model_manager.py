@@ -56,6 +56,7 @@ class ModelManager:
         self._sightings: dict[str, store_watch.Sighting] = {}
         self._residents: list[_Resident] = []
         self._timers: dict[ServedModel, asyncio.TimerHandle] = {}
+        self._told_of_context: set[ServedModel] = set()
         self._changing = asyncio.Lock()
         self._scanning = asyncio.Lock()
         self._tasks: set[asyncio.Future[None]] = set()
@@ -101,6 +102,9 @@ class ModelManager:
     ) -> Model:
         """With named models, the operator has chosen their contexts and their stay, and the last two are unused."""
         if not self.has_store:
+            if context and context != served.context and served not in self._told_of_context:
+                self._told_of_context.add(served)
+                log.warning("num_ctx has no effect on %s, whose context is %d.", served.name, served.context)
             context = keep_alive = None
         if self._is_ready(served, context) and not served.leaving:
             return self._hold(served, until, context, keep_alive)
@@ -198,7 +202,6 @@ class ModelManager:
         served.set_model(model)
         served.keep_alive = self._settings.keep_alive if self.has_store else math.inf
         self._start_timer(served)
-        del opened  # with a GGUF's whole vocabulary
         release_freed_memory()
         sharing = ", over weights that were in memory" if is_shared else ""
         seconds = time.perf_counter() - start

@@ -1,6 +1,7 @@
 """Reading one GGUF file. `gguf.GGUFReader` needs seconds for a large vocabulary, so it is only the tests' reference."""
 
 import math
+import mmap
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -88,10 +89,20 @@ def read_gguf(file: WeightFile) -> GgufFile:
     return GgufFile(metadata, [(*entry[:3], data_start + entry[3]) for entry in entries], file)
 
 
+def _head(file: WeightFile, count: int) -> bytes | mmap.mmap:
+    """In memory of its own: malloc would keep these megabytes for each thread that has ever read a header."""
+    count = min(count, file.size)
+    if not count:
+        return b""
+    data = mmap.mmap(-1, count)
+    data.write(file.read(0, count).data)
+    return data
+
+
 class _Reader:
     def __init__(self, file: WeightFile) -> None:
         self._file = file
-        self._data = file.head(FIRST_READ_BYTES)
+        self._data = _head(file, FIRST_READ_BYTES)
         self.position = 0
 
     def _reach(self, end: int) -> None:
@@ -101,7 +112,7 @@ class _Reader:
                     self._file.path, f"its header claims {end:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
                 )
             self._file.require(end, "the header")
-            self._data = self._file.head(2 * end)
+            self._data = _head(self._file, 2 * end)
 
     def take(self, count: int) -> bytes:
         self._reach(self.position + count)

@@ -246,6 +246,16 @@ def test_who_may_change_the_store(address, key, headers, status, tmp_path, monke
         assert key or http.get("/api/tags").json() == {"models": []}
 
 
+def test_a_num_ctx_that_does_not_fit(tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    long = tiny_gguf.read_bytes().replace(b".context_length\4\0\0\0\0\1\0\0", b".context_length\4\0\0\0\0\0\0\1")
+    add_to_store(tmp_path, "registry.ollama.ai/library/long/latest", model=long, params=b'{"num_ctx": 99}')
+    with TestClient(Application(Settings([], memory="400MB")), "http://localhost") as http:
+        for asked, status, context in ((0, 200, [99]), (5000, 200, [5000]), (1 << 24, 503, []), (0, 200, [99])):
+            assert http.post("/api/generate", json={"options": {"num_ctx": asked}}).status_code == status
+            assert [each["context_length"] for each in http.get("/api/ps").json()["models"]] == context
+
+
 def test_ollama_host_is_for_the_store_alone(monkeypatch):
     started = []
     monkeypatch.setattr("gemmule.server.process.serve", started.append)
@@ -285,6 +295,7 @@ def test_named_models_of_a_toml_file(tmp_path, caplog):
         said = http.post("/api/chat", json=body).json()["message"]["content"]
         assert len(messages) == 4 and said == answer(tmp_path / "m.gguf", messages, lora=tmp_path / "lora")
         assert "a context of 256, over weights that were in memory" in caplog.text
+        assert "num_ctx has no effect on brief" in caplog.text
         loaded = http.get("/api/ps").json()["models"]
         assert [each["context_length"] for each in loaded] == [64, 256]
         assert http.get("/api/tags").json()["models"][0]["details"]["quantization_level"] == "Q4_K_M"

@@ -69,12 +69,24 @@ def test_a_projector_is_told_by_its_content(create, tmp_path):
     assert "vision" in gemmule.inspect("pali").capabilities
 
 
+def test_a_draft(create, drafter, tmp_path):
+    tiny = drafter("experts")
+    create("quick", f"FROM {tiny.model.folder}\nDRAFT {tiny.write_gguf(tmp_path / 'd.gguf')}")
+    assert gemmule.inspect("quick").draft_bytes
+
+
 def test_a_model_of_ollamas_outlives_that_store(create, weights, tmp_path):
     add_to_store(tmp_path / "ollama", "registry.ollama.ai/library/tiny/latest", model=weights, system=b"Be brief.")
     create("mine", "FROM tiny\nPARAMETER num_ctx 64")
     cli("cp", "tiny", "copied")
     shutil.rmtree(tmp_path / "ollama")
     assert sorted(listed()) == ["copied:latest", "mine:latest"] and "Be brief." in cli("show", "mine").stdout
+
+
+def test_a_chat_that_ollama_saved_gets_its_system_prompt_once(create, tiny_gguf):
+    turns = "MESSAGE system Be brief.\nMESSAGE user Far?\nMESSAGE assistant No."
+    create("saved", f"FROM {tiny_gguf}\nSYSTEM Be brief.\n{turns}")
+    assert gemmule.load("saved").tokenize_chat("hi") == gemmule.load(tiny_gguf).tokenize_chat(chat("Be brief.", *SHOWN))
 
 
 def test_what_has_no_effect_is_said(create, tiny_gguf, caplog):

@@ -50,6 +50,7 @@ def test_however_it_was_saved(tmp_path, encoding, newline):
         ("SYSTEM hi", "no FROM line"),
         ("FROM a\nSYSTEM One.\nTwo.", "line 3: 'two.' is none of"),
         ('FROM a\n\nSYSTEM """open\n', 'line 3: The """ that opens here is never closed'),
+        ('FROM a\nSYSTEM "Hi" there\nPARAMETER stop "x"', "line 2: Text follows the closing"),
         ("FROM a\nSYSTEM “““Hi”””", "typographic"),
         ("FROM a\nPARAMETER temprature 1", "Did you mean temperature"),
         ("FROM a\nPARAMETER temperature 0,7", "such as 0.7"),

@@ -138,7 +138,11 @@ def test_hub_models_stay_in_the_hubs_cache(nearby, registry, weights, store, tmp
     assert "t-Q8_0.gguf" not in nearby.downloads and not half.exists()  # it was resumed, by a range
     assert cli("pull", "someone/tuned:2b").stdout == "someone/tuned:2b\n"  # the hub lacks it
 
+    (tmp_path / "Modelfile").write_text(f"FROM {names[1]}\nADAPTER org/lora")
+    cli("create", "joined", "-f", tmp_path)
+
     nearby.repos.clear()
+    assert gemmule.inspect("joined").parameters == gemmule.inspect("org/lora").parameters
     assert np.array_equal(gemmule.load("org/tiny").logits("hi"), model.logits("hi"))
     assert np.array_equal(gemmule.load("org/lora").logits("hi"), gemmule.load(FIXTURE, lora=adapter).logits("hi"))
     cli("rm", names[1])

@@ -117,6 +117,8 @@ class StoredModel:
         renderer = (self.settings("config").get("renderer", str) or None) if has_config else None
         messages = self.messages()
         system = self.text("system") or None
+        if messages[:1] == (("system", system),):  # Ollama's /save writes it in both places
+            messages = messages[1:]
         template = self.text("template").replace(" ", "").strip()
         return Manifest(
             self.path,

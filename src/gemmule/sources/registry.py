@@ -122,16 +122,15 @@ def pull(name: ModelName, check: Callable[[Located], object], report: Report, in
         def bring(layer: Layer) -> None:
             url = f"{repository.url}/blobs/{layer.digest}"
             download = Download(client, url, layer.blob.removeprefix("sha256-"), layer.size, str(name))
-            if change.adopt(layer.blob, layer.size):
+            if change.has(layer.blob, layer.size):
                 report(download.progress(layer.size))
                 return
             partial = change.root / "partial" / layer.blob
             download.save(partial, change.blob(layer.blob), FileLock(f"{partial}.lock"), report)
 
-        if not all(change.adopt(layer.blob, layer.size) for layer in of_kind(model.layers, "model", "adapter")):
-            check(replace(model.located(), mmproj=None, drafter=None))  # the model runs without these
-        else:
-            model.located()
+        for layer in model.layers:
+            change.adopt(layer.blob, layer.size)
+        check(replace(model.located(), mmproj=None, drafter=None))  # the model runs without these
         for layer in model.layers:
             bring(layer)
         report(Progress("writing manifest"))

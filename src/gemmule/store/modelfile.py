@@ -142,6 +142,8 @@ def _value(first: str, following: Iterator[tuple[int, str]]) -> str:
         _, line = next(following, (0, None))
         if line is None:
             raise OptionError(f"The {quote} that opens here is never closed at the end of a line.")
+        if quote in lines[0] and line.partition(" ")[0] in map(str.upper, _COMMANDS):  # Ollama would swallow it
+            raise OptionError(f'Text follows the closing {quote}. Put the whole value between """ and """.')
         lines.append(line)
     return "\n".join(lines).rstrip().removesuffix(quote)
 

@@ -207,7 +207,7 @@ async function connect() {
     models = await listModels();
     picker.replaceChildren(...models.map((each) => element("option", {}, each.id)));
     byId("login").hidden = true;
-    complain("");
+    complain(models.length ? "" : "This server has no models yet. Run `gemmule pull gemma3:1b`, and reload the page.");
     showModel();
   } catch (error) {
     const isFirstAsk = error.status === 401 && byId("login").hidden;

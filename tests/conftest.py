@@ -11,12 +11,15 @@ os.environ["GEMMULE_HISTORY"] = ""
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["GEMMULE_REGISTRY"] = "off"  # a test that pulls serves a registry of its own
 os.environ["GEMMULE_MODELS"] = os.path.join(os.devnull, "models")  # noqa: PTH118 (and has its own store)
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile for half a minute, and longer with Triton
 os.environ.pop("GEMMULE_TARGET", None)
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the tests' workers fill the cores
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEVICES = os.environ.get("GEMMULE_TEST_DEVICES", "cpu torch:cpu").split()
+# Triton reads this as it is imported, which transformers brings about.
+os.environ["TRITON_INTERPRET"] = "0" if any("cuda" in name for name in DEVICES) else "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -12,6 +12,7 @@ import sentencepiece
 import torch
 from helpers import DATA, HARD_TEXTS, mean_kl, run_cli, run_python
 from helpers.tiny import load_reference, reference_logits
+from helpers.torch_weights import held_bytes
 from sentencepiece import sentencepiece_model_pb2
 
 import gemmule
@@ -55,6 +56,16 @@ def test_logits_over_768_tokens_of_prose(reference):
     again = gemmule.load(FILE, threads=3)
     again.generate(ids[:705], max_tokens=1)
     assert np.array_equal(again.logits(ids, positions=[704])[0], fast[704])
+
+
+def test_packed_weights_through_pytorch(reference, torch_device):
+    with gemmule.load(FILE, device=torch_device) as model:
+        ids = model.tokenize((DATA / "prose.txt").read_text())[:128]
+        divergence = mean_kl(reference_logits(reference, ids), model.logits(ids))
+        size = held_bytes(model) / FILE.stat().st_size
+    print(f"mean KL: {divergence:.2g}, with {size:.3f} of the file's size")
+    assert divergence < 0.003
+    assert size < 1.1
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 1}], ids=["greedy", "top 64"])

@@ -12,8 +12,8 @@ from helpers.costs import with_fixed_costs
 from helpers.engines import live_pages, load_with
 from helpers.gemma4 import TinyGemma4
 from helpers.tiny import Tiny
+from helpers.torch_weights import Watch
 from helpers.vision import picture
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemmule
 
@@ -97,16 +97,6 @@ def test_bfloat16_holds_activations_far_beyond_float16(tmp_path, monkeypatch, to
     assert mean_kl(tiny.logits(prompt), gemmule.load(tmp_path, device=torch_device).logits(prompt)) < 0.003
 
 
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.ops.append(str(op))
-        return op(*args, **kwargs or {})
-
-
 def test_a_step_reads_nothing_back_and_has_no_loop_over_sequences(gemma4, torch_device):
     model, steps = gemmule.load(gemma4("experts").folder, device=torch_device), []
     backend = model._engine.backend()
@@ -127,7 +117,7 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_sequences(gemma4, torch_
     backend.step = watched
     last_step(6), last_step(16)  # the first steps also join matrices and capture graphs
     assert len(last_step(6)) == len(last_step(16))
-    assert not [op for ops in steps for op in ops if any(word in op for word in ("item", "scalar_dense", "nonzero"))]
+    assert not any(map(Watch.reads_back, steps))
 
 
 def test_guesses_drafts_and_schemas(torch_device):
@@ -152,12 +142,11 @@ def test_a_nan_in_one_request_spoils_no_later_one(torch_device):
 
 def test_memory_is_checked_beforehand_and_running_out_is_a_clear_error(tiny, tmp_path, monkeypatch, torch_device):
     gemmule.convert(tiny("gemma2-wide").folder, path := tmp_path / "m.gguf", quantize="q4_0")
-    assert gemmule.inspect(path, device=torch_device).weight_bytes > 3 * gemmule.inspect(path).weight_bytes
-    with pytest.raises(gemmule.OutOfMemoryError, match="weights are expanded"):
+    with pytest.raises(gemmule.OutOfMemoryError, match=r"needs .* of memory"):
         gemmule.load(path, device=torch_device, memory="400MB")
     model = gemmule.load(path, device=torch_device)
     with monkeypatch.context() as patch, pytest.raises(gemmule.OutOfMemoryError, match="ran out of memory"):
-        patch.setattr("gemmule.backends.torch.ops.multiply", lambda x, _: x.new_empty(1 << 55))
+        patch.setattr("gemmule.backends.torch.ops.TorchOps.linear", lambda _, x, __: x.new_empty(1 << 55))
         model.logits(random_ids(99))
     assert np.isfinite(model.logits(random_ids(99))).all()
 

@@ -1,9 +1,10 @@
-"""Which steps get Triton's kernel and CUDA graphs. The choice needs no GPU: stand-ins record what was asked of them."""
+"""Which steps get Triton's kernels and CUDA graphs. The choice needs no GPU: stand-ins record what they are asked."""
 
 import importlib.util
 import os
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ class SaysCuda:
 def gpu(monkeypatch):
     """Its `calls` are those of the kernel and the graphs. Its `fault` is raised by the graphs."""
     gpu = SimpleNamespace(calls=[], fault=None)
+    monkeypatch.setenv("GEMMULE_TRITON", "attention")
 
     def attend(columns, tables, tiles, query, cache, spec):
         gpu.calls.append("kernel")
@@ -60,18 +62,18 @@ def gpu(monkeypatch):
     return gpu
 
 
-def load_as_cuda(monkeypatch):
+def load_as_cuda(monkeypatch, source=FIXTURE, **options):
     backend = torch_devices.TorchBackend
 
     def on_cuda(*arguments):
         return backend(*(SaysCuda(each) if isinstance(each, Place) else each for each in arguments))
 
     monkeypatch.setattr(torch_devices, "TorchBackend", on_cuda)
-    return load_on_the_cpu()
+    return load_on_the_cpu(source, **options)
 
 
-def load_on_the_cpu():
-    return gemmule.load(FIXTURE, device="torch:cpu", precision="float32", threads=1)
+def load_on_the_cpu(source=FIXTURE, **options):
+    return gemmule.load(source, device="torch:cpu", precision="float32", threads=1, **options)
 
 
 def test_small_steps_get_a_graph_and_the_others_the_kernel(gpu, monkeypatch):
@@ -96,10 +98,35 @@ def test_other_devices_get_neither(gpu):
 
 
 def test_without_triton_plain_attention_runs_with_a_note(gpu, monkeypatch, caplog):
+    monkeypatch.delenv("GEMMULE_TRITON")
     gpu.fault, ids = RuntimeError("no C compiler"), random_ids(100)
     expected = load_on_the_cpu().logits(ids)
     assert np.array_equal(load_as_cuda(monkeypatch).logits(ids), expected)
     assert gpu.calls == [] and "Triton cannot run: no C compiler" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "fault", "expected"),
+    [
+        ("", None, ("FusedDecoderOps", "TritonMatmuls", ["graph"])),
+        ("", ArithmeticError("wrong results"), ("TorchDecoderOps", "Matmuls", ["graph"])),
+        ("attention", None, ("TorchDecoderOps", "Matmuls", ["graph"])),
+        ("0", None, ("TorchDecoderOps", "Matmuls", [])),
+    ],
+)
+def test_the_user_or_a_failed_check_turns_kernels_off(gpu, tiny, monkeypatch, caplog, setting, fault, expected):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("GEMMULE_TRITON", setting)
+    monkeypatch.setattr("gemmule.backends.torch.cuda.matmuls.TritonMatmuls.check", Mock(side_effect=fault))
+    backend = load_as_cuda(monkeypatch, tiny("gemma2-wide").folder, quantize="q4_0")._engine.backend()
+    assert (backend._ops.__name__, type(backend._weights.matmuls).__name__, gpu.calls) == expected
+    assert ("only attention can run in Triton: wrong results" in caplog.text) == bool(fault)
+
+
+def test_an_unknown_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("GEMMULE_TRITON", "off")
+    with pytest.raises(gemmule.UnsupportedError, match=r"GEMMULE_TRITON is 'off'\. Set it to 1, attention or 0"):
+        load_on_the_cpu()
 
 
 def test_a_lack_of_memory_is_not_blamed_on_triton(gpu, monkeypatch):
@@ -111,5 +138,7 @@ def test_a_lack_of_memory_is_not_blamed_on_triton(gpu, monkeypatch):
 if CUDA_DEVICES:
 
     @pytest.mark.parametrize("name", CUDA_DEVICES)
-    def test_a_real_gpu_gets_its_kernel_and_graphs(name):
-        assert gemmule.load(FIXTURE, device=name)._engine.backend()._graphs is not None
+    def test_a_real_gpu_gets_its_kernels_and_graphs(tiny, name):
+        backend = gemmule.load(tiny("gemma2-wide").folder, device=name, quantize="q4_0")._engine.backend()
+        assert backend._graphs is not None
+        assert (backend._ops.__name__, type(backend._weights.matmuls).__name__) == ("FusedDecoderOps", "TritonMatmuls")

@@ -115,6 +115,20 @@ def test_the_guesses_are_those_of_transformers_own_generator(drafter, name):
     assert ours == ids[0, -GUESSES:].tolist()
 
 
+def test_packed_clusters_give_what_expanded_ones_do(drafter, torch_device, monkeypatch):
+    def first_logits():
+        with load(drafter("e2b"), precision="float32", device=torch_device, quantize="q8_0") as model:
+            head = model._engine.speculator.drafting.draft.backend._decoder.weights.tensors["embedding"]
+            chains, _, _ = answer(model, random_ids(5), 4)
+            return isinstance(head, torch.Tensor), next(iter(chains.values()))[0][1]
+
+    packed = first_logits()
+    monkeypatch.setattr("gemmule.backends.torch.weights.layout_of", lambda _: None)
+    expanded = first_logits()
+    assert (packed[0], expanded[0]) == (False, True)
+    np.testing.assert_allclose(packed[1], expanded[1], rtol=0, atol=1e-3)
+
+
 def test_with_an_image(drafter, device):
     tiny, text, images = drafter("experts"), "a <|image|> shows", [picture()]
     ids, pixels = tiny.model.inputs(text, images)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,7 +18,9 @@ from gemmule.backends.torch.decoder_ops import GRAPH_ROWS, AbortedError, Attend,
 from gemmule.backends.torch.drafter import Attends, DraftedModel
 from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.logits import StepLogits, TorchLogits
+from gemmule.backends.torch.matmuls import Matmuls
 from gemmule.backends.torch.ops import TorchOps
+from gemmule.backends.torch.packed import PackedMatrix
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.sound_ops import TorchSoundOps
 from gemmule.backends.torch.vision_ops import TorchVisionOps
@@ -37,13 +39,16 @@ if TYPE_CHECKING:
 
 
 class TorchBackend:
-    def __init__(self, network: Network, weights: Weights, capacity: Capacity, place: Place) -> None:
+    def __init__(self, network: Network, weights: Weights, capacity: Capacity, place: Place, triton: str) -> None:
+        """`triton` is a value of GEMMULE_TRITON."""
         spec = network.spec
         self._network = network
         self._spec = spec
         self._weights = weights
         self._place = place
         self._capacity = capacity
+        self._ops = TorchDecoderOps
+        self._graphs: Graphs | None = None
         self._encoding = threading.Lock()
         self._output_rows: list[int] = []  # of the latest step, with or without an adapter
         self._table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
@@ -56,7 +61,8 @@ class TorchBackend:
             if network.has_drafter:
                 states = torch.zeros((max(capacity.step_outputs, GRAPH_ROWS), spec.hidden_size), device=place.device)
             self._decoder = Decoder(spec, weights, place, caches, frequencies, threading.Event(), states)
-            self._graphs = self._tried_graphs(capacity) if place.device.type == "cuda" and not spec.pooling else None
+        if place.device.type == "cuda" and triton != "0":
+            self._start_triton(attention_only=triton == "attention")
 
     def adapted(self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> "TorchBackend":
         """As `Device.start_adapted`."""
@@ -68,7 +74,7 @@ class TorchBackend:
         with self._place.working():
             other._weights.load()
         if self._graphs:  # each is captured by the first step that needs it
-            other._graphs = type(self._graphs)(network, other._decoder, self._capacity, self._table)
+            other._graphs = type(self._graphs)(network, self._ops, other._decoder, self._capacity, self._table)
         return other
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
@@ -96,7 +102,7 @@ class TorchBackend:
 
     def _forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         inputs = StepInputs(self._spec, segments, self._table, self._place.put)
-        return self._network.forward(TorchDecoderOps(self._decoder, inputs, self._attends(self._spec, inputs)))
+        return self._network.forward(self._ops(self._decoder, inputs, self._attends(self._spec, inputs)))
 
     def abort(self) -> None:
         self._decoder.aborted.set()
@@ -146,19 +152,51 @@ class TorchBackend:
             )
         return attends
 
-    def _tried_graphs(self, capacity: Capacity) -> "Graphs | None":
-        try:
-            from gemmule.backends.torch.cuda.graphs import Graphs
+    def _start_triton(self, attention_only: bool) -> None:
+        """As much of it as works. Triton is not on Windows, and wants a C compiler and a recent GPU."""
+        logger = logging.getLogger("gemmule")
+        fault = None
+        if not attention_only:
+            fault = self._fault_of(self._start_kernels) or self._fault_of(self._start_graphs)
+            if not fault:
+                return
+            self._ops = TorchDecoderOps
+            self._weights.matmuls = Matmuls()
+        if last_fault := self._fault_of(self._start_graphs) or (self._spec.pooling and fault):
+            logger.warning("Decoding will be slower, since Triton cannot run: %.300s", last_fault)
+        elif fault:
+            logger.warning("Decoding will be slower, since only attention can run in Triton: %.300s", fault)
 
-            graphs = Graphs(self._network, self._decoder, capacity, self._table)
+    def _fault_of(self, start: Callable[[], None]) -> str | None:
+        try:
             with self._place.working():
-                graphs.run([graphs.spare])
+                start()
         except OutOfMemoryError:
             raise
-        except Exception as error:  # Triton is not on Windows, and wants a C compiler and a recent GPU
-            logging.getLogger("gemmule").warning("Decoding will be slower, since Triton cannot run: %.300s", error)
-            return None
-        return graphs
+        except Exception as error:
+            return str(error) or repr(error)
+        return None
+
+    def _start_kernels(self) -> None:
+        from gemmule.backends.torch.cuda.fused import FusedDecoderOps
+        from gemmule.backends.torch.cuda.matmuls import TritonMatmuls
+
+        matmuls = TritonMatmuls()
+        packed = {each.layout: each for each in self._weights.tensors.values() if isinstance(each, PackedMatrix)}
+        for matrix in packed.values():
+            matmuls.check(matrix)
+        self._weights.matmuls = matmuls
+        if not self._spec.pooling:  # an embedder has no trial step, which would show that they compile
+            self._ops = FusedDecoderOps
+
+    def _start_graphs(self) -> None:
+        if self._spec.pooling:
+            return
+        from gemmule.backends.torch.cuda.graphs import Graphs
+
+        graphs = Graphs(self._network, self._ops, self._decoder, self._capacity, self._table)
+        graphs.run([graphs.spare])
+        self._graphs = graphs
 
 
 def _caches(spec: ModelSpec, capacity: Capacity, place: Place) -> list[LayerCache]:

@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from gemmule.backends.torch.attention import WORKING_BYTES, LayerCache
+from gemmule.backends.torch.attention import LayerCache
 from gemmule.backends.torch.inputs import StepInputs
-from gemmule.backends.torch.ops import TorchOps, multiply, turned, turns
+from gemmule.backends.torch.ops import TorchOps, turned, turns
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
@@ -137,13 +138,12 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
         best, picks = scores.topk(chosen)
         height = min(EXPERT_TILE_ROWS, max(1, picks.numel() // count))
         places, owners = _tiled(picks.flatten(), count, height)
-        tiles = x.new_zeros((len(owners), height, x.shape[1]))
-        tiles.flatten(0, 1).index_copy_(0, places, x[:, None].expand(-1, chosen, -1).flatten(0, 1))
-        gate, up, down = (self._tensors[at + name].unflatten(0, (count, -1)) for name in EXPERT_MATRICES)
-        most = max(1, WORKING_BYTES // gate[0].nbytes)
-        for rows, these in zip(tiles.split(most), owners.split(most), strict=True):
-            hidden = self.activate(multiply(rows, gate[these]), spec.activation, times=multiply(rows, up[these]))
-            rows.copy_(multiply(hidden, down[these]))
+        tiles = x.new_zeros((len(owners), height, x.shape[1]), dtype=self._place.dtype)
+        tiles.flatten(0, 1).index_copy_(0, places, x.to(tiles.dtype)[:, None].expand(-1, chosen, -1).flatten(0, 1))
+        gate, up, down = (self._tensors[at + name] for name in EXPERT_MATRICES)
+        product = partial(self._matmuls.chosen_products, count=count, owners=owners)
+        tiles = self.activate(product(tiles, gate), spec.activation, times=product(tiles, up))
+        tiles = product(tiles, down)
         weights = best.softmax(-1) * self._tensors[at + "expert_scales"][picks]
         return (tiles.flatten(0, 1)[places.view_as(picks)] * weights[:, :, None]).sum(1)
 

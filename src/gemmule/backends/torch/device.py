@@ -1,6 +1,7 @@
 """A PyTorch device, as a `Device`."""
 
 import logging
+import os
 from collections.abc import Mapping
 
 import torch
@@ -30,8 +31,10 @@ class TorchDevice:
         device = _present(torch.device(name))
         self._place = Place(device, torch.float32 if exact or not has_bfloat16(device) else torch.bfloat16)
         self.step_tokens = CUDA_STEP_TOKENS if device.type == "cuda" else STEP_TOKENS
-        self._expansion = f"On torch:{name}, weights are expanded to {str(self._place.dtype).removeprefix('torch.')}"
-        self.cure = f"{self._expansion}. Use a smaller model, free memory, or use --device cpu --quantize q4_0."
+        self.cure = "Use --quantize q4_0 or a smaller model, or free memory."
+        self._triton = os.environ.get("GEMMULE_TRITON", "").strip().lower() or "1"
+        if self._triton not in ("1", "attention", "0"):
+            raise UnsupportedError(f"GEMMULE_TRITON is {self._triton!r}. Set it to 1, attention or 0, or unset it.")
 
     def available_memory(self) -> int:
         device = self._place.device
@@ -45,7 +48,7 @@ class TorchDevice:
         return available_memory()
 
     def weight_bytes(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> dict[str, int]:
-        return loaded_bytes(tensors, self._place)
+        return loaded_bytes(tensors, formats, self._place)
 
     def page_bytes(self, spec: ModelSpec) -> dict[int | None, int]:
         sizes = dict.fromkeys(spec.windows, 0)
@@ -55,7 +58,7 @@ class TorchDevice:
         return {window: size * self._place.dtype.itemsize for window, size in sizes.items()}
 
     def working_bytes(self, spec: ModelSpec) -> int:
-        """A step's widest rows, some copies of its logits, and the slices of attention and experts."""
+        """A step's widest rows, some copies of its logits, and the slices of attention and of weights."""
         widest = max(layer.mlp_size for layer in spec.layers) + 2 * spec.hidden_size
         return 4 * (4 * self.step_tokens * widest + 4 * 64 * spec.vocabulary_size) + 4 * WORKING_BYTES
 
@@ -67,12 +70,12 @@ class TorchDevice:
         capacity: Capacity,
         threads: int,
     ) -> Backend:
-        if formats and not {"bf16", "f32"}.issuperset(formats.values()):
-            logging.getLogger("gemmule").warning("%s, so quantizing saves no memory there.", self._expansion)
+        if "sfp" in formats.values():
+            logging.getLogger("gemmule").warning("PyTorch expands SFP, so it saves no memory. Use --quantize q8_0.")
         if self._place.device.type == "cpu":
             torch.set_num_threads(threads)
         weights = Weights(tensors, formats, self._place, recoder(Compiler.from_environment(), threads))
-        return TorchBackend(network, weights, capacity, self._place)
+        return TorchBackend(network, weights, capacity, self._place, self._triton)
 
     def start_adapted(
         self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str], base: Backend

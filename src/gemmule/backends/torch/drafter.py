@@ -10,7 +10,7 @@ import torch
 from gemmule.backends.torch.decoder_ops import Attend, Decoder, TorchDecoderOps
 from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.logits import TorchLogits
-from gemmule.backends.torch.ops import TorchOps, multiply
+from gemmule.backends.torch.ops import TorchOps
 from gemmule.backends.torch.weights import Weights
 from gemmule.core.drafter import ClustersSpec, DrafterOutput, drafter_segment
 from gemmule.core.logits import Floats
@@ -43,8 +43,10 @@ class _TorchDrafterOps(TorchDecoderOps, DrafterOps[torch.Tensor]):
         self, x: torch.Tensor, scores: torch.Tensor, matrix: str, clusters: ClustersSpec
     ) -> torch.Tensor:
         self.best_clusters = scores[0].topk(clusters.chosen).indices
-        chosen = self._tensors[matrix].unflatten(0, (clusters.count, -1)).index_select(0, self.best_clusters)
-        return multiply(x, chosen.flatten(0, 1))
+        tiles = x.expand(clusters.chosen, -1, -1)
+        return self._matmuls.chosen_products(tiles, self._tensors[matrix], clusters.count, self.best_clusters).view(
+            1, -1
+        )
 
 
 class TorchDrafter:
@@ -58,6 +60,7 @@ class TorchDrafter:
         caches = [model.decoder.caches[each.reads_layer] for each in attentions if each.reads_layer is not None]
         with place.working():
             weights.load()
+            weights.matmuls = model.decoder.weights.matmuls
             ropes = {(each.rope, each.head_size) for each in attentions}
             frequencies = {key: place.put(rope_frequencies(*key)) for key in ropes}
         self._decoder = Decoder(spec, weights, place, caches, frequencies, threading.Event())

@@ -10,19 +10,6 @@ from gemmule.backends.torch.weights import Weights
 from gemmule.core.spec import INPUT_STEP, LORA_DOWN, LORA_GAIN, LORA_UP, OUTPUT_STEP, Activation
 from gemmule.nn.ops import Ops
 
-FEW_ROWS = 64
-
-
-def multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """x · matrixᵀ in float32, or a batch of such."""
-    product = torch.mm if matrix.ndim == 2 else torch.bmm
-    operands = (x.to(matrix.dtype), matrix.mT)
-    if matrix.is_cuda and matrix.dtype != torch.float32:  # the sums need no rounding there
-        return product(*operands, out_dtype=torch.float32)
-    if matrix.is_cpu and x.shape[-2] <= FEW_ROWS:  # MKL is up to twice as fast this way round
-        return product(matrix, operands[0].mT).mT.contiguous().float()
-    return product(*operands).float()
-
 
 def turned(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """RoPE along the last axis, by `turns`."""
@@ -37,14 +24,19 @@ def turns(angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 class TorchOps(Ops[torch.Tensor]):
     def __init__(self, weights: Weights, place: Place, epsilon: float) -> None:
         self._weights, self._tensors, self._place, self._epsilon = weights, weights.tensors, place, epsilon
+        self._matmuls = weights.matmuls
 
     def linear(self, x: torch.Tensor, matrix: str) -> torch.Tensor:
-        return self._completed(multiply(self._in_steps(x, matrix + INPUT_STEP), self._tensors[matrix]), x, matrix)
+        product = self._matmuls.product(self._in_steps(x, matrix + INPUT_STEP), self._tensors[matrix])
+        return self._completed(product, x, matrix)
 
     def project(self, x: torch.Tensor, matrices: Sequence[str]) -> list[torch.Tensor]:
         if any(self._weights.numbers.get(matrix + INPUT_STEP) for matrix in matrices):
             return super().project(x, matrices)
-        products = multiply(x, self._weights.joined(matrices)).split([len(self._tensors[m]) for m in matrices], -1)
+        products = []
+        for names in self._weights.runs(matrices):
+            joined = self._matmuls.product(x, self._weights.joined(names))
+            products += joined.split([len(self._tensors[name]) for name in names], -1)
         return [self._completed(product, x, matrix) for product, matrix in zip(products, matrices, strict=True)]
 
     def _completed(self, product: torch.Tensor, x: torch.Tensor, matrix: str) -> torch.Tensor:
@@ -84,7 +76,7 @@ class TorchOps(Ops[torch.Tensor]):
         return x.clamp(low, high)
 
     def look_up(self, table: str, ids: torch.Tensor) -> torch.Tensor:
-        rows = self._tensors[table].index_select(0, ids).float()
+        rows = self._matmuls.rows(self._tensors[table], ids)
         if table + LORA_DOWN in self._tensors:
             return rows + self.linear(self.look_up(table + LORA_DOWN, ids), table + LORA_UP)
         return rows

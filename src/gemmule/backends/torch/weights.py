@@ -1,28 +1,53 @@
-"""Weights as PyTorch tensors."""
+"""Weights on a PyTorch device: quantized matrices stay packed, and the rest are tensors."""
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 
 import torch
 
 from gemmule.backends.tables import loaded_names
+from gemmule.backends.torch.matmuls import Matmuls
+from gemmule.backends.torch.packed import Layout, Matrix, PackedMatrix
 from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.repacking import FLOATS, layout_of, repacked
+from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.recoding import Recoder
 from gemmule.codecs.tensor import Tensor
 from gemmule.core.spec import LAYER_TABLE, tower_of
 
-_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+def _is_exact(name: str, tensor: Tensor) -> bool:
+    """Rounding a router's input would change its choices."""
+    return len(tensor.shape) == 1 or name.endswith(".router")
 
 
 def _dtype(name: str, tensor: Tensor, place: Place) -> torch.dtype:
-    """Rounding a router's input would change its choices."""
-    return torch.float32 if len(tensor.shape) == 1 or name.endswith(".router") else place.dtype
+    return torch.float32 if _is_exact(name, tensor) else place.dtype
 
 
-def loaded_bytes(tensors: Mapping[str, Tensor], place: Place) -> dict[str, int]:
-    names = loaded_names(tensors)
-    return {name: math.prod(tensors[name].shape) * _dtype(name, tensors[name], place).itemsize for name in names}
+def _new_format(name: str, tensor: Tensor, formats: Mapping[str, str]) -> str | None:
+    chosen = formats.get(name, "sfp")
+    return chosen if chosen != "sfp" and tensor.shape[-1] % FORMATS[chosen].block_values == 0 else None
+
+
+def _layout(name: str, tensor: Tensor) -> Layout | None:
+    return None if _is_exact(name, tensor) else layout_of(tensor)
+
+
+def loaded_bytes(tensors: Mapping[str, Tensor], formats: Mapping[str, str], place: Place) -> dict[str, int]:
+    sizes = {}
+    for name in loaded_names(tensors):
+        tensor = tensors[name]
+        if chosen := _new_format(name, tensor, formats):
+            tensor = replace(tensor, format=FORMATS[chosen], scale=1.0)
+        if layout := _layout(name, tensor):
+            sizes[name] = tensor.rows * layout.row_bytes(tensor.shape[1])
+        else:
+            sizes[name] = math.prod(tensor.shape) * _dtype(name, tensor, place).itemsize
+    return sizes
 
 
 class Weights:
@@ -30,14 +55,15 @@ class Weights:
         self, stored: Mapping[str, Tensor], formats: Mapping[str, str], place: Place, recoder: Recoder
     ) -> None:
         self.stored, self._formats, self._place, self._recoder = stored, formats, place, recoder
-        self.tensors: MutableMapping[str, torch.Tensor] = {}
+        self.tensors: MutableMapping[str, Matrix] = {}
+        self.matmuls = Matmuls()
         self.numbers: MutableMapping[str, float] = {}  # on the host, so that using one waits for nothing
         self._loaded: set[str] = set()
-        self._joined: dict[tuple[str, ...], torch.Tensor] = {}
+        self._joined: dict[tuple[str, ...], Matrix] = {}
 
     def load(self, tower: str | None = None) -> None:
         """The decoder's, or those of VISION or SOUND."""
-        loaded: dict[int, torch.Tensor] = {}
+        loaded: dict[int, Matrix] = {}
         for name, tensor in self.stored.items():
             if tower_of(name) == tower and name != LAYER_TABLE and name not in self._loaded:
                 self.tensors[name] = loaded[id(tensor)] if id(tensor) in loaded else self._load(name, tensor)
@@ -46,26 +72,36 @@ class Weights:
                 if tensor.shape == (1,):
                     self.numbers[name] = float(tensor.values()[0])
 
-    def joined(self, names: Sequence[str]) -> torch.Tensor:
-        """Matrices one below another, for a single matmul. They become views of the result."""
+    def runs(self, names: Sequence[str]) -> list[list[str]]:
+        """Of neighbours that can be joined. A K mix has other formats for some of them."""
+        runs = itertools.groupby(names, lambda name: getattr(self.tensors[name], "layout", None))
+        return [list(run) for _, run in runs]
+
+    def joined(self, names: Sequence[str]) -> Matrix:
+        """The matrices of a run one below another, for a single matmul. They become views of the result."""
         key = tuple(names)
+        if len(key) == 1:
+            return self.tensors[key[0]]
         if key not in self._joined:
             parts = [self.tensors[name] for name in names]
-            self._joined[key] = torch.cat(parts)
-            self.tensors.update(zip(names, self._joined[key].split([len(part) for part in parts]), strict=True))
+            whole = PackedMatrix.stacked(parts) if isinstance(parts[0], PackedMatrix) else torch.cat(parts)
+            bounds = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
+            self.tensors.update(zip(names, (whole[start:stop] for start, stop in bounds), strict=True))
+            self._joined[key] = whole
         return self._joined[key]
 
-    def _load(self, name: str, tensor: Tensor) -> torch.Tensor:
+    def _load(self, name: str, tensor: Tensor) -> Matrix:
         if len(tensor.shape) == 1:
             return self._place.put(tensor.values())
-        chosen = self._formats.get(name, "sfp")
-        if chosen != "sfp" and (chosen in _FLOATS or tensor.shape[-1] % 32 == 0):
+        if chosen := _new_format(name, tensor, self._formats):
             tensor = self._recoder.to(tensor, chosen)
-        if tensor.format.name not in _FLOATS or tensor.scale != 1:
+        if layout := _layout(name, tensor):
+            return repacked(tensor, layout, self._place)
+        if tensor.format.name not in FLOATS or tensor.scale != 1:
             tensor = self._recoder.to(tensor, "f32")
         out = torch.empty(tensor.shape, dtype=_dtype(name, tensor, self._place), device=self._place.device)
         for row, slab in tensor.slabs():
-            out[row : row + len(slab)] = self._place.put(slab).view(_FLOATS[tensor.format.name])
+            out[row : row + len(slab)] = self._place.put(slab).view(FLOATS[tensor.format.name])
         return out
 
 
@@ -75,6 +111,7 @@ class AdaptedWeights(Weights):
     def __init__(self, base: Weights, stored: Mapping[str, Tensor], formats: Mapping[str, str]) -> None:
         super().__init__(stored, formats, base._place, base._recoder)
         self._base = base
+        self.matmuls = base.matmuls
         untied = {"head": base.tensors.get("head", base.tensors["embedding"])}
         self.tensors = ChainMap({}, base.tensors, untied)
         self.numbers = ChainMap({}, base.numbers)
@@ -83,5 +120,5 @@ class AdaptedWeights(Weights):
         self._base.load(tower)
         super().load(tower)
 
-    def joined(self, names: Sequence[str]) -> torch.Tensor:
+    def joined(self, names: Sequence[str]) -> Matrix:
         return self._base.joined(names) if self.stored.keys().isdisjoint(names) else super().joined(names)

@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from gemmule.backends.torch.attention import LayerCache
+from gemmule.backends.torch.cuda import OPTIONS
 from gemmule.backends.torch.inputs import AttentionMetadata
 from gemmule.backends.torch.place import Place
 from gemmule.core.spec import AttentionSpec
@@ -128,7 +129,7 @@ def attend(
             page_tokens=PAGE_TOKENS,
             splits=splits,
             num_stages=2 if row_bytes <= 512 else 1,  # within the shared memory of consumer cards
-            **sizes,
+            **sizes | OPTIONS,
         )
 
     if len(tall):
@@ -137,5 +138,5 @@ def attend(
         parts = query.new_empty((len(lone), spec.heads, SPLITS, spec.head_size))
         log_totals = query.new_empty(parts.shape[:-1])
         launch(lone, 1, 16, SPLITS, parts, log_totals)
-        _join[len(lone), spec.heads](parts, log_totals, lone, out, splits=SPLITS, **sizes)
+        _join[len(lone), spec.heads](parts, log_totals, lone, out, splits=SPLITS, **sizes | OPTIONS)
     return out

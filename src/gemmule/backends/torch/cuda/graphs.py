@@ -43,8 +43,16 @@ class _Stage:
 class Graphs:
     """One for each power of two of rows. Spare rows work on a spare page, and every row gets logits."""
 
-    def __init__(self, network: Network, decoder: Decoder, capacity: Capacity, table: StoredTable | None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        ops: type[TorchDecoderOps],
+        decoder: Decoder,
+        capacity: Capacity,
+        table: StoredTable | None,
+    ) -> None:
         self._network = network
+        self._ops = ops
         # An abort inside a capture would spoil it.
         self._decoder, self._table, device = replace(decoder, aborted=threading.Event()), table, decoder.place.device
         row_bytes = 8 * len(capacity.pools) * (pages_for(capacity.context) + 16) + 4 * (table.width if table else 0)
@@ -80,7 +88,7 @@ class Graphs:
         attends = {key: partial(attention.attend, each, inputs.tables, tiles) for key, each in inputs.columns.items()}
 
         def step() -> torch.Tensor:
-            return self._network.forward(TorchDecoderOps(self._decoder, inputs, attends))
+            return self._network.forward(self._ops(self._decoder, inputs, attends))
 
         with _capturing:
             self._stream.wait_stream(torch.cuda.current_stream())

@@ -1,0 +1,178 @@
+"""Triton's kernels: on a GPU where there is one, and else in Triton's interpreter."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import mean_kl, random_ids, run_python
+from helpers.gemma4 import FULL, SLIDING, TinyGemma4
+from helpers.tiny import Tiny
+from helpers.torch_weights import WHOLE_BLOCKS, Watch, random_matrix
+
+import gemmule
+from gemmule.backends.torch.place import Place
+from gemmule.backends.torch.repacking import GGUF_FORMATS
+
+interpreter = pytest.importorskip("triton.runtime.interpreter", reason="Triton is for Linux alone")
+
+from gemmule.backends.torch.cuda import fused, matmuls  # noqa: E402
+
+DEVICES = [name for name in os.environ.get("GEMMULE_TEST_DEVICES", "").split() if "cuda" in name] or ["torch:cpu"]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """With an interpreter that rounds to bfloat16 as a GPU does, and does not multiply its bits as integers."""
+    builder, convert = interpreter.InterpreterBuilder, interpreter._convert_float
+    dot, float32, bfloat16 = builder.create_dot, interpreter.tl.float32, interpreter.tl.bfloat16
+
+    def converted(data, old, new, rounding):
+        if (old, new) == (float32, bfloat16):
+            return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+        return data.astype(np.uint32) << 16 if (old, new) == (bfloat16, float32) else convert(data, old, new, rounding)
+
+    def widened_dot(self, a, b, *others):
+        return dot(self, self.cast_impl(a, float32), self.cast_impl(b, float32), *others)
+
+    monkeypatch.setattr(interpreter, "_convert_float", converted)
+    monkeypatch.setattr(builder, "create_dot", widened_dot)
+    return request.param
+
+
+def place_on(device, dtype=torch.float32):
+    return Place(torch.device(device.removeprefix("torch:")), dtype)
+
+
+def inputs(*shape):
+    """They are exact in bfloat16."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16().float().numpy()
+
+
+def assert_product(result, x, values, dtype):
+    """Within what float32 sums lose. The tensor cores get weights that are rounded to their type."""
+    if x.shape[-2] > matmuls.VECTOR_TOKENS:
+        values = torch.tensor(values).to(dtype).float().numpy()
+    assert result.dtype == torch.float32
+    assert (np.abs(result.cpu().numpy() - x.astype(np.float64) @ values.mT) <= 1e-5 * (abs(x) @ abs(values).mT)).all()
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_every_format_against_the_gguf_package(device, name):
+    place, kernels = place_on(device), matmuls.TritonMatmuls()
+    matrix, values = random_matrix(name, 7, 256, place)
+    assert np.array_equal(kernels.rows(matrix, place.put(np.array([6, 0, 6]))).cpu(), values[[6, 0, 6]])
+    for x in (inputs(1, 256), inputs(5, 256)):
+        assert_product(kernels.product(place.put(x), matrix), x, values, place.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "tokens", "rows", "columns"),
+    [("q4_0", 3, 6, 1056), ("q8_0", 16, 67, 160), ("q4_k", 70, 67, 256), ("q6_k", 257, 9, 1280), ("q4_0", 0, 9, 32)],
+)
+def test_sizes_that_fill_no_tile(device, monkeypatch, dtype, name, tokens, rows, columns):
+    monkeypatch.setattr(matmuls, "BUSY_PROGRAMS", 8)  # some programs then take several steps
+    monkeypatch.setattr(matmuls, "WORKING_BYTES", 5 * columns * dtype.itemsize)
+    place, x = place_on(device, dtype), inputs(tokens, columns)
+    matrix, values = random_matrix(name, rows + 1, columns, place)
+    result = matmuls.TritonMatmuls().product(place.put(x), matrix[1:])
+    if tokens > matmuls.TILED_TOKENS and result.is_cpu and dtype == torch.bfloat16:  # a CPU's matmul rounds its sums
+        assert torch.equal(result, matmuls.Matmuls().product(place.put(x), matrix[1:]))
+    else:
+        assert_product(result, x, values[1:], dtype)
+
+
+@pytest.mark.parametrize("height", [1, 2, 17])
+def test_each_tile_meets_its_expert(device, height):
+    place, owners, x = place_on(device, torch.bfloat16), np.array([3, 0, 3]), inputs(3, height, 256)
+    matrix, values = random_matrix("q4_k", 4 * 6, 256, place)
+    result = matmuls.TritonMatmuls().chosen_products(place.put(x), matrix, 4, place.put(owners))
+    assert_product(result, x, values.reshape(4, 6, 256)[owners], place.dtype)
+
+
+def test_the_check_at_loading_finds_wrong_results(device, monkeypatch):
+    matrix, _ = random_matrix("q4_0", 4, 64, place_on(device, torch.bfloat16))
+    matmuls.TritonMatmuls().check(matrix)
+    describe = matmuls._described
+    monkeypatch.setattr(matmuls, "_described", lambda matrix: (*describe(matrix)[:-1], 7))
+    with pytest.raises(ArithmeticError, match="gave wrong results"):
+        matmuls.TritonMatmuls().check(matrix)
+
+
+def load_with_kernels(folder, device, monkeypatch, **options):
+    if device == "torch:cpu":  # the interpreter takes milliseconds over each program
+        monkeypatch.setattr(matmuls, "VECTOR_TILE", (256, 16))
+        monkeypatch.setattr(matmuls, "TILE_ROWS", 256)
+    model = gemmule.load(folder, device=device, threads=1, **options)
+    backend = model._engine.backend()
+    if device == "torch:cpu":
+        backend._start_kernels()
+    assert backend._ops is fused.FusedDecoderOps and isinstance(backend._weights.matmuls, matmuls.TritonMatmuls)
+    return model
+
+
+@pytest.mark.parametrize("name", ["gemma2-odd", "gemma3", "llama3"])
+def test_fused_ops_match_transformers(tmp_path, device, monkeypatch, name):
+    layers = {"num_hidden_layers": 2} | ({"layer_types": [FULL, SLIDING]} if "gemma" in name else {})
+    tiny, ids = Tiny.build(name, tmp_path, **layers), random_ids(3)
+    model = load_with_kernels(tmp_path, device, monkeypatch, precision="float32")
+    np.testing.assert_allclose(model.logits(ids), tiny.logits(ids), rtol=0, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    sizes = WHOLE_BLOCKS | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "moe_intermediate_size": 32}
+    return TinyGemma4.build("experts", tmp_path_factory.mktemp("experts"), **sizes, top_k_experts=2).folder
+
+
+@pytest.mark.parametrize("precision", ["float32", "fast"])
+def test_a_quantized_model_with_experts(experts, device, monkeypatch, precision):
+    monkeypatch.setattr("gemmule.backends.torch.device.has_bfloat16", lambda _: True)
+    ids = random_ids(2 if precision == "float32" else 5)
+    expected = gemmule.load(experts, quantize="q4_0", precision="float32").logits(ids)
+    logits = load_with_kernels(experts, device, monkeypatch, quantize="q4_0", precision=precision).logits(ids)
+    assert np.abs(logits - expected).max() < 1e-3 if precision == "float32" else mean_kl(expected, logits) < 0.003
+
+
+def test_a_graph_could_replay_a_step(experts, device, monkeypatch):
+    """Other tokens choose other experts. Every launch stays the same, and nothing waits for the device."""
+    model, steps = load_with_kernels(experts, device, monkeypatch, quantize="q4_0"), []
+    backend, kind = model._engine.backend(), type(fused._gate)
+    run, forward = kind.run, type(backend._network).forward
+
+    def described(value):
+        if isinstance(value, tuple):
+            return [described(each) for each in value]
+        return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
+
+    def recorded(kernel, *arguments, **options):
+        if "attention" not in kernel.fn.__module__:
+            steps[-1].append((kernel.fn.__name__, described(arguments), options))
+        return run(kernel, *arguments, **options)
+
+    def watched(network, ops):
+        steps.append([])
+        with Watch() as watch:
+            logits = forward(network, ops)
+        assert not Watch.reads_back(watch.ops)
+        return logits
+
+    if backend._graphs:
+        monkeypatch.setattr(backend._graphs, "takes", lambda _: False)
+    monkeypatch.setattr(kind, "run", recorded)
+    monkeypatch.setattr(type(backend._network), "forward", watched)
+    model.logits([7]), model.logits([99])
+    assert steps[0] == steps[1]
+    assert {name for name, *_ in steps[0]} == {"_expand", "_vector_product", "_add_norm", "_gate", "_rotate_and_cache"}
+
+
+def test_the_kernels_compile_for_a_gpu(tmp_path):
+    """The interpreter takes much that the compiler does not."""
+    script = Path(__file__).with_name("compile_kernels.py").read_text()
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    kernels = [json.loads(line) for line in run_python(script, 80, "q4_k", env=environment).splitlines()]
+    assert len({kernel["name"] for kernel in kernels}) == 6
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= 64 << 10  # what a Turing card has

@@ -39,12 +39,15 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="of each answer")
     parser.add_argument("--random-2b", action="store_true", help="random weights at Gemma 2 2B's shapes")
     parser.add_argument("--long", type=int, help="also time a prompt of this length, and an answer after it")
+    parser.add_argument("--quantize", help="our side's weights alone")
     parser.add_argument("--compile", action="store_true", help="give transformers a static cache, which it compiles")
     arguments = parser.parse_args()
     device = torch.device(arguments.device.removeprefix("torch:"))
     if arguments.random_2b:
         write_random(arguments.model, device)
-    ours = gemmule.load(arguments.model, device=arguments.device, threads=arguments.threads)
+    ours = gemmule.load(
+        arguments.model, device=arguments.device, threads=arguments.threads, quantize=arguments.quantize
+    )
     dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
     theirs = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
     cases = {name: (lengths, arguments.tokens) for name, lengths in CASES.items()}
@@ -74,7 +77,7 @@ def main() -> None:
         def one_round(name: str = name, lengths: list[int] = lengths, count: int = count) -> Measures:
             return {f"{name}, s": pair(lengths, count)}
 
-        report(f"{arguments.device}, {dtype}", one_round, arguments.rounds)
+        report(f"{arguments.device}, {arguments.quantize or dtype} against {dtype}", one_round, arguments.rounds)
 
 
 if __name__ == "__main__":

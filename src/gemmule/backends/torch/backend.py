@@ -154,7 +154,6 @@ class TorchBackend:
 
     def _start_triton(self, attention_only: bool) -> None:
         """As much of it as works. Triton is not on Windows, and wants a C compiler and a recent GPU."""
-        logger = logging.getLogger("gemmule")
         fault = None
         if not attention_only:
             fault = self._fault_of(self._start_kernels) or self._fault_of(self._start_graphs)
@@ -162,10 +161,10 @@ class TorchBackend:
                 return
             self._ops = TorchDecoderOps
             self._weights.matmuls = Matmuls()
-        if last_fault := self._fault_of(self._start_graphs) or (self._spec.pooling and fault):
-            logger.warning("Decoding will be slower, since Triton cannot run: %.300s", last_fault)
-        elif fault:
-            logger.warning("Decoding will be slower, since only attention can run in Triton: %.300s", fault)
+        fault = self._fault_of(self._start_graphs) or fault
+        if fault:
+            cause = "only attention can run in Triton" if self._graphs else "Triton cannot run"
+            logging.getLogger("gemmule").warning("The model will be slower, since %s: %.300s", cause, fault)
 
     def _fault_of(self, start: Callable[[], None]) -> str | None:
         try:
@@ -178,11 +177,13 @@ class TorchBackend:
         return None
 
     def _start_kernels(self) -> None:
+        packed = {each.layout: each for each in self._weights.tensors.values() if isinstance(each, PackedMatrix)}
+        if self._spec.pooling and not packed:
+            return
         from gemmule.backends.torch.cuda.fused import FusedDecoderOps
         from gemmule.backends.torch.cuda.matmuls import TritonMatmuls
 
         matmuls = TritonMatmuls()
-        packed = {each.layout: each for each in self._weights.tensors.values() if isinstance(each, PackedMatrix)}
         for matrix in packed.values():
             matmuls.check(matrix)
         self._weights.matmuls = matmuls

@@ -2,12 +2,14 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import mean_kl, random_ids, run_python
+from helpers.engines import load_with
 from helpers.gemma4 import FULL, SLIDING, TinyGemma4
 from helpers.tiny import Tiny
 from helpers.torch_weights import WHOLE_BLOCKS, Watch, random_matrix
@@ -102,11 +104,11 @@ def test_the_check_at_loading_finds_wrong_results(device, monkeypatch):
         matmuls.TritonMatmuls().check(matrix)
 
 
-def load_with_kernels(folder, device, monkeypatch, **options):
+def load_with_kernels(folder, device, monkeypatch, load=gemmule.load, **options):
     if device == "torch:cpu":  # the interpreter takes milliseconds over each program
         monkeypatch.setattr(matmuls, "VECTOR_TILE", (256, 16))
         monkeypatch.setattr(matmuls, "TILE_ROWS", 256)
-    model = gemmule.load(folder, device=device, threads=1, **options)
+    model = load(folder, device=device, threads=1, **options)
     backend = model._engine.backend()
     if device == "torch:cpu":
         backend._start_kernels()
@@ -120,6 +122,15 @@ def test_fused_ops_match_transformers(tmp_path, device, monkeypatch, name):
     tiny, ids = Tiny.build(name, tmp_path, **layers), random_ids(3)
     model = load_with_kernels(tmp_path, device, monkeypatch, precision="float32")
     np.testing.assert_allclose(model.logits(ids), tiny.logits(ids), rtol=0, atol=1e-3)
+
+
+def test_fused_ops_on_the_wanted_rows_alone(gemma4, device, monkeypatch):
+    """In chunks of two tokens, the first of which has no such row."""
+    monkeypatch.setattr("gemmule.backends.torch.device.has_bfloat16", lambda _: True)
+    folder, ids = gemma4("e2b").folder, random_ids(4)
+    expected = gemmule.load(folder, precision="float32").logits(ids, positions=[-1])
+    model = load_with_kernels(folder, device, monkeypatch, load=partial(load_with, step_tokens=2))
+    assert mean_kl(expected, model.logits(ids, positions=[-1])) < 0.003
 
 
 @pytest.fixture(scope="module")

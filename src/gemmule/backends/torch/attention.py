@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gemmule.backends.torch.inputs import AttentionMetadata
+from gemmule.backends.inputs import AttentionMetadata
 from gemmule.backends.torch.place import Place
 from gemmule.core.spec import AttentionSpec
 from gemmule.core.step import PAGE_TOKENS

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gemmule.backends.inputs import StepInputs
+from gemmule.backends.paging import cache_owners
 from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.attention import LayerCache, PlainAttention
 from gemmule.backends.torch.decoder_ops import GRAPH_ROWS, AbortedError, Attend, Decoder, TorchDecoderOps
 from gemmule.backends.torch.drafter import Attends, DraftedModel
-from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.logits import StepLogits, TorchLogits
 from gemmule.backends.torch.matmuls import Matmuls
 from gemmule.backends.torch.ops import TorchOps
@@ -136,7 +137,7 @@ class TorchBackend:
             return None
         return np.array(states[self._output_rows[output]].cpu().numpy())
 
-    def _attends(self, spec: ModelSpec, inputs: StepInputs) -> Attends:
+    def _attends(self, spec: ModelSpec, inputs: StepInputs[torch.Tensor]) -> Attends:
         place, attends = self._place, dict[tuple[int | None, bool], Attend]()
         if self._graphs is None:
             heads = max(layer.attention.heads for layer in spec.layers)
@@ -201,12 +202,12 @@ class TorchBackend:
 
 
 def _caches(spec: ModelSpec, capacity: Capacity, place: Place) -> list[LayerCache]:
-    """With a spare page after the engine's. An embedder's layers take turns with the cache of their kind."""
-    pages, caches = {pool.window: pool.pages + 1 for pool in capacity.pools}, list[LayerCache]()
-    for attention in (layer.attention for layer in spec.layers):
+    """With a spare page after the engine's."""
+    pages = {pool.window: pool.pages + 1 for pool in capacity.pools}
+    owners = cache_owners(spec)
+    caches = {}
+    for owner in set(owners):
+        attention = spec.layers[owner].attention
         shape = (attention.kv_heads, pages[attention.window], PAGE_TOKENS, attention.head_size)
-        shared = attention.reads_layer
-        if spec.pooling:
-            shared = next((at for at in range(len(caches)) if spec.layers[at].attention == attention), None)
-        caches.append(LayerCache(place.zeros(*shape), place.zeros(*shape)) if shared is None else caches[shared])
-    return caches
+        caches[owner] = LayerCache(place.zeros(*shape), place.zeros(*shape))
+    return [caches[owner] for owner in owners]

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
+from gemmule.backends.inputs import StepInputs
 from gemmule.backends.torch.attention import LayerCache
-from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.ops import TorchOps, turned, turns
 from gemmule.backends.torch.place import Place
 from gemmule.backends.torch.weights import Weights
@@ -38,7 +38,9 @@ class Decoder:
 
 
 class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
-    def __init__(self, decoder: Decoder, inputs: StepInputs, attends: Mapping[tuple[int | None, bool], Attend]) -> None:
+    def __init__(
+        self, decoder: Decoder, inputs: StepInputs[torch.Tensor], attends: Mapping[tuple[int | None, bool], Attend]
+    ) -> None:
         """`attends` has the keys of the inputs' metadata."""
         super().__init__(decoder.weights, decoder.place, decoder.spec.norm_epsilon)
         self._decoder, self._spec, self._inputs, self._attends = decoder, decoder.spec, inputs, attends

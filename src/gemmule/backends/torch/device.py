@@ -9,6 +9,7 @@ import torch
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.converter import recoder
 from gemmule.backends.cpu.targets import choose_target
+from gemmule.backends.paging import page_bytes
 from gemmule.backends.torch.attention import WORKING_BYTES
 from gemmule.backends.torch.backend import TorchBackend
 from gemmule.backends.torch.drafter import TorchDrafter
@@ -19,7 +20,7 @@ from gemmule.core.drafter import DrafterBackend
 from gemmule.core.errors import UnsupportedError
 from gemmule.core.machine import available_memory
 from gemmule.core.spec import ModelSpec
-from gemmule.core.step import PAGE_TOKENS, STEP_TOKENS, Backend, Capacity
+from gemmule.core.step import STEP_TOKENS, Backend, Capacity
 from gemmule.nn.drafter import DrafterNetwork
 from gemmule.nn.network import Network
 
@@ -51,11 +52,7 @@ class TorchDevice:
         return loaded_bytes(tensors, formats, self._place)
 
     def page_bytes(self, spec: ModelSpec) -> dict[int | None, int]:
-        sizes = dict.fromkeys(spec.windows, 0)
-        owners = [layer.attention for layer in spec.layers if layer.attention.reads_layer is None]
-        for attention in set(owners) if spec.pooling else owners:
-            sizes[attention.window] += 2 * PAGE_TOKENS * attention.kv_heads * attention.head_size
-        return {window: size * self._place.dtype.itemsize for window, size in sizes.items()}
+        return page_bytes(spec, self._place.dtype.itemsize)
 
     def working_bytes(self, spec: ModelSpec) -> int:
         """A step's widest rows, some copies of its logits, and the slices of attention and of weights."""

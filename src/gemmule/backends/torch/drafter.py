@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from gemmule.backends.inputs import StepInputs
 from gemmule.backends.torch.decoder_ops import Attend, Decoder, TorchDecoderOps
-from gemmule.backends.torch.inputs import StepInputs
 from gemmule.backends.torch.logits import TorchLogits
 from gemmule.backends.torch.ops import TorchOps
 from gemmule.backends.torch.weights import Weights
@@ -27,11 +27,13 @@ class DraftedModel:
 
     decoder: Decoder
     state: Callable[[int], Floats | None]  # of an output of the latest step
-    attends: Callable[[ModelSpec, StepInputs], Attends]
+    attends: Callable[[ModelSpec, StepInputs[torch.Tensor]], Attends]
 
 
 class _TorchDrafterOps(TorchDecoderOps, DrafterOps[torch.Tensor]):
-    def __init__(self, decoder: Decoder, inputs: StepInputs, attends: Attends, given: torch.Tensor) -> None:
+    def __init__(
+        self, decoder: Decoder, inputs: StepInputs[torch.Tensor], attends: Attends, given: torch.Tensor
+    ) -> None:
         super().__init__(decoder, inputs, attends)
         self._given = given
         self.best_clusters: torch.Tensor | None = None

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from gemmule.backends.inputs import AttentionMetadata
 from gemmule.backends.torch.attention import LayerCache
 from gemmule.backends.torch.cuda import OPTIONS
-from gemmule.backends.torch.inputs import AttentionMetadata
 from gemmule.backends.torch.place import Place
 from gemmule.core.spec import AttentionSpec
 from gemmule.core.step import PAGE_TOKENS

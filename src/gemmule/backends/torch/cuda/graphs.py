@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gemmule.backends.inputs import StepInputs
 from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.cuda import attention
 from gemmule.backends.torch.decoder_ops import GRAPH_ROWS, Decoder, TorchDecoderOps
-from gemmule.backends.torch.inputs import StepInputs
 from gemmule.core.step import EMBEDDED, Capacity, Segment, pages_for
 from gemmule.nn.network import Network
 
@@ -83,7 +83,7 @@ class Graphs:
         graph.replay()
         return logits[:rows], wanted
 
-    def _capture(self, inputs: StepInputs) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    def _capture(self, inputs: StepInputs[torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         tiles, graph = (self._lone_tiles[: len(inputs.ids)], self._lone_tiles[:0]), torch.cuda.CUDAGraph()
         attends = {key: partial(attention.attend, each, inputs.tables, tiles) for key, each in inputs.columns.items()}
 

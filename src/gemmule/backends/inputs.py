@@ -1,17 +1,17 @@
-"""A step's segments as tensors."""
+"""A step's segments as arrays, for a backend that runs its ops from Python."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from gemmule.backends.tables import StoredTable
 from gemmule.core.spec import Blocks, ModelSpec
 from gemmule.core.step import EMBEDDED, PAGE_TOKENS, Segment, flattened, pages_for
 
-Put = Callable[[NDArray[Any]], torch.Tensor]
+Array = TypeVar("Array")
+Put = Callable[[NDArray[Any]], Array]
 
 
 class AttentionMetadata:
@@ -59,10 +59,12 @@ class AttentionMetadata:
         return np.array(lone, np.int64).reshape(-1, 2), np.array(tall, np.int64).reshape(-1, 2)
 
 
-class StepInputs:
+class StepInputs(Generic[Array]):
     """Page tables are put last, so that steps of as many rows leave every tensor at the same place."""
 
-    def __init__(self, spec: ModelSpec, segments: Sequence[Segment], table: StoredTable | None, put: Put) -> None:
+    def __init__(
+        self, spec: ModelSpec, segments: Sequence[Segment], table: StoredTable | None, put: Put[Array]
+    ) -> None:
         ids, positions, outputs = flattened(segments)
         self.ids = put(np.maximum(ids, 0))
         self.positions = put(np.array(positions))

@@ -1,0 +1,1 @@
+"""The backend for Apple's GPUs, through MLX."""

@@ -154,8 +154,10 @@ def _placement(nodes: list[dict[str, Any]], config: JobConfig) -> tuple[int, dic
     """How many actors, and what each takes: a GPU, or else as many CPUs as the smallest node has."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     cpus = [int(node["CPU"]) for node in resources if node.get("CPU", 0) >= 1]
-    if config.load_options.get("device", "").startswith("torch:cuda"):
-        actors = int(sum(node.get("GPU", 0) for node in resources))
+    gpus = int(sum(node.get("GPU", 0) for node in resources))
+    device = config.load_options.get("device", "")
+    if device.startswith("torch:cuda") or (device == "auto" and gpus):
+        actors = gpus
         needs = {"num_cpus": 1, "num_gpus": 1}
         lack = "a GPU"
     else:

@@ -14,6 +14,7 @@ from gemmule.core.options.sampling import SAMPLING_OPTIONS
 
 # An argument of a chat, which users look for among the sampling options.
 _THINKING = Option("Gemma 4: think before answering.", name="thinking", annotation=bool | None)
+_DEVICE = "device"  # passed on only if it was given, since naming one silences the note on an unused GPU
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def gathering(**arguments: Any) -> None:
         for name, flags in groups.items():
-            arguments[name] = {option.name: arguments.pop(option.name) for option in flags.options}
+            values = {option.name: arguments.pop(option.name) for option in flags.options}
+            arguments[name] = {key: value for key, value in values.items() if key != _DEVICE or value is not None}
         command(**arguments)
 
     vars(gathering)["__signature__"] = inspect.Signature(parameters)
@@ -74,4 +76,5 @@ def _parameter(option: Option, panel: str) -> inspect.Parameter:
     names = [option.flag] if option.flag else []
     flag = typer.Option(*names, help=option.help, metavar=option.metavar, rich_help_panel=panel)
     annotation = Annotated[kind | None, flag]
-    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
+    default = None if option.name == _DEVICE else option.default
+    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -38,6 +38,7 @@ def inspect(
             "Heads": f"{info.heads} query, {info.kv_heads} key/value, size {info.head_size}",
             "Images": f"{info.image_size} pixels a side, as {info.image_tokens} tokens" if info.image_size else "none",
             "Tensors": ", ".join(f"{count} {kind}" for kind, count in info.tensor_types.items()),
+            **({"Device": f"{info.device}. {info.device_reason}".rstrip(". ")} if "device" in load_options else {}),
             "Weights": byte_size(info.weight_bytes),
             "Cache": f"up to {byte_size(info.cache_bytes)}, for a context of {info.context} tokens",
             **({"Draft": f"{info.draft}, {byte_size(info.draft_bytes)}"} if info.draft else {}),

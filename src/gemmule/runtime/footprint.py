@@ -57,7 +57,7 @@ def room_for(needed: int, limit: int | str | None, device: str) -> int:
 
 def memory_of(device: str) -> str:
     """The same name for devices that share their memory."""
-    return {"torch:cpu": "cpu", "torch:cuda": "torch:cuda:0"}.get(device, device)
+    return {"mlx": "cpu", "torch:cpu": "cpu", "torch:cuda": "torch:cuda:0"}.get(device, device)
 
 
 @dataclass(frozen=True)

@@ -30,27 +30,32 @@ from gemmule.engine.drafts import Draft
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
 from gemmule.runtime.cached import through_cache
-from gemmule.runtime.devices import open_device
+from gemmule.runtime.devices import AUTO, open_device
 from gemmule.runtime.drafts import SmallModel, choose_draft, go_without
 from gemmule.runtime.footprint import Footprint, room_for
+from gemmule.runtime.gpus import note_unused_gpu
 from gemmule.runtime.images import with_budget
 from gemmule.runtime.model import Model
+from gemmule.runtime.placement import with_device
 from gemmule.tokenizer.base import MissingTokenizer, TextSetup, Tokenizer
 
 
 @lists_keywords(LOAD_OPTIONS)
 def load(source: PathLike, **options: Unpack[LoadOptions]) -> Model:
     """Load a hub model, a folder, or a safetensors, GGUF or .sbs file. docs/python.md describes the options."""
+    is_default_device = "device" not in options
     options = check_load_options(options)
     name = str(source)
     checkpoint = with_choices(open_for_loading(source, options), options)
-    engine, text = start_engine(name, checkpoint, options)
+    if is_default_device:
+        note_unused_gpu()
+    engine, text = start_engine(name, checkpoint, with_device(name, checkpoint, options))
     return Model(name, checkpoint, checked_text(name, text, checkpoint), engine, engine.capacity.context)
 
 
 def open_for_loading(source: PathLike, options: LoadOptions) -> Checkpoint:
     """Through the weights cache, if there is one."""
-    starter = _Starter.of(options)
+    starter = _Starter.of(options | {"device": "cpu"} if options["device"] == AUTO else options)
     files: dict[str, Any] = {key: options.get(key) for key in ("tokenizer", "mmproj", "config")}
 
     def open_source() -> Checkpoint:

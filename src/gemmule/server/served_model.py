@@ -12,9 +12,12 @@ from pathlib import Path
 from gemmule.core.capabilities import runs_raw
 from gemmule.core.errors import OptionError
 from gemmule.runtime.cache_fallback import source_or_cache
+from gemmule.runtime.devices import AUTO
 from gemmule.runtime.footprint import memory_of
+from gemmule.runtime.gpus import note_unused_gpu
 from gemmule.runtime.loading import check_sampling
 from gemmule.runtime.model import Model
+from gemmule.runtime.placement import Placement, announce
 from gemmule.runtime.sharing import OpenedName, with_context
 from gemmule.server.settings import ModelSettings
 from gemmule.sources import catalogue
@@ -39,7 +42,7 @@ class ServedModel:
             check_sampling({"stop": settings.stop}, self.info.vocabulary_size)
         except OptionError as error:
             raise OptionError(f"The settings of {self.name}: {error}") from None
-        self.memory = memory_of(settings.options.get("device") or "cpu")
+        self.memory = memory_of(self.info.device)
         self.wanted_bytes = self.info.memory_bytes + self.info.cache_bytes // 2
         self.capabilities = frozenset(self.info.capabilities)
         chats = bool(settings.persona.system or settings.persona.messages)
@@ -70,7 +73,13 @@ class ServedModel:
 
     def open(self) -> OpenedName:
         source = self.settings.source
-        return OpenedName(source.removeprefix(STORED), source, self.settings.options, self.settings.persona)
+        options = self.settings.options
+        if "device" not in options:
+            note_unused_gpu()
+        elif options["device"] == AUTO:  # the server has planned its memory by that choice
+            announce(self.name, Placement(self.info.device, self.info.device_reason))
+        options = {**options, "device": self.info.device}
+        return OpenedName(source.removeprefix(STORED), source, options, self.settings.persona)
 
     def set_model(self, model: Model | None) -> None:
         self.model = self._latest = model

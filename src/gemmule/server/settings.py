@@ -10,6 +10,7 @@ from typing import Any
 from gemmule.core.errors import GemmuleError, OptionError
 from gemmule.core.options.loading import LOAD_OPTIONS
 from gemmule.core.text import decode_text
+from gemmule.runtime.devices import AUTO, usable_gpus
 from gemmule.runtime.footprint import memory_of
 from gemmule.runtime.loading import check_load_options
 from gemmule.runtime.sharing import Persona
@@ -45,7 +46,10 @@ class Settings:
 
     def memories(self) -> set[str]:
         options = [each.options for each in self.models] or [self.options]
-        return {memory_of(each.get("device") or "cpu") for each in options}
+        devices = {each.get("device") or "cpu" for each in options}
+        if AUTO in devices:
+            devices = devices - {AUTO} | {"cpu", *usable_gpus()[0]}
+        return set(map(memory_of, devices))
 
 
 def name_key(name: str) -> str:

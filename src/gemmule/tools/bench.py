@@ -19,8 +19,10 @@ from gemmule.core.machine import available_memory, peak_memory
 from gemmule.core.options.loading import LoadOptions
 from gemmule.core.sampling import whole_number
 from gemmule.core.step import PAGE_TOKENS
-from gemmule.runtime.loading import load, thread_count
+from gemmule.runtime.devices import AUTO
+from gemmule.runtime.loading import check_load_options, load, open_for_loading, thread_count
 from gemmule.runtime.model import Model
+from gemmule.runtime.placement import with_device
 from gemmule.tools.inspection import inspect
 
 BANDWIDTH_BYTES = 1 << 30  # far more than any CPU's cache
@@ -69,6 +71,9 @@ def bench(
     sizes = {"prefill": prefill, "decode": decode, "runs": runs}
     prefill, decode, runs = (whole_number(name, size, 1) for name, size in sizes.items())
     depth = whole_number("depth", depth, 0) // PAGE_TOKENS * PAGE_TOKENS
+    if options.get("device") == AUTO:  # the result names the device
+        checked = check_load_options(options)
+        options["device"] = with_device(str(source), open_for_loading(source, checked), checked)["device"]
     start = time.perf_counter()
     with load(source, **options) as model:
         load_seconds = time.perf_counter() - start

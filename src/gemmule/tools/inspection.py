@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from gemmule.checkpoints.opening import open_checkpoint
 from gemmule.core.files import PathLike
-from gemmule.core.options.loading import checked_option
-from gemmule.runtime.devices import open_device
+from gemmule.core.options.loading import checked_option, resolve_load_options
+from gemmule.runtime.devices import AUTO, open_device
 from gemmule.runtime.drafts import choose_draft
 from gemmule.runtime.footprint import Footprint, check_formats
+from gemmule.runtime.placement import Placement, choose_device
 from gemmule.runtime.specialists import capabilities_of
 
 
@@ -53,6 +54,8 @@ class ModelInfo:
     dimensions: int | None = None  # of an embedder's vectors
     prompts: dict[str, str] = field(default_factory=dict)  # an embedder's, by name
     quantization: str = ""  # the file's own label, such as Q4_K_M, or else the type of most of its weights
+    device: str = "cpu"  # that the sizes are for: the one that was named, or that "auto" would choose now
+    device_reason: str = ""  # why "auto" would choose no better one
 
 
 def inspect(
@@ -69,8 +72,13 @@ def inspect(
 ) -> ModelInfo:
     """Describe a model, and the memory that `load` would need with these options. No weights are read or fetched."""
     quantize = check_formats(quantize, precision)
-    place = open_device(device, precision == "float32")
+    checked_option("device", device)
     checkpoint = open_checkpoint(source, config=config, mmproj=mmproj, adapter=lora, weights=False)
+    placement = Placement(device)
+    if device == AUTO:
+        options = {"quantize": quantize, "precision": precision, "context": context, "draft": draft}
+        placement = choose_device(str(source), checkpoint, resolve_load_options(options))
+    place = open_device(placement.device, precision == "float32")
     spec = checkpoint.spec
     tensors = checkpoint.tensors
     context = spec.context if context is None else int(checked_option("context", context))
@@ -119,6 +127,8 @@ def inspect(
         dimensions=spec.pooling.size(spec.hidden_size) if spec.pooling else None,
         prompts=dict(spec.pooling.prompts) if spec.pooling else {},
         quantization=_quantization(checkpoint.file_type, described),
+        device=placement.device,
+        device_reason=placement.reason,
     )
 
 

@@ -27,8 +27,9 @@ def _precision(name: str, value: Any) -> Any:
 
 
 def _device(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"cpu|torch:(cpu|mps|cuda(:(0|[1-9][0-9]?))?)", value):
-        raise UnsupportedError(f"{name}={value!r} is not supported. Use cpu, torch:cuda, torch:mps or torch:cpu.")
+    if not isinstance(value, str) or not re.fullmatch(r"cpu|auto|mlx|torch:(cpu|mps|cuda(:(0|[1-9][0-9]?))?)", value):
+        cure = "Use cpu, auto, mlx, torch:cuda, torch:mps or torch:cpu."
+        raise UnsupportedError(f"{name}={value!r} is not supported. {cure}")
     return value
 
 
@@ -83,7 +84,7 @@ class LoadOptions(TypedDict, total=False):
     device: Annotated[
         str,
         Option(
-            "cpu, or with the torch extra: torch:cuda, torch:mps or torch:cpu.",
+            "auto for the best that fits, cpu, mlx, torch:cuda, torch:mps or torch:cpu. Default: cpu.",
             default="cpu",
             check=_device,
             metavar="NAME",

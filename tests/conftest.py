@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -17,7 +18,8 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the 
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-DEVICES = os.environ.get("GEMMULE_TEST_DEVICES", "cpu torch:cpu").split()
+NAMED_DEVICES = os.environ.get("GEMMULE_TEST_DEVICES", "").split()
+DEVICES = NAMED_DEVICES or ["cpu", "torch:cpu", *(["mlx"] if find_spec("mlx") else [])]
 # Triton reads this as it is imported, which transformers brings about.
 os.environ["TRITON_INTERPRET"] = "0" if any("cuda" in name for name in DEVICES) else "1"
 
@@ -25,10 +27,30 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """MLX's CPU build is slow, so unless it is named, it gets only the cases that are marked for it."""
+
+    def is_left_out(item):
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        mark = item.get_closest_marker("on_mlx")
+        is_marked = mark and all(case[name] == value for name, value in mark.kwargs.items())
+        return case.get("device") == "mlx" and not NAMED_DEVICES and not is_marked
+
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _kernel_cache(request):
     """Apart from the user's own, and kept between runs."""
     os.environ["GEMMULE_CACHE"] = str(request.config.rootpath / ".pytest_cache" / "kernels")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_note_on_a_gpu():
+    """It comes once in a process, and so would land in whichever test loads first."""
+    from gemmule.runtime.gpus import note_unused_gpu
+
+    note_unused_gpu()
 
 
 @pytest.fixture(scope="session")
@@ -117,7 +139,7 @@ def device(request, monkeypatch):
     return _on_one_thread(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[name for name in DEVICES if name != "cpu"])
+@pytest.fixture(params=[name for name in DEVICES if name.startswith("torch:")])
 def torch_device(request, monkeypatch):
     return _on_one_thread(request.param, monkeypatch)
 

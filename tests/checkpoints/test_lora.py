@@ -65,6 +65,7 @@ def test_text_models_and_an_adapter_as_the_model(tiny, tmp_path, name, options):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "llama3"])  # with a tied head, and with biases
+@pytest.mark.on_mlx
 def test_dora_runs_and_converts(tiny, tmp_path, name, device):
     modules = ["q_proj", "gate_proj", "down_proj", "lm_head"]
     adapted = adapt(load_reference(tiny(name).folder), tmp_path / "dora", target_modules=modules, use_dora=True)

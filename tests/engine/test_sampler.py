@@ -22,6 +22,8 @@ SIZE = 3001
 @pytest.fixture
 def placed(device):
     """A row of logits as the device's backend gives it."""
+    if device == "mlx":
+        return HostLogits
     if device == "cpu":
         return partial(HostLogits, exp=Exponentials(Compiler.from_environment(), SIZE))
     return lambda values: TorchLogits.of(torch.from_numpy(values).to(device.removeprefix("torch:")))

@@ -34,6 +34,7 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
 
 
+@pytest.mark.on_mlx
 def test_the_first_matches_sentence_transformers(embedder, device):
     tiny = embedder(1)
     with gemmule.load(tiny.folder, precision="float32", device=device) as model:
@@ -54,6 +55,7 @@ def test_a_fine_tune_keeps_its_own_pooling_and_dense_layers(pooling, tmp_path):
         gemmule.convert(tiny.folder, tmp_path / "model.gguf")
 
 
+@pytest.mark.on_mlx
 def test_the_second_matches_transformers(embedder, device):
     tiny = embedder(2)
     pixels = transformers.Gemma4ImageProcessorPil(patch_size=2, max_soft_tokens=70)([picture()], return_tensors="pt")

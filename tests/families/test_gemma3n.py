@@ -39,6 +39,7 @@ def assert_hears(tiny, model, samples=SOUND):
     assert_close(model.logits(PROMPT, audio=[samples]), tiny.logits(tiny.ids(PROMPT), samples))
 
 
+@pytest.mark.on_mlx
 def test_text_matches_transformers(tiny, device):
     """The last ids are embedded by the encoders, and have no rows in the per-layer table."""
     ids = [*IDS, *range(len(tiny.tokenizer) - 7, len(tiny.tokenizer)), 9]
@@ -50,6 +51,7 @@ def test_text_matches_transformers(tiny, device):
         assert list(written) == tiny.logits([*IDS[:50], *written])[49:-1].argmax(axis=1).tolist()
 
 
+@pytest.mark.on_mlx
 def test_sound_matches_transformers(tiny, device):
     with gemmule.load(tiny.folder, device=device, precision="float32") as model:
         assert {"audio", "chat"} < model.capabilities and not {"vision", "video"} & model.capabilities

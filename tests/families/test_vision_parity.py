@@ -29,6 +29,7 @@ def assert_prefill_and_decode_match(model, tiny, prompt, images, **processor_opt
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.on_mlx(count=1)
 def test_prefill_and_decode(vision, name, count, device):
     tiny, images = vision(name), [picture(90 - 17 * index, 60, index) for index in range(count)]
     with gemmule.load(tiny.folder, precision="float32", device=device) as model:

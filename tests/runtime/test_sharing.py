@@ -64,6 +64,7 @@ def test_an_adapter_holds_no_copy_of_the_weights_or_the_screen(tmp_path, monkeyp
     assert all(adapted._weights.matrices[name] is matrix for name, matrix in base._weights.matrices.items())
 
 
+@pytest.mark.on_mlx
 def test_an_adapter_on_the_image_encoder(vision, tmp_path, device):
     from transformers import AutoModelForImageTextToText
 

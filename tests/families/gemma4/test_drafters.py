@@ -93,6 +93,7 @@ def answer(model, prompt, count):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.on_mlx(name="e2b")
 def test_logits_past_the_window_and_after_right_guesses(drafter, name, device):
     with load(drafter(name), precision="float32", device=device) as model:
         assert_matches(drafter(name), *answer(model, random_ids(25), 50))

@@ -31,6 +31,7 @@ def test_text(gemma4, name, device):
 
 
 @every_variant
+@pytest.mark.on_mlx
 def test_images_keep_their_aspect_ratio(gemma4, name, device):
     tiny, images, prompt = gemma4(name), [picture(90, 60), picture(33, 150, seed=1)], "a <|image|> and <|image|> differ"
     with gemmule.load(tiny.folder, precision="float32", device=device) as model:

@@ -43,6 +43,7 @@ def assert_hears(tiny, source, atol=1e-3, **options):
 
 
 @both_designs
+@pytest.mark.on_mlx
 def test_sounds_of_any_length_and_silence(hearing, name, device):
     tiny = hearing(name)
     sounds = encoder_of(SoundEncoder, tiny.folder, device=device)

@@ -81,6 +81,7 @@ def test_small_floats_decode_as_in_mlx(tmp_path, mode, columns):
     assert np.array_equal(read_matrix(tmp_path, {"w.weight": codes, "w.scales": scales}, columns).values(), expected)
 
 
+@pytest.mark.on_mlx
 def test_four_bits(four_bits, device):
     assert_runs_as(four_bits, mlx_logits(four_bits), device)
 

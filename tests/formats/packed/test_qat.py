@@ -189,6 +189,7 @@ def test_the_gemma_method_decodes_as_in_transformers(mobile):
             assert np.array_equal(ours[usual_spelling(f"{name}.weight")].values(), expected.detach().numpy())
 
 
+@pytest.mark.on_mlx
 def test_the_gemma_method_rounds_activations(mobile, device):
     folder, model = mobile
     logits = gemmule.load(folder, precision="float32", device=device).logits(PROMPT)

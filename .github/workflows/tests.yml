@@ -32,6 +32,8 @@ jobs:
       - uses: actions/setup-python@v5
         with: { python-version: "3.12" }
       - run: python -m pip install . hypothesis pytest pytest-xdist
+      - if: runner.os == 'macOS'
+        run: python -m pip install ".[mlx]"
       - run: gemmule doctor
       - run: >-
           python -m pytest --numprocesses auto tests/cli/test_platform.py tests/core/test_machine.py

@@ -136,12 +136,16 @@ def test_nan_weights_give_an_error_and_no_text(tmp_path):
         ({"hidden_activation": "relu2"}, "'relu2'"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ({"use_bidirectional_attention": True}, "embedding model"),
     ],
     ids=str,
 )
 def test_bad_configs(tmp_path, changes, cause):
     refused(copy_of(FIXTURE, tmp_path, **changes), tmp_path / "config.json", cause)
+
+
+def test_an_embedder_without_its_modules_is_refused(tmp_path):
+    with pytest.raises(gemmule.ModelFileError, match=r"modules\.json"):
+        gemmule.load(copy_of(FIXTURE, tmp_path, use_bidirectional_attention=True))
 
 
 def test_unsupported_ggufs(tiny, tmp_path):

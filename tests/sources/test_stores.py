@@ -87,8 +87,7 @@ def test_an_embedding_model_that_is_labelled_as_gemma3(create, tiny, tmp_path):
         edit=lambda writer, _: writer.add_uint32("gemma3.pooling_type", 1),
     )
     create("registry.ollama.ai/library/embed/latest", model=path.read_bytes())
-    with pytest.raises(gemmule.UnsupportedError, match="embedding model"):
-        gemmule.load("ollama:embed")
+    assert list(gemmule.inspect("ollama:embed").capabilities) == ["embedding"]
 
 
 def test_a_projector_layer(create, tmp_path):

@@ -23,7 +23,7 @@ from gemmule.sources.catalogue import own_root
 from gemmule.tools import self_test
 
 _PACKAGES = ("llvmlite", "numpy", "torch", "triton", "mlx", "av")
-_GPUS = ("torch:cuda", "torch:mps")
+_GPUS = ("torch:cuda", "torch:mps", "mlx")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,15 @@ from gemmule.families import registry
 
 SOURCE = Path(gemmule.__file__).parent
 FAMILY_NAME = re.compile(r"gemma[ _-]?[1-9]|paligemma|vaultgemma|smolvlm|idefics", re.IGNORECASE)
-HELP_TEXTS = {"cli/__init__.py", "cli/flags.py", "core/options/loading.py", "sources/kaggle.py", "sources/locator.py"}
+HELP_TEXTS = {
+    "cli/__init__.py",
+    "cli/flags.py",
+    "cli/options.py",
+    "cli/store.py",
+    "core/options/loading.py",
+    "sources/kaggle.py",
+    "sources/locator.py",
+}
 
 
 def words_of(path):

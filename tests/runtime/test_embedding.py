@@ -37,9 +37,9 @@ def test_a_vector_has_the_same_bits_alone_in_a_batch_and_beside_other_callers(en
 def test_towers_load_on_first_use(embedder):
     with gemmule.load(embedder(2).folder) as model:
         model.encode("text")
-        assert "_vision_weights" not in vars(model._engine.backend())
+        assert model._engine.backend()._vision is None
         model.encode({"image": picture()})
-        assert "_vision_weights" in vars(model._engine.backend())
+        assert model._engine.backend()._vision is not None
 
 
 def test_rerank_uses_the_models_prompts_for_text(encoder):

@@ -22,6 +22,7 @@ from gemmule.server.errors import ApiError, log
 from gemmule.server.served_model import ServedModel
 from gemmule.server.settings import Settings, name_key
 from gemmule.sources import catalogue
+from gemmule.sources.locator import STORED_EXAMPLE
 
 Result = TypeVar("Result")
 
@@ -90,7 +91,7 @@ class ModelManager:
     def first_with(self, capability: str) -> ServedModel:
         """Or else the very first, which then refuses by name."""
         if not self.models:
-            message = "No model was found: the store is empty. Pull one, as with `gemmule pull gemma3:1b`."
+            message = f"No model was found: the store is empty. Pull one, as with `gemmule pull {STORED_EXAMPLE}`."
             raise ApiError(404, message, param="model", code="model_not_found")
         return next((each for each in self.models if capability in each.capabilities), self.models[0])
 

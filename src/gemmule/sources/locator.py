@@ -19,6 +19,7 @@ from gemmule.sources.located import Located
 from gemmule.sources.model_name import DEFAULT_HOST, ModelName
 
 EXAMPLE = "google/gemma-3-1b-it"
+STORED_EXAMPLE = "gemma3:1b"
 STORED = "store:"  # before a name that is never taken for a path, and never pulled
 NOTABLE_BYTES = 50_000_000
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from gemmule.core.errors import OptionError
 from gemmule.core.text import decode_text
+from gemmule.sources.locator import STORED_EXAMPLE
 
 MAX_FILE_BYTES = 16 << 20
 ROLES = ("system", "user", "assistant")
@@ -93,7 +94,7 @@ def parse(text: str) -> Modelfile:
             except OptionError as error:
                 raise OptionError(f"line {number}: {error}") from None
     if not modelfile.sources:
-        raise OptionError("line 1: There is no FROM line. Begin with one, such as: FROM gemma3:1b")
+        raise OptionError(f"line 1: There is no FROM line. Begin with one, such as: FROM {STORED_EXAMPLE}")
     return modelfile
 
 

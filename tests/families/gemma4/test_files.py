@@ -106,7 +106,7 @@ def test_a_text_only_folder(gemma4, tmp_path):
     [
         ({"num_kv_shared_layers": 7}, "no earlier one"),
         ({"num_kv_shared_layers": 2}, "lacks the tensor"),
-        ({"use_bidirectional_attention": "all"}, "embedding model"),
+        ({"use_bidirectional_attention": "all"}, "reads both ways is not supported"),
         ({"per_layer_config": {"2": {"sliding_window": 3}}}, "per_layer_config.2"),
         ({"enable_moe_block": True, "num_experts": 2, "top_k_experts": 3, "moe_intermediate_size": 8}, "3 of 2"),
     ],

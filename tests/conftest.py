@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ os.environ["GEMMULE_MODELS"] = os.path.join(os.devnull, "models")  # noqa: PTH11
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile for half a minute, and longer with Triton
 os.environ.pop("GEMMULE_TARGET", None)
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the tests' workers fill the cores
+gc.set_threshold(100_000)  # each full collection walks all of PyTorch and transformers
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -24,11 +24,6 @@ NEEDED = ("GEMMULE_TEST_LLAMA_CPP", "GEMMULE_TEST_TORCHVISION")
 pytestmark = pytest.mark.xdist_group("embeddinggemma")
 
 
-@pytest.fixture(autouse=True)
-def _as_users_run_it(monkeypatch):
-    monkeypatch.setenv("GEMMULE_CHECKED", "0")
-
-
 def speech(path, seconds):
     with av.open(path) as file:
         resampler = av.AudioResampler("flt", "mono", RATE)

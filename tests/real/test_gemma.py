@@ -24,11 +24,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _as_users_run_it(monkeypatch):
-    monkeypatch.setenv("GEMMULE_CHECKED", "0")
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _read_the_file_once():
     """The gguf package takes twenty seconds over this vocabulary, and transformers asks it several times."""

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -25,11 +24,6 @@ from gemmule.formats.hf.names import usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors
 from gemmule.media.views import views_of
 from gemmule.nn import siglip
-
-
-@pytest.fixture(autouse=True)
-def _as_users_run_it(monkeypatch):
-    monkeypatch.setenv("GEMMULE_CHECKED", "0")
 
 
 def download(name):

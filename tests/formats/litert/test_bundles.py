@@ -30,7 +30,8 @@ def ask(chat, message):
 
 
 @pytest.mark.xdist_group("smollm")
-def test_smollm_gives_the_greedy_text_of_transformers(tmp_path):
+def test_smollm_gives_the_greedy_text_of_transformers(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMULE_CHECKED", "0")
     gemmule.convert(SMOLLM, tmp_path / "m.litertlm", quantize="f32", prefill=64, context=256, check=False)
     reference, tokenizer, messages = load_reference(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM), []
     with conversation(tmp_path / "m.litertlm", 24) as chat:
@@ -43,7 +44,8 @@ def test_smollm_gives_the_greedy_text_of_transformers(tmp_path):
 
 
 @pytest.mark.xdist_group("smollm")
-def test_smollm_in_int8_agrees_on_nine_tokens_in_ten(tmp_path):
+def test_smollm_in_int8_agrees_on_nine_tokens_in_ten(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMULE_CHECKED", "0")  # the reference's 500 steps are slow in checked code
     gemmule.convert(SMOLLM, tmp_path / "m.tflite", prefill=32, context=256, check=False)
     # LiteRT rounds differently on each CPU, and one answer's share moves by several points with that.
     prompts = (None, "Why is the sky blue?", "def fibonacci(n):", "The history of Rome begins")

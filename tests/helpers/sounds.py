@@ -44,7 +44,8 @@ def video_file(frames, fps=10, container="mp4", codec="libx264", prepare=None, *
     """With a key frame at every twelfth, and frames that are decoded out of order between them."""
     file = io.BytesIO()
     with av.open(file, "w", container, options=options) as output:
-        stream = output.add_stream(codec, fps, options={"g": "12", "bf": "2"})
+        # With its macroblock tree, x264 encodes the same frames differently from one call to the next.
+        stream = output.add_stream(codec, fps, options={"g": "12", "bf": "2", "mbtree": "0"})
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
         if prepare:

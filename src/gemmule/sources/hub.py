@@ -21,6 +21,7 @@ from gemmule.sources.choice import choose_mmproj, choose_within
 from gemmule.sources.drafters import choose_drafter
 from gemmule.sources.hub_name import DEFAULT_REVISION, HubName
 from gemmule.sources.located import Located
+from gemmule.sources.ranges import read_range
 
 TIMEOUT_SECONDS = 10
 
@@ -50,14 +51,7 @@ class _RemoteFile(WeightFile):
             explained(self.repo),
             hf.get_session().stream("GET", self.url, headers=headers, timeout=TIMEOUT_SECONDS) as reply,
         ):
-            reply.raise_for_status()
-            start = 0 if reply.status_code == 206 else offset  # a mirror may ignore the range
-            data = bytearray()
-            for chunk in reply.iter_bytes():
-                data += chunk
-                if len(data) >= start + count:
-                    break
-            return np.frombuffer(data, np.uint8, count, start)
+            return np.frombuffer(read_range(reply, offset, count), np.uint8, count)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from gemmule.sources.layers import StoredModel
 from gemmule.sources.located import Located
 from gemmule.sources.manifest import FOLDER_KINDS, HUB_KINDS, Layer, of_kind
 from gemmule.sources.model_name import DEFAULT_HOST, ModelName
+from gemmule.sources.ranges import read_range
 from gemmule.sources.store import changing
 
 MAX_MANIFEST_BYTES = 4 << 20
@@ -68,14 +69,7 @@ class _Repository:
 
     def read(self, path: str, start: int, count: int, headers: dict[str, str]) -> bytes:
         with self.client() as client, client.stream("GET", f"{self.url}/{path}", headers=headers) as reply:
-            reply.raise_for_status()
-            skip = 0 if reply.status_code == 206 else start  # a mirror may ignore the range
-            data = bytearray()
-            for chunk in reply.iter_bytes():
-                data += chunk
-                if len(data) >= skip + count:
-                    break
-            return bytes(data[skip : skip + count])
+            return bytes(read_range(reply, start, count))
 
     def model(self) -> tuple[StoredModel, bytes]:
         """With its manifest. Blobs that are not in a store yet are read from the registry, piece by piece."""

@@ -61,3 +61,29 @@ def test_doctor():
     rows = {line[:16].strip(): line[16:].strip() for line in result.stdout.splitlines()}
     assert {"CPU", "Target", "Threads", "Memory", "Kernel cache"} <= rows.keys()
     assert rows["Self-test"].startswith("cpu passed")
+
+
+OLD_CONSOLE = """
+import ctypes, msvcrt, os, pathlib, sys
+os.dup2(os.open("CONOUT$", os.O_RDWR), 2)  # it inherited a pipe
+sys.stderr = open(2, "w", closefd=False)
+import colorama.ansitowin32
+from gemmule.cli import main
+colorama.ansitowin32.enable_vt_processing = lambda descriptor: False  # as the old console answers
+screen_file = pathlib.Path(sys.argv.pop(1))
+try:
+    main()
+finally:
+    screen, count = ctypes.create_unicode_buffer(400), ctypes.c_ulong()
+    console = ctypes.c_void_p(msvcrt.get_osfhandle(2))
+    ctypes.windll.kernel32.ReadConsoleOutputCharacterW(console, screen, 399, 0, ctypes.byref(count))
+    screen_file.write_text(screen.value, "utf-8")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows or Wine")
+def test_the_old_console_shows_no_escape_codes(tmp_path):
+    command = [sys.executable, "-c", OLD_CONSOLE, tmp_path / "screen", "inspect", "./absent.gguf"]
+    subprocess.run(command, creationflags=subprocess.CREATE_NO_WINDOW, timeout=300)
+    screen = (tmp_path / "screen").read_text("utf-8")
+    assert screen.startswith("error: ") and "[0m" not in screen

@@ -67,7 +67,11 @@ def main() -> None:
     if sys.platform == "win32":  # its old console shows escape codes as text
         import colorama
 
-        colorama.just_fix_windows_console()
+        # colorama's just_fix_windows_console would leave streams there that can only write.
+        for name in ("stdout", "stderr"):
+            console = colorama.AnsiToWin32(getattr(sys, name))
+            if console.convert:
+                setattr(sys, name, console.stream)
     logging.getLogger("gemmule").addHandler(NoticeHandler())
     try:
         app(prog_name="gemmule", windows_expand_args=False)  # which would rewrite the $, % and * of prompts

@@ -1,6 +1,7 @@
 """Run Gemma on your own machine. The names listed here are the public interface; every submodule is private."""
 
 from gemmule.core.errors import (
+    AnswerError,
     AudioError,
     ContextError,
     GemmuleError,
@@ -19,6 +20,7 @@ from gemmule.core.options.loading import LoadOptions
 from gemmule.core.options.sampling import SamplingOptions
 from gemmule.core.version import __version__ as __version__
 from gemmule.engine.sampler import TokenLogprob
+from gemmule.runtime.choice import Choice
 from gemmule.runtime.conversation import Conversation
 from gemmule.runtime.detection import Detection, Detections
 from gemmule.runtime.drawing import draw
@@ -36,8 +38,10 @@ from gemmule.tools.inspection import ModelInfo, inspect
 from gemmule.tools.verification import verify
 
 __all__ = [
+    "AnswerError",
     "AudioError",
     "Benchmark",
+    "Choice",
     "Completion",
     "ContextError",
     "Conversation",

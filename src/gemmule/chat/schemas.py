@@ -1,10 +1,11 @@
 """JSON schemas as callers give them."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, get_origin
 
-from gemmule.core.errors import OptionError
+from gemmule.core.errors import AnswerError, OptionError
 
 Schema = dict[str, Any]
 
@@ -15,9 +16,9 @@ _OPENING = ("additionalProperties", "patternProperties", "minProperties", *_COMB
 
 
 def plain_schema(given: Any, name: str) -> Schema:
-    """A dict, its JSON text, or a pydantic model's class, as a dict of JSON values within the limits."""
-    if hasattr(given, "model_json_schema"):
-        given = given.model_json_schema()
+    """A dict, its JSON text, or a type that pydantic knows, as a dict of JSON values within the limits."""
+    if hasattr(given, "model_json_schema") or _is_type(given):
+        given = _schema_of_type(given, name)
     too_deep = OptionError(f"{name} is nested more than {MAX_NESTING} levels deep. Flatten it with $defs.")
     try:
         text = given if isinstance(given, str) else json.dumps(given, allow_nan=False, default=dict)
@@ -37,6 +38,41 @@ def plain_schema(given: Any, name: str) -> Schema:
     if level:
         raise too_deep
     return schema
+
+
+def _is_type(given: Any) -> bool:
+    return isinstance(given, type) or get_origin(given) is not None
+
+
+def _schema_of_type(given: Any, name: str) -> Any:
+    import pydantic  # slow, and most programs need none
+
+    try:
+        if hasattr(given, "model_json_schema"):
+            return given.model_json_schema()
+        return pydantic.TypeAdapter(given).json_schema()
+    except pydantic.PydanticUserError as error:
+        raise OptionError(f"{name} has no JSON schema: {error.message.splitlines()[0]}") from None
+
+
+def answer_parser(schema: Any, begun: str) -> Callable[[str], Any]:
+    """For the text that follows `begun`."""
+    is_typed = _is_type(schema) or hasattr(schema, "model_validate_json")
+    return partial(_parsed, schema if is_typed else None, begun)
+
+
+def _parsed(kind: Any, begun: str, text: str) -> Any:
+    text = begun + text
+    try:
+        if kind is None:
+            return json.loads(text)
+        if hasattr(kind, "model_validate_json"):
+            return kind.model_validate_json(text)
+        import pydantic
+
+        return pydantic.TypeAdapter(kind).validate_json(text)
+    except (ValueError, RecursionError) as error:
+        raise AnswerError(f"The answer {text!r:.200} cannot be parsed: {error}") from error
 
 
 def without(schema: Schema, *keys: str) -> Schema:

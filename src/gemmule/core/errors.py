@@ -50,6 +50,10 @@ class ContextError(PromptError):
     context: int | None = None
 
 
+class AnswerError(GemmuleError, ValueError):
+    """An answer has no parsed value: it was cut short, or its pydantic model refuses it."""
+
+
 class OutOfMemoryError(GemmuleError):
     """The model, or the context asked for, does not fit in this machine's memory."""
 

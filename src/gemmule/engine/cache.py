@@ -17,7 +17,7 @@ class PagedCache:
         """The longest cached prefix: every pool must have the pages that the token after it can see."""
         best = 0
         unbroken_from = [0] * len(self.pools)  # in each pool, the page after the latest miss
-        for index in range(sequence.wanted[0] // PAGE_TOKENS):
+        for index in range(min(sequence.wanted[0], sequence.lasting) // PAGE_TOKENS):
             key = sequence.page_key(index)
             for number, pool in enumerate(self.pools):
                 if pool.find(key) is None:
@@ -66,6 +66,7 @@ class PagedCache:
         """After a step: publish the pages that it filled, and only now give back those behind the window."""
         start = sequence.computed
         sequence.computed = stop
+        stop = min(stop, sequence.lasting)
         for pool, table in zip(self.pools, sequence.page_tables, strict=True):
             for index in range(start // PAGE_TOKENS, stop // PAGE_TOKENS):
                 table[index] = pool.publish(table[index], sequence.page_key(index))

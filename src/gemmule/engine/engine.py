@@ -200,6 +200,8 @@ class Engine:
         if token is not None:
             sequence.wanted.append(len(sequence.tokens))
             sequence.tokens.append(token)
+        elif not sequence.wanted:
+            sequence.next_branch()
 
     def _finish(self, sequence: Sequence, error: BaseException | None) -> None:
         for release in (self.scheduler.remove, self.speculator.forget):

@@ -35,6 +35,9 @@ class Request(ABC):
     def __init__(self, prompt: Input, wanted: Iterable[int]) -> None:
         self.prompt = prompt
         self.wanted = list(wanted)  # positions, ascending
+        # Read in turn after the prompt, each over the one before, with logits for every token that is new.
+        # None may pass the prompt's `furthest_stop`, since the pages behind a window stay meanwhile.
+        self.branches: Sequence[Sequence[int]] = ()
         self.variant = Variant()
         self.cancelled = False
         self.guess_until = 0  # the position before which the engine may guess its tokens

@@ -1,6 +1,7 @@
 """A request's progress through the engine."""
 
 import hashlib
+import sys
 from array import array
 from bisect import bisect_left
 
@@ -21,6 +22,9 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in the cache
         self.page_tables: list[list[int]] = [[] for _ in range(pools)]
         self.started = False
+        # Tokens from here on will be written over, so their pages stay out of the prefix cache.
+        self.lasting = len(self.tokens) if request.branches else sys.maxsize
+        self._branches = iter(request.branches)
         self._embedded = [position for position, token in enumerate(self.tokens) if token == EMBEDDED]
         self._keys: list[bytes] = []
         self._block_digests: dict[Block, bytes] = {}
@@ -29,6 +33,14 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Its prefill has given a first token."""
         return len(self.tokens) > len(self.request.prompt.tokens)
+
+    def next_branch(self) -> None:
+        """Goes back to where it parts from the last one."""
+        if branch := next(self._branches, None):
+            pairs = enumerate(zip(self.tokens[self.lasting :], branch, strict=False))
+            self.computed = next((self.lasting + at for at, (old, new) in pairs if old != new), len(self.tokens))
+            self.tokens[self.lasting :] = branch
+            self.wanted = list(range(self.computed, len(self.tokens)))
 
     def page_key(self, index: int) -> bytes:
         """A full page's hash in the prefix cache. It covers all that its tokens see, to the end of their blocks."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from gemmule.core.options.sampling import SamplingOptions
 from gemmule.core.step import EMBEDDED
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
+from gemmule.runtime.choice import Choice, choose_continuation, choose_reply
 from gemmule.runtime.conversation import Conversation
 from gemmule.runtime.detection import (
     GEOMETRY_SAMPLING,
@@ -222,6 +223,33 @@ class Model(Runner):
                 len(turns) + bool(begun),
             )
         return self._start([request])[0]
+
+    def choose(
+        self,
+        messages: Messages | Prompt,
+        labels: Iterable[str],
+        *,
+        images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        image_tokens: int | None = None,
+    ) -> Choice:
+        """The likeliest label for the answer to begin with, and each one's probability among them.
+
+        With `raw`, `messages` is a prompt as `generate` takes it, and the labels continue it.
+        """
+        reader = self._reader.within(image_tokens)
+        if raw:
+            if chat_template_kwargs or continue_final_message:
+                raise OptionError("chat_template_kwargs and continue_final_message are for chats. Leave out raw.")
+            media = {"images": images, "audio": audio, "videos": videos}
+            return choose_continuation(self, reader, messages, media, labels)
+        turns = parse_messages(cast(Messages, messages), attached(images, audio, videos))
+        variables = parse_variables(chat_template_kwargs, None)
+        return choose_reply(self, reader, *split_final(turns, continue_final_message), variables, labels)
 
     def transcribe(
         self, audio: Any, *, language: str | None = None, prompt: str | None = None, **sampling: Unpack[SamplingOptions]

@@ -41,6 +41,7 @@ class Generation(Request):
         # Runs before the reader hears of the end. It gets None if the request fails, even by raising on a completion.
         self.on_end: Callable[[Completion | None], None] = lambda _: None
         self.dropped_messages = 0
+        self.parser: Callable[[str], object] | None = None  # for `Completion.parsed`
         self._sampling = sampling
         self._stop_tokens = stop_tokens
         self._toolbox = toolbox
@@ -149,6 +150,7 @@ class Generation(Request):
             cached_tokens=self._cached_tokens,
             prefill_seconds=self.prompt.encoder_seconds + first_token - started,
             decode_seconds=now - first_token,
+            _parser=self.parser,
         )
 
     def _prompt_logprobs(self) -> list[TokenLogprob] | None:

@@ -1,8 +1,11 @@
 """What generation returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
+from gemmule.core.errors import AnswerError
 from gemmule.engine.sampler import TokenLogprob as TokenLogprob
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
@@ -24,6 +27,30 @@ class Completion:
     cached_tokens: int = 0
     prefill_seconds: float = 0.0  # from the start of work, images included, to the first token
     decode_seconds: float = 0.0  # from the first token to the last
+    _parser: InitVar[Callable[[str], Any] | None] = None  # no field, so that `asdict` gives JSON values alone
+
+    def __post_init__(self, _parser: Callable[[str], Any] | None) -> None:
+        vars(self)["_parser"] = _parser
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The answer to a `json_schema`: an instance of its pydantic model, or else the JSON's value.
+
+        None without a schema, or if tools were called instead. Raises `AnswerError` if the answer is not whole.
+        """
+        if self.finish_reason == "error":
+            raise AnswerError(f"There is no answer to parse: {self.error}")
+        parser = vars(self).get("_parser")
+        if parser is None or self.tool_calls:
+            return None
+        if self.finish_reason == "length":
+            raise AnswerError(
+                f"The answer was cut off after {len(self.tokens)} tokens, before its JSON ended. "
+                "Raise max_tokens, or the context."
+            )
+        if self.stop_sequence is not None:
+            raise AnswerError(f"The stop string {self.stop_sequence!r} ended the answer inside its JSON. Leave it out.")
+        return parser(self.text)
 
 
 @dataclass(frozen=True, kw_only=True)

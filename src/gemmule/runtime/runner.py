@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.format import ChatFormat
 from gemmule.chat.reply import Reply
+from gemmule.chat.schemas import answer_parser
 from gemmule.chat.tools import Toolbox
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.capabilities import Capabilities
@@ -120,7 +121,10 @@ class Runner:
             reply = Reply(decoder, sampling.stop, may_call=False)
             if answer:
                 grammar = self._grammars.grammar(answer, None)
-        return Generation(prompt, sampling, reply, grammar, end_tokens, room, stop_tokens, toolbox)
+        request = Generation(prompt, sampling, reply, grammar, end_tokens, room, stop_tokens, toolbox)
+        if sampling.json_schema is not None:
+            request.parser = answer_parser(sampling.json_schema, begun)
+        return request
 
     def _warn_of_guess(self) -> None:
         if self._tuned_is_guess:

@@ -1,0 +1,175 @@
+"""A choice among labels: the probability that the answer begins with each, given that it begins with one of them.
+
+The labels' tokens form a trie, and each inner node needs one row of logits. The root's is the prompt's last, and its
+normaliser cancels. So labels of one token cost the prefill and their own rows of the output head.
+"""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, takewhile
+from typing import Any
+
+import numpy as np
+
+from gemmule.chat.messages import Turn
+from gemmule.core.errors import OptionError
+from gemmule.core.logits import Logits
+from gemmule.core.step import furthest_stop
+from gemmule.engine.request import Input, Request
+from gemmule.engine.sampler import require_finite
+from gemmule.runtime.inputs import InputReader, Variables, token_list
+from gemmule.runtime.runner import Runner
+
+MAX_LABELS = 1024
+MAX_LABEL_CHARACTERS = 4096
+
+Node = tuple[int, ...]  # the tokens from the root of the trie
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    label: str  # the likeliest
+    probabilities: dict[str, float]  # in the order of the labels; they sum to 1
+    prompt_tokens: int
+    cached_tokens: int
+
+
+def checked_labels(labels: Any) -> list[str]:
+    if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
+        raise OptionError(f"labels must be a list of strings, such as ['yes', 'no'], not a {type(labels).__name__}.")
+    listed = list(labels)
+    if not 1 <= len(listed) <= MAX_LABELS:
+        raise OptionError(f"labels must hold 1 to {MAX_LABELS:,} strings, not {len(listed):,}.")
+    for index, label in enumerate(listed):
+        if not (isinstance(label, str) and 0 < len(label) <= MAX_LABEL_CHARACTERS):
+            raise OptionError(
+                f"labels[{index}] must be a string of 1 to {MAX_LABEL_CHARACTERS:,} characters, not {label!r:.60}."
+            )
+    return listed
+
+
+def choose_reply(
+    model: Runner, reader: InputReader, turns: Sequence[Turn], begun: Turn | None, variables: Variables, labels: Any
+) -> Choice:
+    """`begun` is the start of the answer, which the label follows."""
+    labels = checked_labels(labels)
+    model._require_logits()
+    model._warn_of_guess()
+    prompt = reader.chat(turns, variables=variables)
+    start = begun or Turn.of("assistant", "")
+    answers = (replace(start, parts=(start.text + label,)) for label in labels)
+    length = len(prompt.tokens)
+    spellings = [reader.with_begun(prompt.tokens, answer, variables)[length:] for answer in answers]
+    return _choose(model, prompt, labels, spellings)
+
+
+def choose_continuation(model: Runner, reader: InputReader, text: Any, media: Mapping[str, Any], labels: Any) -> Choice:
+    labels = checked_labels(labels)
+    model._require_logits()
+    # A space belongs to the token after it, so it leaves the prompt for the labels.
+    has_space = isinstance(text, str) and text.endswith(" ") and text.strip() and reader.spec.two_way != "prefix"
+    prompt = reader.raw(text[:-1] if has_space else text, **media)
+    escaper = reader.format.escaper()
+    lead = "\n" if reader.format.tokenizer.adds_leading_space else ""  # takes the space that such a tokenizer adds
+    skipped = len(escaper.encode(lead))
+    spellings = [escaper.encode(lead + " " * bool(has_space) + escaper.hide(label))[skipped:] for label in labels]
+    return _choose(model, prompt, labels, [token_list(each, model.vocabulary_size) for each in spellings])
+
+
+def _choose(model: Runner, prompt: Input, labels: Sequence[str], spellings: Sequence[Sequence[int]]) -> Choice:
+    model._reader.check_length(len(prompt.tokens) + max(map(len, spellings)))
+    # What all labels begin with cancels, and is read as part of the prompt.
+    columns = zip(*(each[:-1] for each in spellings), strict=False)
+    shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    named = _by_node(labels, [tuple(each[len(shared) :]) for each in spellings])
+    readings = _readings(model, replace(prompt, tokens=[*prompt.tokens, *shared]), named)
+    model._engine.submit(readings)
+    try:
+        logprobs = {node: value for reading in readings for node, value in reading.result().items()}
+    except BaseException:
+        for reading in readings:
+            model._engine.cancel(reading)
+        raise
+    probabilities = _probabilities(named, logprobs)
+    return Choice(
+        label=max(probabilities, key=probabilities.__getitem__),
+        probabilities=probabilities,
+        prompt_tokens=len(prompt.tokens),
+        cached_tokens=min(readings[0].cached_tokens, len(prompt.tokens)),
+    )
+
+
+def _by_node(labels: Sequence[str], nodes: Sequence[Node]) -> dict[Node, str]:
+    named: dict[Node, str] = {}
+    for label, node in zip(labels, nodes, strict=True):
+        if not node:
+            raise OptionError(f"The label {label!r} has no tokens. Use another.")
+        if node in named:
+            raise OptionError(f"The labels {named[node]!r} and {label!r} are the same to the model. Drop one.")
+        named[node] = label
+    return named
+
+
+def _readings(model: Runner, prompt: Input, ends: Iterable[Node]) -> list["_Reading"]:
+    children: dict[Node, set[int]] = {}
+    for end in ends:
+        for depth, token in enumerate(end):
+            children.setdefault(end[:depth], set()).add(token)
+    inner = sorted(children)
+    deepest = [node for node, after in pairwise([*inner, ()]) if node and after[: len(node)] != node]
+    length = len(prompt.tokens)
+    room = furthest_stop(length, model._engine.capacity.step_tokens) - length
+    readings = [_Reading(prompt, children, branches=[node for node in deepest if len(node) <= room])]
+    return readings + [_Reading(prompt, children, stem=node) for node in deepest if len(node) > room]
+
+
+def _probabilities(named: Mapping[Node, str], logprobs: Mapping[Node, float]) -> dict[str, float]:
+    totals = np.array([sum(logprobs[node[: depth + 1]] for depth in range(len(node))) for node in named])
+    begins = dict(zip(named, np.exp(totals - totals.max()).tolist(), strict=True))
+    own = dict(begins)
+    # An answer counts for the longest label that it begins with.
+    for node in named:
+        shorter = next((node[:depth] for depth in range(len(node) - 1, 0, -1) if node[:depth] in named), None)
+        if shorter:
+            own[shorter] = max(0.0, own[shorter] - begins[node])
+    whole = sum(own.values())
+    return {label: own[node] / whole for node, label in named.items()}
+
+
+class _Reading(Request):
+    """The logits of the root and of the nodes along some `branches`, or along one `stem` that is too long for that."""
+
+    def __init__(
+        self, prompt: Input, children: Mapping[Node, set[int]], branches: Sequence[Node] = (), stem: Node = ()
+    ) -> None:
+        last = len(prompt.tokens) - 1
+        super().__init__(replace(prompt, tokens=[*prompt.tokens, *stem]), range(last, last + len(stem) + 1))
+        self.branches = branches
+        self.cached_tokens = 0
+        self._children = children
+        self._nodes = iter(sorted({path[:depth] for path in (stem, *branches) for depth in range(len(path) + 1)}))
+        self._logprobs: dict[Node, float] = {}  # of each node's last token; the root's children lack their normaliser
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+
+    def start(self, cached_tokens: int) -> None:
+        self.cached_tokens = cached_tokens
+
+    def read(self, logits: Sequence[Logits]) -> None:
+        for row, node in zip(logits, self._nodes, strict=False):
+            tokens = list(self._children[node])
+            total = row.log_total(float(row.largest(1)[1][0])) if node else 0.0
+            values = row.take(np.array(tokens, np.intp)).astype(np.float64) - total
+            require_finite(np.abs(values).max())
+            self._logprobs.update(zip([(*node, token) for token in tokens], values.tolist(), strict=True))
+
+    def finish(self, error: BaseException | None) -> None:
+        self._error = error
+        self._ended.set()
+
+    def result(self) -> dict[Node, float]:
+        self._ended.wait()
+        if self._error is not None:
+            raise self._error
+        return self._logprobs

@@ -14,7 +14,7 @@ import json, sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-import gemmule
+import gemmule._public  # before anything is replaced
 from gemmule.core import sampling
 from gemmule.core.options.declaration import Option
 from gemmule.core.options.loading import LOAD_OPTIONS

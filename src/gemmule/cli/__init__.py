@@ -1,6 +1,5 @@
 """The command line. Results go to stdout; progress, figures and errors to stderr."""
 
-import io
 import logging
 import sys
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Annotated
 import typer
 
 import gemmule
-from gemmule.cli import running, store
+from gemmule.cli import running, signals, store, streams
 from gemmule.cli.batch import batch
 from gemmule.cli.convert import convert
 from gemmule.cli.detect import locate
@@ -61,23 +60,29 @@ def _overview(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a legacy code page would crash on the first emoji
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
-    if sys.platform == "win32":  # its old console shows escape codes as text
-        import colorama
-
-        # colorama's just_fix_windows_console would leave streams there that can only write.
-        for name in ("stdout", "stderr"):
-            console = colorama.AnsiToWin32(getattr(sys, name))
-            if console.convert:
-                setattr(sys, name, console.stream)
+    streams.prepare()
     logging.getLogger("gemmule").addHandler(NoticeHandler())
     try:
-        app(prog_name="gemmule", windows_expand_args=False)  # which would rewrite the $, % and * of prompts
+        with signals.quiet_interrupts():
+            _run_command()
+    except BrokenPipeError:  # its reader has had enough
+        sys.exit(1)
+    finally:
+        streams.drop_unwritten()
+
+
+def _run_command() -> None:
+    try:
+        try:
+            app(prog_name="gemmule", windows_expand_args=False)  # which would rewrite the $, % and * of prompts
+        except SystemExit:
+            sys.stdout.flush()
+            raise
     except gemmule.GemmuleError as error:
         fail(str(error))
     except MemoryError:
         fail("Out of memory. Use a smaller model, --quantize or --context.")
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        fail(f"{error.filename or 'Input or output failed'}: {error.strerror or error}.")
+        fail(streams.explained(error))

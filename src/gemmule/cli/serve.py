@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import gemmule
-from gemmule.cli import options
+from gemmule.cli import options, signals
 from gemmule.cli.flags import all_load_flags, with_flags
 from gemmule.core.options.loading import LOAD_OPTIONS
 from gemmule.core.sampling import without_unset
@@ -14,6 +14,7 @@ _LEADING_FLAGS = ("memory", "quantize", "precision", "context", "threads", "devi
 
 
 @with_flags
+@signals.ending_at_once()
 def serve(
     sources: Annotated[
         list[str] | None,

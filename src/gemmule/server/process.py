@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import logging
+import os
 import signal
 import socket
 import sys
+from types import FrameType
 
 import uvicorn
 
@@ -22,7 +24,7 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none i
 
 
 def serve(settings: Settings) -> None:
-    """Returns after SIGINT or SIGTERM, when the running requests have ended. A second SIGINT does not wait."""
+    """Ends the process after SIGINT or SIGTERM, once the running requests have ended. A second SIGINT does not wait."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.handlers = [handler]
@@ -39,6 +41,24 @@ def serve(settings: Settings) -> None:
             asyncio.run(_run(application, listener))
         finally:
             application.close()
+    os._exit(0)  # a load or a download cannot be cut short, and Python's own exit would wait for it or crash it
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own raises the signal again when it is done, which would not exit with 0."""
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(0)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            log.info("Stopping. Running requests get %d s to end; Ctrl-C ends them now.", GRACE_SECONDS)
+        # It logs a traceback for each one that it cancels after that.
+        logging.getLogger("uvicorn.error").addFilter(
+            lambda record: not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+        )
+        await super().shutdown(sockets)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -67,10 +87,7 @@ async def _run(application: Application, listener: socket.socket) -> None:
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
-    server = uvicorn.Server(config)
-    # uvicorn raises them again when it is done, which would not exit with 0.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
+    server = _Server(config)
 
     def stop_on_failure(starting: asyncio.Future[None]) -> None:
         if not starting.cancelled() and starting.exception():

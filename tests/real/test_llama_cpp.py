@@ -1,10 +1,10 @@
-"""Our GGUF files in llama.cpp, whose llama-completion program GEMMULE_TEST_LLAMA_COMPLETION names."""
+"""Our GGUF files in llama.cpp, whose programs lie beside the one that GEMMULE_TEST_LLAMA_COMPLETION names."""
 
 import os
-import subprocess
 
 import pytest
 from helpers import DATA
+from helpers.llama_programs import llama_cpp_continuation
 
 import gemmule
 
@@ -14,18 +14,13 @@ SMOLLM, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "The three primary colou
 
 
 def their_text(path):
-    command = [PROGRAM, "-m", path, "-p", PROMPT, "-n", 16, "--temp", 0, "-no-cnv", "--no-display-prompt", "-c", 256]
-    for _ in range(5):  # on a busy machine, it can exit before its logging thread has printed the end
-        result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True)
-        assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
-        if result.stdout.endswith(b"\n\n"):
-            break
-    return result.stdout.decode(errors="replace").removesuffix("\n\n").removesuffix(" [end of text]\n")
+    return llama_cpp_continuation(path, PROMPT, 16).decode(errors="replace")
 
 
 def assert_same_greedy_text(path):
     model = gemmule.load(path, precision="float32")  # so that a near tie does not depend on the target
-    assert their_text(path) == model.generate(PROMPT, max_tokens=16, temperature=0).text != ""
+    tokens = model.generate(PROMPT, max_tokens=16, temperature=0).tokens
+    assert llama_cpp_continuation(path, PROMPT, 16) == b"".join(map(model.token_bytes, tokens)) != b""
 
 
 @pytest.mark.parametrize("quantize", ["f32", "bf16"])

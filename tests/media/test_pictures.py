@@ -3,17 +3,22 @@
 import base64
 import io
 import struct
+import sys
 import zlib
+from dataclasses import replace
 
 import numpy as np
+import pillow_heif
 import pytest
 from helpers import FIXTURE, run_cli
 from helpers.vision import picture
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 import gemmule
+from gemmule.media.pictures import Picture
+from gemmule.media.views import needed_size, views_of
 
 RGB = np.asarray(picture())
 GREY = RGB[:, :, 1]
@@ -82,6 +87,67 @@ def test_a_photo_is_turned_upright_once(form):
     content = saved(Image.fromarray(np.rot90(RGB)), form, exif=exif, lossless=True)
     assert np.array_equal(seen(content), RGB)
     assert np.array_equal(seen(gemmule.open_image(content)), RGB)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_header_gives_the_upright_size(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    png = saved(picture(), "PNG", exif=exif)
+    start = png.index(b"eXIf") - 4
+    stop = start + 12 + int.from_bytes(png[start : start + 4])
+    late = png[:start] + png[stop:-12] + png[start:stop] + png[-12:]  # after the pixels, where ImageMagick puts it
+    for content in (png, late, *(saved(picture(), form, exif=exif) for form in ("JPEG", "TIFF", "WEBP", "AVIF"))):
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        assert Picture.of(content).size == expected.size
+        assert np.array_equal(seen(content), np.asarray(expected))
+
+
+def test_a_heic_photo(monkeypatch):
+    (exif := Image.Exif())[0x0112] = 6
+    sideways = Image.fromarray(np.rot90(RGB))
+    pillow_heif.from_pillow(sideways).save(file := io.BytesIO(), exif=exif.tobytes(), quality=-1, chroma=444)
+    assert np.abs(seen(file.getvalue()).astype(int) - RGB).max() <= 3
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(gemmule.UnsupportedError, match="HEIC photo needs the media extra"):
+        seen(file.getvalue())
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(progressive):
+    content = saved(picture(), "JPEG", progressive=progressive)
+    assert np.array_equal(seen(content[:-2]), seen(content))
+    for share in (0.5, 0.7, 0.9):
+        with pytest.raises(gemmule.ImageError, match="damaged"):
+            seen(content[: int(share * len(content))])
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"pan_and_scan": True}, {"tiles": True, "longest_edge": 448}, {"token_budget": 70}], ids=str
+)
+def test_a_large_jpeg_is_decoded_near_the_size_that_is_needed(paligemma, changes):
+    setup = replace(paligemma._reader.images.setup, **{"token_pixels": 48, **changes})
+    (exif := Image.Exif())[0x0112] = 6
+    photo = Picture.of(saved(picture(150, 300).resize((1501, 3001), Image.BICUBIC), "JPEG", exif=exif))
+    needed = needed_size(photo.size, setup, 224)
+    reduced = photo.decoded(needed)
+    assert reduced.width < 3001 and all(edge >= least for edge, least in zip(reduced.size, needed, strict=True))
+    assert reduced.width < 2 * needed[0] or reduced.height < 2 * needed[1]
+    exact = views_of(photo.decoded(), photo.size, setup, 224)
+    for ours, theirs in zip(views_of(reduced, photo.size, setup, 224), exact, strict=True):
+        assert np.abs(ours - theirs).mean() < 0.03  # of a range of 2
+
+
+def test_too_many_pixels_are_refused_from_the_headers(paligemma):
+    with pytest.raises(gemmule.ImageError, match="512,000,000 pixels together"):
+        paligemma.generate("a", images=[png_header(4000, 3000)] * 43)
+
+
+def test_a_file_that_was_seen_is_not_decoded_again(paligemma, monkeypatch):
+    content = saved(picture(33, 44), "PNG")
+    first = paligemma.encode_image(content)
+    assert paligemma.encode_image(picture(33, 44)).embeddings is first.embeddings
+    monkeypatch.delattr(Picture, "decoded")
+    assert paligemma.encode_image(content).embeddings is first.embeddings
 
 
 def test_an_animation_shows_its_first_frame():

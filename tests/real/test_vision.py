@@ -55,7 +55,8 @@ def test_the_encoder_matches_siglip():
     machine = Machine(Compiler.from_environment(), 2, exact=True)
     ops = RecordingVisionOps(vision, load_weights(tensors, {}, machine.compiler, 2), machine, (224, 224, 3))
     plan, patches = ops.plan(siglip.encode(ops, vision))
-    ops.set_image(*views_of(drawn("word"), tower.read_processor(read_processor(folder), config, vision), 224))
+    image = drawn("word")
+    ops.set_image(*views_of(image, image.size, tower.read_processor(read_processor(folder), config, vision), 224))
     plan.run()
 
     pixels = transformers.SiglipImageProcessorPil.from_pretrained(folder)(drawn("word"), return_tensors="pt")

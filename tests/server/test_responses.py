@@ -8,7 +8,7 @@ import pytest
 from helpers.server import HI
 from openai.types.responses import Response, ResponseStreamEvent
 
-from gemmule.server.bounded_store import BoundedStore
+from gemmule.core.bounded_store import BoundedStore
 
 GREEDY = {"model": "tiny", "max_output_tokens": 6, "temperature": 0}
 DIGITS = {"type": "custom", "name": "dial", "format": {"type": "grammar", "syntax": "regex", "definition": '"[0-9]{3}'}}

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, with container limits taken into account."""
+"""The cores and memory that this process may use, with a container's limits and ulimit's taken into account."""
 
 import ctypes
 import math
@@ -15,6 +15,7 @@ from gemmule.core.cores import performance_cores
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_M_ARENA_MAX = -8
 
 
 def default_threads() -> int:
@@ -34,19 +35,25 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def limit_arenas() -> None:
+    """glibc makes up to eight heaps a core for threads. Each keeps what was freed, and takes 64 MB of addresses."""
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "mallopt") and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
 def available_memory() -> int:
     """Bytes that can be taken without swapping or being killed."""
     # On macOS, psutil leaves out the pages of files that were used lately, and those that programs offer to give up.
     pages = sum(sysctl.number(f"vm.page_{kind}_count") for kind in ("free", "pageable_external", "purgeable"))
-    return _within_cgroups(max(int(psutil.virtual_memory().available), pages * mmap.PAGESIZE))
+    return _within_limits(max(int(psutil.virtual_memory().available), pages * mmap.PAGESIZE))
 
 
 def most_memory() -> int:
     """Bytes that could be taken if other programs were swapped out."""
-    return _within_cgroups(int(psutil.virtual_memory().total))
+    return _within_limits(int(psutil.virtual_memory().total))
 
 
-def _within_cgroups(byte_count: int) -> int:
+def _within_limits(byte_count: int) -> int:
     limits = [byte_count]
     for group in _cgroups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
@@ -55,7 +62,23 @@ def _within_cgroups(byte_count: int) -> int:
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
             limits.append(int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
-    return max(0, min(limits))
+    return max(0, min([*limits, *_left_by_ulimit()]))
+
+
+def _left_by_ulimit() -> Iterator[int]:
+    """`ulimit -v` and `-d` count addresses, so a KV cache is charged in full from the start."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        for kind, used in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            limit = process.rlimit(kind)[0]
+            if limit != psutil.RLIM_INFINITY:
+                yield limit - getattr(process.memory_info(), used)
+
+
+def own_memory() -> int:
+    """What this process has in memory now, less the pages of files, which the system can take back."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def peak_memory() -> int:

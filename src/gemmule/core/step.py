@@ -12,6 +12,7 @@ from gemmule.core.spec import Blocks
 
 PAGE_TOKENS = 32
 STEP_TOKENS = 256  # unless a device wants more
+FEATURE_BYTES = 256 << 20
 EMBEDDED = -1  # the token id of a position whose input embedding is given
 
 Block = tuple[int, int]  # the start and stop of positions that all see each other
@@ -36,6 +37,7 @@ class Capacity:
     step_outputs: int  # rows of logits in a step, and so the most sequences that run at once
     block_tokens: int = 0  # the longest two-way block. It goes into a step whole, even past the two limits above
     spare_bytes: int = 0  # what full pools leave of the memory budget, for a backend to buy speed with
+    feature_bytes: int = FEATURE_BYTES  # for the cache of what its encoders gave
 
 
 @dataclass(slots=True)

@@ -1,39 +1,113 @@
-"""An image in any of its forms, as the RGB pixels that a viewer would show."""
+"""An image in any of its forms. Its header gives its size, and its pixels are decoded only when they are needed."""
 
 import contextlib
+import hashlib
 import io
+import threading
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
-from gemmule.core.errors import GemmuleError, ImageError
+from gemmule.core.errors import GemmuleError, ImageError, missing_extra
+from gemmule.core.turns import borrowing
+from gemmule.media.pixels import MAX_PIXELS, SIDEWAYS, as_shown, check_size, from_array
 from gemmule.media.sources import Medium
+from gemmule.media.views import Size
 
-MAX_PIXELS = 128_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF")  # some others would start helper programs
-_KINDS = "JPEG, PNG, WebP, GIF, TIFF, BMP, PPM or AVIF"
+DECODED_BYTES = 12  # for each pixel: Pillow's four, in up to three copies
+COEFFICIENT_BYTES = 6  # for each pixel of a progressive JPEG, at whatever scale it is decoded
+
+_KINDS = "JPEG, PNG, WebP, GIF, TIFF, BMP, PPM, AVIF or HEIC"
 _IMAGE = Medium("image", ImageError, "An image must be a path, bytes, a PIL image or an array")
-_ARRAY_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_END_OF_JPEG = b"\xff\xd9"
+_filtering = threading.Lock()  # the filters of warnings are the whole process's
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    name: str
+    size: Size  # upright
+    orientation: int  # EXIF's
+    content: Path | bytes | Image.Image = field(repr=False)
+
+    @staticmethod
+    def of(source: Any) -> "Picture":
+        """A path, a data URL, bytes, a binary file, a PIL image or an array."""
+        if isinstance(source, Picture):
+            return source
+        name = _IMAGE.name(source)
+        with _blamed(name):
+            content = _content(source)
+            with _opened(content) as image:
+                check_size(name, *image.size)
+                orientation = _orientation(image)
+                width, height = image.size
+        return Picture(name, (height, width) if orientation in SIDEWAYS else (width, height), orientation, content)
+
+    def file_digest(self) -> bytes | None:
+        if isinstance(self.content, Image.Image):
+            return None
+        with _blamed(self.name), _file(self.content) as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    def decoding_bytes(self, least: Size | None = None) -> int:
+        with _blamed(self.name), self._reduced(self.content, least) as image:
+            coefficients = COEFFICIENT_BYTES * self.size[0] * self.size[1] if image.info.get("progressive") else 0
+            return DECODED_BYTES * image.width * image.height + coefficients
+
+    def decoded(self, least: Size | None = None) -> Image.Image:
+        """The RGB pixels that a viewer would show. A JPEG is decoded at the smallest scale that covers `least`."""
+        with _blamed(self.name), self._reduced(self.content, least) as image:
+            try:
+                return as_shown(image, self.orientation)
+            except OSError:
+                mended = self._with_end_marker(least) if image.format in ("JPEG", "MPO") else None
+                if mended is None:
+                    raise
+            with self._reduced(mended, least) as whole:
+                return as_shown(whole, self.orientation)
+
+    def _with_end_marker(self, least: Size | None) -> bytes | None:
+        """A JPEG that lacks nothing else: its pixels are then the same, whatever comes before the marker."""
+        if isinstance(self.content, Image.Image):
+            return None
+        with _file(self.content) as file:
+            given = file.read()
+        digests = set()
+        for filler in (b"", b"\xa5\x3c" * 64):
+            with self._reduced(given + filler + _END_OF_JPEG, least) as image:
+                digests.add(hash(image.tobytes()))
+        return given + _END_OF_JPEG if len(digests) == 1 else None
+
+    @contextlib.contextmanager
+    def _reduced(self, content: Path | bytes | Image.Image, least: Size | None) -> Iterator[Image.Image]:
+        with _opened(content) as image:
+            if sorted(image.size) != sorted(self.size):
+                raise ImageError(f"{self.name} changed while it was being read. Try again.")
+            if least and image is not content:
+                image.draft(None, (least[1], least[0]) if self.orientation in SIDEWAYS else least)
+            yield image
 
 
 def open_picture(source: Any) -> Image.Image:
-    """A path, a data URL, bytes, a binary file, a PIL image or an array."""
-    name = _IMAGE.name(source)
+    """Decoded whole."""
+    picture = Picture.of(source)
+    with borrowing(picture.decoding_bytes()):
+        return picture.decoded()
+
+
+@contextlib.contextmanager
+def _blamed(name: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(), contextlib.ExitStack() as opened:
-            warnings.simplefilter("ignore")  # Pillow's own pixel limit, and its remarks on odd metadata
-            if isinstance(source, Image.Image):
-                image = source
-            elif hasattr(source, "__array__"):
-                image = _from_array(np.asarray(source))
-            else:
-                image = opened.enter_context(Image.open(_IMAGE.file(source), formats=FORMATS))
-            _check_size(name, *image.size)
-            return _as_shown(image)
-    except GemmuleError:
+        yield
+    except (GemmuleError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise ImageError(f"{name} has more than {MAX_PIXELS:,} pixels, the limit. Scale it down.") from error
@@ -45,61 +119,82 @@ def open_picture(source: Any) -> Image.Image:
         raise ImageError(f"{name} is damaged: {error}. Save or download it again.") from error
 
 
-def _check_size(name: str, width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
-        raise ImageError(f"{name} is {width} by {height} pixels, and must have from 1 to {MAX_PIXELS:,}. Resize it.")
+def _content(source: Any) -> Path | bytes | Image.Image:
+    """In a form that can be read twice."""
+    if isinstance(source, Image.Image):
+        return source
+    if hasattr(source, "__array__"):
+        return from_array(np.asarray(source))
+    place = _IMAGE.file(source)
+    if isinstance(place, Path):
+        return place if place.is_file() else place.read_bytes()
+    return place.getvalue()
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] not in _ARRAY_MODES and array.shape[0] in _ARRAY_MODES:
-        array = array.transpose(1, 2, 0)
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[:, :, 0]
-    if array.dtype.kind not in "buif" or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _ARRAY_MODES)):
-        raise ImageError(
-            f"An image array must hold numbers as [height, width] or [height, width, 1 to 4 channels], "
-            f"not {array.dtype} as {list(array.shape)}."
-        )
-    _check_size("The image", array.shape[1], array.shape[0])
-    return Image.fromarray(_eight_bits(array))
+def _file(content: Path | bytes) -> io.BufferedReader | io.BytesIO:
+    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
 
 
-def _eight_bits(samples: NDArray[Any]) -> NDArray[np.uint8]:
-    """Types that do not say what white is get the smallest usual value that covers their samples."""
-    if samples.dtype == np.uint8:
-        return np.ascontiguousarray(samples)
-    lowest, highest = float(samples.min()), float(samples.max())
-    if not (lowest > -0.01 and highest < np.inf):
-        raise ImageError(f"The image's values run from {lowest:g} to {highest:g}. Give 0 to 1, or 0 to 255.")
-    if samples.dtype.kind == "u" and samples.itemsize == 2:
-        white = 65535.0
-    else:
-        usual = (1.0, 255.0, 65535.0) if samples.dtype.kind in "bf" else (255.0, 65535.0)
-        white = next((value for value in usual if highest <= value * 1.01), highest)
-    return np.clip(samples.astype(np.float32) * (255 / white) + 0.5, 0, 255).astype(np.uint8)
+@contextlib.contextmanager
+def _opened(content: Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    if isinstance(content, Image.Image):
+        yield content
+        return
+    with _file(content) as file:
+        with _quietly():
+            image = _identified(file)
+            if image.format == "TIFF":  # or decoding would read its tags aloud
+                image.getexif()
+        yield image
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in sRGB, and over white."""
-    image.load()
+def _identified(file: BinaryIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        file.seek(4)
+        if file.read(4) != b"ftyp" or file.read(4) not in _HEIC_BRANDS:
+            raise
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise missing_extra("Reading a HEIC photo", "media", "pillow-heif") from error
+    file.seek(0)
+    return pillow_heif.HeifImageFile(file)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Without Pillow's own pixel limit, and its remarks on odd metadata."""
+    with _filtering, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns it itself
+        return 1
     with contextlib.suppress(Exception):  # viewers ignore damaged metadata too
-        image = ImageOps.exif_transpose(image)
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_eight_bits(np.asarray(image)))
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("La", "LA") else "RGBA")
-        alpha = image.getchannel("A")
-    if image.mode not in ("L", "CMYK", "RGB"):
-        image = image.convert("L" if image.mode == "LA" else "RGB")
-    if profile:
-        with contextlib.suppress(ImageCms.PyCMSError, OSError):
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "srgb" not in ImageCms.getProfileDescription(source).lower():
-                image = (
-                    ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-                )
-    shown = Image.new("RGB", image.size, "white")
-    shown.paste(image.convert("RGB"), mask=alpha)
-    return shown
+        if isinstance(image, PngImagePlugin.PngImageFile) and image.tile and "exif" not in image.info:
+            return int(_late_exif(image).get(ExifTags.Base.Orientation, 1))
+        with _quietly():
+            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _late_exif(image: PngImagePlugin.PngImageFile) -> Image.Exif:
+    """Pillow would decode the pixels to reach the chunks after them."""
+    assert image.fp
+    image.fp.seek(image.tile[0].offset - 8)
+    chunks = PngImagePlugin.PngStream(image.fp)
+    kind = b""
+    with contextlib.suppress(Exception):
+        while kind != b"IEND":
+            kind, start, length = chunks.read()
+            if kind in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+                chunks.call(kind, start, length)
+            image.fp.seek(start + length + 4)
+    metadata = Image.new("1", (1, 1))
+    metadata.info = {**image.info, **chunks.im_info}
+    with _quietly():
+        return metadata.getexif()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.errors import AudioError
+from gemmule.core.turns import borrowing, keep, pause
 from gemmule.media.containers import Recording, open_container, open_file, pyav
 
 MAX_BYTES = 2 << 30
@@ -157,8 +158,12 @@ def _at_rate(stretches: Iterable[Stretch], rate: int) -> Samples:
     parts = [np.zeros(0, np.float32)]
     for own_rate, alike in itertools.groupby(stretches, lambda stretch: stretch[0]):
         pieces = (samples for _, samples in alike)
-        parts += pieces if own_rate == rate else _resampled(pieces, own_rate, rate)
-    return np.concatenate(parts)
+        for piece in pieces if own_rate == rate else _resampled(pieces, own_rate, rate):
+            pause()
+            keep(piece.nbytes)
+            parts.append(piece)
+    with borrowing(sum(part.nbytes for part in parts)):
+        return np.concatenate(parts)
 
 
 def _resampled(pieces: Iterable[Samples], old: int, new: int) -> Iterator[Samples]:

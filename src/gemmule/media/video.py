@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gemmule.core.errors import ImageError, VideoError
 from gemmule.core.media_setup import VideoSetup
 from gemmule.core.spec import ImageSetup
+from gemmule.core.turns import borrowing, keep
 from gemmule.media.containers import open_file
 from gemmule.media.frame_sampling import sampled_frames
 from gemmule.media.video_files import VIDEO, VideoFile
@@ -42,7 +43,8 @@ def open_video(source: Any, setup: VideoSetup, images: ImageSetup) -> Video:
         return _sampled(len(frames), fps, lambda indices: (frames[index] for index in indices), setup, images)
     with open_file(source, VIDEO) as file:
         video = VideoFile.scan(file, VIDEO.name(source))
-        return _sampled(video.frame_count, video.fps, video.frames, setup, images)
+        with borrowing(video.decoding_bytes):
+            return _sampled(video.frame_count, video.fps, video.frames, setup, images)
 
 
 def _listed(source: Mapping[Any, Any]) -> tuple[Any, float | None]:
@@ -84,6 +86,7 @@ def _sampled(
         if not scaled:
             across, down = within_budget(picture.size, setup.token_budget, images.token_pixels)
         size = (across * images.token_pixels, down * images.token_pixels)
+        keep(3 * size[0] * size[1])
         scaled[index] = np.asarray(picture.resize(size, images.resample))
     seconds = [index / (fps or ASSUMED_FPS) for index in indices]
     return Video([scaled[index] for index in indices], seconds, across * down)

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.errors import VideoError
+from gemmule.core.turns import keep, pausing
 from gemmule.media.containers import MAX_FRAME_PIXELS, Recording, open_container
 
 MAX_BYTES = 8 << 30
 MAX_SECONDS = 3 * 3600
 MAX_FILE_FRAMES = 1_000_000
 LENGTH_SLACK = 0.5  # seconds
+DECODER_BYTES = 16  # for each pixel of a frame: the frames that others are built on, and one in RGB
+PACKET_BYTES = 200  # of its entry in the list
 _TIMED = ("mov", "matroska")  # the formats that store when each frame is shown
 
 VIDEO = Recording(
@@ -39,6 +42,7 @@ class VideoFile:
     fps: float | None
     packets: Sequence[_Packet]  # in the order of decoding
     is_timed: bool
+    decoding_bytes: int
 
     @staticmethod
     def scan(file: BinaryIO, name: str) -> "VideoFile":
@@ -48,7 +52,9 @@ class VideoFile:
             times = {packet.time for packet in packets} - {None}
             is_timed = container.format.name.startswith(_TIMED) and len(times) == len(packets)
             fps = stream.average_rate or stream.guessed_rate
-            video = VideoFile(file, name, float(fps) if fps else None, packets, is_timed)
+            video = VideoFile(
+                file, name, float(fps) if fps else None, packets, is_timed, DECODER_BYTES * stream.width * stream.height
+            )
         if not video.frame_count:
             raise VideoError(f"{name} is empty: it has no frames.")
         return video
@@ -66,7 +72,7 @@ class VideoFile:
                 self._by_time(container, stream, indices) if self.is_timed else enumerate(container.decode(stream))
             )
             for index in indices:
-                frame = next((frame for number, frame in decoded if number == index), None)
+                frame = next((frame for number, frame in pausing(decoded) if number == index), None)
                 if frame is None or frame.is_corrupt:
                     raise VIDEO.damaged(self.name, f"frame {index} cannot be decoded")
                 yield _upright(frame)
@@ -116,11 +122,12 @@ def _listed(container: Any, stream: Any, name: str) -> list[_Packet]:
     is_timed = container.format.name.startswith(_TIMED)
     packets = []
     end = 0.0  # of any track
-    for packet in filter(_has_data, container.demux()):
+    for packet in pausing(filter(_has_data, container.demux())):
         if packet.is_corrupt and is_timed:
             raise VIDEO.damaged(name, "a part of it is missing")
         end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index == stream.index:
+            keep(PACKET_BYTES)
             packets.append(_Packet(packet.pts, packet.is_keyframe, not packet.is_discard))
         if len(packets) > MAX_FILE_FRAMES:
             raise VideoError(f"{name} has over {MAX_FILE_FRAMES:,} frames, the limit. Cut it into parts.")

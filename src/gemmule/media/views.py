@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_TILED_EDGE = 4096
+OVERSAMPLING = 1.5  # of a reduced decoding, so that the model's own filter still decides the pixels
 
 Size = tuple[int, int]  # width, height
 
@@ -51,24 +52,45 @@ def grid_of(size: Size, setup: ImageSetup, side: int) -> Grid:
     return Grid(1, crops) if size[0] >= size[1] else Grid(crops, 1)
 
 
-def views_of(image: Image, setup: ImageSetup, side: int) -> Iterator[NDArray[np.float32]]:
-    """Normalised [y, x, channel] arrays, in the order of the prompt: tiles before the whole image, crops after it."""
-    grid = grid_of(image.size, setup, side)
-    image = image.resize(_scaled_size(image.size, setup), setup.resample)
+def needed_size(size: Size, setup: ImageSetup, side: int) -> Size:
+    """The least at which an image of this size is worth decoding."""
+    if setup.tiles or setup.longest_edge:
+        width, height = _scaled_size(size, setup)
+    else:
+        grid = grid_of(size, setup, side)
+        width, height = _view_size(size, setup, side)
+        width, height = width * (grid.columns or 1), height * (grid.rows or 1)
+    return math.ceil(OVERSAMPLING * width), math.ceil(OVERSAMPLING * height)
+
+
+def views_of(image: Image, whole: Size, setup: ImageSetup, side: int) -> Iterator[NDArray[np.float32]]:
+    """Normalised [y, x, channel] arrays, in the order of the prompt: tiles before the whole image, crops after it.
+
+    The image may have been reduced from the size `whole`, which decides the views.
+    """
+    grid = grid_of(whole, setup, side)
+    scaled = _scaled_size(whole, setup)
+    if setup.longest_edge:
+        image = image.resize(scaled, setup.resample)
     if setup.tiles:
-        image = image.resize(_tiled_size(image.size, side), setup.resample)
+        scaled = _tiled_size(scaled, side)
+        image = image.resize(scaled, setup.resample)
     width, height = math.ceil(image.width / (grid.columns or 1)), math.ceil(image.height / (grid.rows or 1))
     parts = [
         image.crop((x * width, y * height, min(image.width, (x + 1) * width), min(image.height, (y + 1) * height)))
         for y in range(grid.rows)
         for x in range(grid.columns)
     ]
-    size = (side, side)
-    if setup.token_budget:
-        across, down = within_budget(image.size, setup.token_budget, setup.token_pixels)
-        size = (across * setup.token_pixels, down * setup.token_pixels)
+    size = _view_size(scaled, setup, side)
     for view in [*parts, image] if setup.tiles else [image, *parts]:
         yield normalised(np.asarray(view.resize(size, setup.resample)), setup)
+
+
+def _view_size(size: Size, setup: ImageSetup, side: int) -> Size:
+    if not setup.token_budget:
+        return side, side
+    across, down = within_budget(size, setup.token_budget, setup.token_pixels)
+    return across * setup.token_pixels, down * setup.token_pixels
 
 
 def normalised(colours: NDArray[np.uint8], setup: ImageSetup) -> NDArray[np.float32]:

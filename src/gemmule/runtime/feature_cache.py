@@ -1,33 +1,66 @@
-"""What an encoder gave lately, by a digest of its input. A chat brings the same media back at every turn."""
+"""What an engine's encoders gave lately, by a digest of their input. A chat brings its media back at every turn."""
 
 import hashlib
+import secrets
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-CACHE_BYTES = 256 << 20
+from gemmule.core.bounded_store import BoundedStore
+from gemmule.core.budget import Budget
+from gemmule.core.turns import turn
+from gemmule.engine.engine import Engine
+
+Rows = NDArray[np.float32]
+
+MOST_ENTRIES = 1 << 14
+ENCODERS = Budget(1)  # one input at a time has every thread, and a model's memory has room for one
+
+_stores: "WeakKeyDictionary[object, BoundedStore[Rows | str]]" = WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 class FeatureCache:
-    def __init__(self) -> None:
-        self._rows: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()  # least recently used first
-        self._lock = threading.Lock()
+    """One model's view of it. The names over one base share the bytes, but no entry: an adapter may change a tower."""
 
-    def get(self, inputs: Iterable[NDArray[Any]], encode: Callable[[], NDArray[np.float32]]) -> NDArray[np.float32]:
-        digest = hashlib.sha256()
-        for array in inputs:
-            digest.update(repr(array.shape).encode())
-            digest.update(np.ascontiguousarray(array).data)
-        key = digest.digest()
-        with self._lock:  # a second request for the same input waits for the first
-            if key not in self._rows:
-                self._rows[key] = encode()
-                self._rows[key].flags.writeable = False
-            self._rows.move_to_end(key)
-            while len(self._rows) > 1 and sum(rows.nbytes for rows in self._rows.values()) > CACHE_BYTES:
-                self._rows.popitem(last=False)
-            return self._rows[key]
+    def __init__(self, engine: Engine) -> None:
+        with _lock:
+            self._store = _stores.setdefault(
+                engine.scheduler, BoundedStore(MOST_ENTRIES, engine.capacity.feature_bytes)
+            )
+        self._salt = secrets.token_bytes(16)
+
+    def key(self, inputs: Iterable[bytes | NDArray[Any]]) -> str:
+        digest = hashlib.sha256(self._salt)
+        for each in inputs:
+            digest.update(repr(each.shape if isinstance(each, np.ndarray) else len(each)).encode())
+            digest.update(np.ascontiguousarray(each).data if isinstance(each, np.ndarray) else each)
+        return digest.hexdigest()
+
+    def find(self, key: str) -> Rows | None:
+        with _lock:
+            found = self._store.get(key)
+        return self.find(found) if isinstance(found, str) else found
+
+    def put(self, key: str, rows: Rows) -> Rows:
+        rows.flags.writeable = False
+        with _lock:
+            self._store.put(key, rows, min(rows.nbytes, self._store.most_bytes))  # the latest always stays
+        return rows
+
+    def alias(self, key: str, other: str) -> None:
+        with _lock:
+            self._store.put(key, other, 0)
+
+    def get(self, key: str, encode: Callable[[], Rows]) -> Rows:
+        """What is in the cache waits for no encoder."""
+        rows = self.find(key)
+        if rows is not None:
+            return rows
+        with turn(ENCODERS):
+            rows = self.find(key)  # the same input may have been ahead in line
+            return self.put(key, encode()) if rows is None else rows

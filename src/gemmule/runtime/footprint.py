@@ -12,11 +12,12 @@ from gemmule.core.machine import most_memory
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import byte_count, checked_option
 from gemmule.core.spec import EXPERT_MATRICES, tower_of
-from gemmule.core.step import Capacity
+from gemmule.core.step import FEATURE_BYTES, Capacity
 from gemmule.engine.capacity import CacheShape
 from gemmule.runtime.devices import open_device
 
 SHORTEST_CONTEXT = 256
+LEAST_FEATURE_BYTES = 16 << 20
 
 
 def check_formats(quantize: str | None, precision: str) -> str | None:
@@ -132,7 +133,11 @@ class Footprint:
             notices.warning(
                 "%s was trained for %d tokens; answers may degrade beyond them.", self.name, self.own_context
             )
-        return self.cache.capacity(context, budget)
+        capacity = self.cache.capacity(context, budget)
+        if not self.image_encoder_bytes:
+            return capacity
+        features = min(FEATURE_BYTES, max(LEAST_FEATURE_BYTES, capacity.spare_bytes // 3))
+        return replace(capacity, feature_bytes=features, spare_bytes=max(0, capacity.spare_bytes - features))
 
 
 def draft_capacity(draft: Footprint, context: int) -> tuple[Capacity, int]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import hashlib
-import threading
+import itertools
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -17,16 +15,20 @@ from numpy.typing import NDArray
 from gemmule.core.errors import ImageError, OptionError, UnsupportedError
 from gemmule.core.options.loading import checked_option
 from gemmule.core.spec import ImageSetup, ModelSpec
+from gemmule.core.turns import borrowing, pause, turn
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
-from gemmule.media.views import Grid, grid_of, views_of, within_budget
+from gemmule.media.views import Grid, Size, grid_of, needed_size, views_of, within_budget
+from gemmule.runtime.feature_cache import ENCODERS, FeatureCache, Rows
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from gemmule.media.pictures import Picture
+
 MAX_IMAGES = 256
 MAX_TOTAL_PIXELS = 512_000_000
-CACHE_BYTES = 256 << 20
+STRIP_ROWS = 256  # that are copied at a time for a digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,12 @@ def open_image(source: Any) -> Image:
     return open_picture(source)
 
 
+def image_header(source: Any) -> Picture:
+    from gemmule.media.pictures import Picture
+
+    return Picture.of(source)
+
+
 def with_budget(setup: ImageSetup | None, tokens: int) -> ImageSetup:
     checked_option("image_tokens", tokens)
     if setup is None or setup.token_budget is None:
@@ -62,11 +70,11 @@ def with_budget(setup: ImageSetup | None, tokens: int) -> ImageSetup:
 class ImageEncoder:
     def __init__(self, engine: Engine, spec: ModelSpec, setup: ImageSetup | None, no_encoder: str) -> None:
         self.setup = setup
+        self.hidden_size = spec.hidden_size
         self._engine = engine
         self._spec = spec
         self._no_encoder = no_encoder
-        self._cache: OrderedDict[bytes, ImageFeatures] = OrderedDict()  # least recently used first
-        self._lock = threading.Lock()
+        self._cache = FeatureCache(engine)
 
     def within(self, tokens: int | None) -> ImageEncoder:
         """With another budget, and the same cache."""
@@ -76,29 +84,30 @@ class ImageEncoder:
         other.setup = with_budget(self.setup, tokens)
         return other
 
-    def open(self, sources: Sequence[Any]) -> list[Image | ImageFeatures]:
-        """Everything but the encoder's work, so that a request can be refused quickly."""
+    def open(self, sources: Sequence[Any]) -> list[Picture | ImageFeatures]:
+        """Their headers alone, so that a request can be refused quickly."""
         if sources and self._spec.vision is None:
             raise UnsupportedError(self._no_encoder)
         if len(sources) > MAX_IMAGES:
             raise ImageError(f"The prompt has {len(sources)} images, and the limit is {MAX_IMAGES}. Give fewer.")
-        images: list[Image | ImageFeatures] = []
+        images: list[Picture | ImageFeatures] = []
         pixels = 0
         for source in sources:
             if isinstance(source, ImageFeatures):
                 images.append(self._checked(source))
                 continue
-            image = open_image(source)
+            pause()
+            image = image_header(source)
             self._check_places(image)
             images.append(image)
-            pixels += image.width * image.height
+            pixels += image.size[0] * image.size[1]
             if pixels > MAX_TOTAL_PIXELS:
                 raise ImageError(
                     f"The images have over {MAX_TOTAL_PIXELS:,} pixels together, the limit. Scale them down."
                 )
         return images
 
-    def _check_places(self, image: Image) -> None:
+    def _check_places(self, image: Picture) -> None:
         setup = self.setup
         vision = self._spec.vision
         if setup and setup.token_budget and vision:
@@ -109,36 +118,53 @@ class ImageEncoder:
                     f"{vision.positions}. Crop it, or use fewer image_tokens."
                 )
 
-    def grid(self, image: Image | ImageFeatures) -> Grid:
+    def grid(self, image: Picture | ImageFeatures) -> Grid:
         assert self.setup and self._spec.vision
         if isinstance(image, ImageFeatures):
             return image._grid
         return grid_of(image.size, self.setup, self._spec.vision.image_size)
 
-    def encode_all(self, images: Sequence[Image | ImageFeatures]) -> tuple[NDArray[np.float32] | None, float]:
+    def encode_all(self, images: Sequence[Picture | ImageFeatures]) -> tuple[NDArray[np.float32] | None, float]:
         """The rows of all the images, and the seconds that they took."""
         start = time.perf_counter()
         rows = [self.encode(image).embeddings for image in images]
         return np.concatenate(rows) if rows else None, time.perf_counter() - start
 
-    def encode(self, image: Image | ImageFeatures) -> ImageFeatures:
+    def encode(self, image: Picture | ImageFeatures) -> ImageFeatures:
+        """A file that has been seen is not even decoded."""
         if isinstance(image, ImageFeatures):
             return image
-        key = hashlib.sha256(repr((image.size, self.setup)).encode() + image.tobytes()).digest()
-        backend = self._engine.backend()
-        with self._lock:  # a second request for the same image waits for the first
-            if key not in self._cache:
-                embeddings = backend.encode_views(self.views(image))
-                embeddings.flags.writeable = False
-                self._cache[key] = ImageFeatures(embeddings, image.size, self.grid(image))
-            self._cache.move_to_end(key)
-            while len(self._cache) > 1 and sum(each.embeddings.nbytes for each in self._cache.values()) > CACHE_BYTES:
-                self._cache.popitem(last=False)
-            return self._cache[key]
+        self._engine.backend()
+        pause()
+        digest = image.file_digest()
+        file_key = self._cache.key([repr(self.setup).encode(), digest]) if digest else ""
+        rows = self._cache.find(file_key)
+        if rows is None:
+            with borrowing(image.decoding_bytes(self._needed_size(image))), turn(ENCODERS):
+                rows = self._cache.find(file_key)  # the same file may have been ahead in line
+                rows = self._encoded(image, file_key) if rows is None else rows
+        return ImageFeatures(rows, image.size, self.grid(image))
 
-    def views(self, image: Image) -> Iterator[NDArray[np.float32]]:
+    def views(self, image: Picture) -> Iterator[NDArray[np.float32]]:
+        return self._views(image.decoded(self._needed_size(image)), image.size)
+
+    def _encoded(self, image: Picture, file_key: str) -> Rows:
+        pixels = image.decoded(self._needed_size(image))
+        key = self._cache.key(itertools.chain([repr((image.size, self.setup)).encode()], _strips(pixels)))
+        rows = self._cache.find(key)
+        if rows is None:
+            rows = self._cache.put(key, self._engine.backend().encode_views(self._views(pixels, image.size)))
+        if file_key:
+            self._cache.alias(file_key, key)
+        return rows
+
+    def _needed_size(self, image: Picture) -> Size:
         assert self.setup and self._spec.vision
-        return views_of(image, self.setup, self._spec.vision.image_size)
+        return needed_size(image.size, self.setup, self._spec.vision.image_size)
+
+    def _views(self, pixels: Image, whole: Size) -> Iterator[NDArray[np.float32]]:
+        assert self.setup and self._spec.vision
+        return views_of(pixels, whole, self.setup, self._spec.vision.image_size)
 
     def _checked(self, features: ImageFeatures) -> ImageFeatures:
         assert self._spec.vision
@@ -149,3 +175,8 @@ class ImageEncoder:
                 f"{list(expected)}. Make them with its own encode_image."
             )
         return features
+
+
+def _strips(image: Image) -> Iterator[bytes]:
+    for top in range(0, image.height, STRIP_ROWS):
+        yield image.crop((0, top, image.width, min(image.height, top + STRIP_ROWS))).tobytes()

@@ -12,6 +12,7 @@ from gemmule.chat.format import ChatFormat, Insert
 from gemmule.chat.image_format import Fragment
 from gemmule.chat.messages import Attachment, Kind
 from gemmule.core.step import EMBEDDED
+from gemmule.core.turns import keep
 from gemmule.runtime.images import ImageEncoder
 from gemmule.runtime.sounds import SoundEncoder
 from gemmule.runtime.videos import VideoEncoder
@@ -31,7 +32,7 @@ class MediaReader:
         return replace(self, images=self.images.within(image_tokens))
 
     def open(self, attachments: Sequence[Attachment]) -> list[Attachment]:
-        """Decoded and checked, but not encoded. The model refuses a kind that it lacks the encoder for."""
+        """Checked, but not encoded. The model refuses a kind that it lacks the encoder for."""
         opened: dict[Kind, Any] = {
             "image": iter(self.images.open(_sources(attachments, "image"))),
             "audio": iter(self.sounds.open(_sources(attachments, "audio"))),
@@ -61,10 +62,13 @@ class MediaReader:
             return None, 0.0
         start = time.perf_counter()
         slots = np.array([token for token in tokens if token < 0])
-        encoded = [(each.kind, self._encode(each)) for each in opened]
-        rows = np.empty((len(slots), encoded[0][1].shape[1]), np.float32)
-        for kind in {kind for kind, _ in encoded}:
-            rows[slots == SLOTS[kind]] = np.concatenate([own for other, own in encoded if other == kind])
+        keep(4 * len(slots) * self.images.hidden_size)
+        rows = np.empty((len(slots), self.images.hidden_size), np.float32)
+        unfilled = {kind: np.flatnonzero(slots == slot) for kind, slot in SLOTS.items()}
+        for each in opened:
+            own = self._encode(each)
+            places, unfilled[each.kind] = np.split(unfilled[each.kind], [len(own)])
+            rows[places] = own
         return rows, time.perf_counter() - start
 
     def _fragments(self, opened: Attachment) -> list[Fragment]:

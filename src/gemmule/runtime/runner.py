@@ -66,8 +66,8 @@ class Runner:
         self._tuned_is_guess = "chat" in self.capabilities and (checkpoint.tuned_is_guess or self.tuned is None)
         self._hidden_tokens = frozenset(chat_format.hidden_pieces().values()) | text.end_tokens
         images = ImageEncoder(engine, spec, checkpoint.images, _why_no_images(name, checkpoint))
-        sounds = SoundEncoder.of(name, checkpoint, engine.backend)
-        media = MediaReader(chat_format, images, sounds, VideoEncoder.of(name, checkpoint, engine.backend))
+        sounds = SoundEncoder.of(name, checkpoint, engine)
+        media = MediaReader(chat_format, images, sounds, VideoEncoder.of(name, checkpoint, engine))
         self._reader = InputReader(chat_format, media, spec, context, name, text.system, checkpoint.messages)
         self._embedder = Embedder(checkpoint, text, self._reader, engine) if spec.pooling else None
 

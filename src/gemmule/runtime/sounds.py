@@ -1,7 +1,7 @@
 """From a caller's sounds to their features, each encoded once."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.errors import AudioError, UnsupportedError
 from gemmule.core.media_setup import SoundSetup
 from gemmule.core.spec import SoundSpec
+from gemmule.engine.engine import Engine
 from gemmule.media import spectrogram
 from gemmule.media.pauses import split_at_pauses
 from gemmule.media.sound import Limit, Sound, open_sound
@@ -20,22 +21,16 @@ from gemmule.tokenizer.base import Tokenizer
 MAX_SOUNDS = 256
 
 
-class SoundBackend(Protocol):
-    def encode_sound(self, features: NDArray[np.float32]) -> NDArray[np.float32]: ...
-
-
 class SoundEncoder:
-    def __init__(
-        self, backend: Callable[[], SoundBackend], spec: SoundSpec | None, setup: SoundSetup | None, no_encoder: str
-    ) -> None:
-        self._backend = backend
+    def __init__(self, engine: Engine, spec: SoundSpec | None, setup: SoundSetup | None, no_encoder: str) -> None:
+        self._backend = engine.backend
         self._parts = (spec, setup) if spec and setup else None
         self._no_encoder = no_encoder
-        self._cache = FeatureCache()
+        self._cache = FeatureCache(engine)
 
     @staticmethod
-    def of(name: str, checkpoint: Checkpoint, backend: Callable[[], SoundBackend]) -> "SoundEncoder":
-        return SoundEncoder(backend, checkpoint.spec.sound, checkpoint.sounds, _why_no_sound(name, checkpoint))
+    def of(name: str, checkpoint: Checkpoint, engine: Engine) -> "SoundEncoder":
+        return SoundEncoder(engine, checkpoint.spec.sound, checkpoint.sounds, _why_no_sound(name, checkpoint))
 
     @property
     def longest_seconds(self) -> float:
@@ -66,7 +61,8 @@ class SoundEncoder:
         spec, setup = self._encoder()
         backend = self._backend()
         return self._cache.get(
-            [sound.samples], lambda: backend.encode_sound(spectrogram.features(sound.samples, setup, spec.features))
+            self._cache.key([sound.samples]),
+            lambda: backend.encode_sound(spectrogram.features(sound.samples, setup, spec.features)),
         )
 
     def _open(self, source: Any, limit: Limit) -> Sound:

@@ -1,7 +1,7 @@
 """From a caller's videos to the features of their frames, which the image encoder gives."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,34 +11,33 @@ from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.errors import UnsupportedError, VideoError
 from gemmule.core.media_setup import VideoSetup
 from gemmule.core.spec import ImageSetup, VisionSpec
-from gemmule.media.video import MAX_TOKENS, Video, open_video
+from gemmule.engine.engine import Engine
+from gemmule.media.video import MAX_TOKENS, Frame, Video, open_video
 from gemmule.media.views import normalised
 from gemmule.runtime.feature_cache import FeatureCache
 from gemmule.tokenizer.base import Tokenizer
 
-
-class ViewBackend(Protocol):
-    def encode_views(self, views: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]: ...
+TURN_FRAMES = 4  # after which other requests have the encoder
 
 
 class VideoEncoder:
     def __init__(
         self,
-        backend: Callable[[], ViewBackend],
+        engine: Engine,
         vision: VisionSpec | None,
         images: ImageSetup | None,
         setup: VideoSetup | None,
         no_encoder: str,
     ) -> None:
-        self._backend = backend
+        self._backend = engine.backend
         self._parts = (vision, images, setup) if vision and images and setup else None
         self._no_encoder = no_encoder
-        self._cache = FeatureCache()
+        self._cache = FeatureCache(engine)
 
     @staticmethod
-    def of(name: str, checkpoint: Checkpoint, backend: Callable[[], ViewBackend]) -> "VideoEncoder":
+    def of(name: str, checkpoint: Checkpoint, engine: Engine) -> "VideoEncoder":
         reason = _why_no_video(name, checkpoint)
-        return VideoEncoder(backend, checkpoint.spec.vision, checkpoint.images, checkpoint.videos, reason)
+        return VideoEncoder(engine, checkpoint.spec.vision, checkpoint.images, checkpoint.videos, reason)
 
     def open(self, sources: Sequence[Any]) -> list[Video]:
         """Everything but the encoder's work, so that a request can be refused quickly."""
@@ -59,10 +58,14 @@ class VideoEncoder:
 
     def encode(self, video: Video) -> NDArray[np.float32]:
         """[tokens, hidden size], frame after frame, as they enter the decoder."""
+        starts = range(0, len(video.frames), TURN_FRAMES)
+        return np.concatenate([self._encode_frames(video.frames[start : start + TURN_FRAMES]) for start in starts])
+
+    def _encode_frames(self, frames: Sequence[Frame]) -> NDArray[np.float32]:
         _, images, _ = self._encoder()
         backend = self._backend()
-        views = (normalised(frame, images) for frame in video.frames)
-        return self._cache.get(video.frames, lambda: backend.encode_views(views))
+        views = (normalised(frame, images) for frame in frames)
+        return self._cache.get(self._cache.key(frames), lambda: backend.encode_views(views))
 
     def _encoder(self) -> tuple[VisionSpec, ImageSetup, VideoSetup]:
         if self._parts is None:

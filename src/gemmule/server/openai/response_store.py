@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from gemmule.server.bounded_store import BoundedStore
+from gemmule.core.bounded_store import BoundedStore
 from gemmule.server.errors import ApiError, as_json
 from gemmule.server.openai.response_items import InputItem, byte_size
 from gemmule.server.protocol import MAX_ITEMS

@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 class BoundedStore(Generic[Value]):
-    """For the event loop's thread alone."""
+    """For one thread at a time."""
 
     def __init__(self, most_values: int, most_bytes: int) -> None:
         self.most_values = most_values

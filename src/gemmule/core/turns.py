@@ -1,0 +1,159 @@
+"""Fair turns and bounded memory for the work around the engine.
+
+Code that needs much memory, or a long time, says so with the functions here. On any thread, they wait for the process's
+budgets. Within a server's `Job` they also let other jobs run meanwhile, and end the work of a client that has left.
+
+Whoever waits holds only what comes earlier in this order, so nobody waits in a circle: a model, the workspace, a turn.
+A job gives up its place for any wait.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TypeVar
+
+from gemmule.core.budget import Account, Budget
+from gemmule.core.errors import StateError
+from gemmule.core.machine import release_freed_memory
+from gemmule.core.workspace import UNCOUNTED_BYTES, WORKSPACE
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+SLICE_SECONDS = 0.02
+RELEASED_BYTES = 32 << 20  # or more go back to the system at once
+
+
+class Job:
+    """A piece of a request's work. It runs on a thread while it has one of a few places."""
+
+    def __init__(self, places: Budget, memory: Account) -> None:
+        self._place = places.account()
+        self._memory = memory  # the request's, in the workspace
+        self._owed = 0
+        self._since = 0.0
+        self._claim: Future[None] | None = None
+
+    def admitted(self) -> Future[None]:
+        return self._place.ask(1)
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Once it has been admitted."""
+        self._since = time.perf_counter()
+        tokens = _job.set(self), _memory.set(self._memory)
+        try:
+            return work()
+        finally:
+            _job.reset(tokens[0])
+            _memory.reset(tokens[1])
+            self._place.close()
+
+    def cancel(self, has_begun: bool) -> None:
+        """Work that has begun keeps its place until its next pause."""
+        self._place.is_closed = True
+        if self._claim:
+            self._claim.cancel()
+        if not has_begun:
+            self._place.close()
+
+    def _wait(self, claim: Future[None]) -> None:
+        self._claim = claim
+        if self._place.is_closed:
+            claim.cancel()
+        if not claim.done():
+            with self._aside():
+                _result(claim)
+        _result(claim)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        if not self._place.held:
+            yield
+            return
+        self._place.give_back()
+        yield
+        self._wait(self._place.ask(1))
+        self._since = time.perf_counter()
+
+
+_job: ContextVar[Job | None] = ContextVar("gemmule.job", default=None)
+_memory: ContextVar[Account | None] = ContextVar("gemmule.memory", default=None)
+
+
+def pause() -> None:
+    """In a long loop. A job that has had its slice of time goes to the back of the line."""
+    job = _job.get()
+    if job and time.perf_counter() - job._since > SLICE_SECONDS:
+        with job._aside():
+            pass
+
+
+def pausing(items: Iterable[Item]) -> Iterator[Item]:
+    for item in items:
+        pause()
+        yield item
+
+
+@contextmanager
+def turn(users: Budget, share: int = 1) -> Iterator[None]:
+    """At something slow that few may use at once."""
+    with _aside(), users.account() as account:
+        _wait(account.ask(share))
+        yield
+
+
+@contextmanager
+def borrowing(byte_count: int) -> Iterator[None]:
+    """Memory for the length of the block."""
+    if byte_count < UNCOUNTED_BYTES:
+        yield
+        return
+    outer = _memory.get()
+    with nullcontext(outer) if outer else WORKSPACE.account() as account:
+        _wait(account.ask(byte_count))
+        token = _memory.set(account)  # or a block within this one would wait for it
+        try:
+            yield
+        finally:
+            _memory.reset(token)
+            if byte_count >= RELEASED_BYTES:
+                release_freed_memory()
+            account.give_back(byte_count)
+
+
+def keep(byte_count: int) -> None:
+    """Memory until the request ends. A program's own calls keep what they ask for, uncounted."""
+    job = _job.get()
+    if job:
+        job._owed += byte_count
+        if job._owed >= UNCOUNTED_BYTES:
+            owed, job._owed = job._owed, 0
+            job._wait(job._memory.ask(owed))
+
+
+def _aside() -> AbstractContextManager[None]:
+    job = _job.get()
+    return job._aside() if job else nullcontext()
+
+
+def _wait(claim: Future[None]) -> None:
+    job = _job.get()
+    if job:
+        job._wait(claim)
+        return
+    try:
+        claim.result()
+    except BaseException:  # Ctrl-C
+        claim.cancel()
+        raise
+
+
+def _result(claim: Future[None]) -> None:
+    try:
+        claim.result()
+    except Exception:
+        if claim.cancelled():
+            raise StateError("The request has ended.") from None
+        raise

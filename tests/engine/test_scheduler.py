@@ -2,6 +2,7 @@
 
 import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -107,10 +108,12 @@ class Probe(Request):
         self.ended.set()
 
 
-def run(engine, probes):
+def run(engine, probes, groups=None):
     for probe in probes:
         probe.engine = engine
-    engine.submit(probes)
+    with engine._lock:  # so that all of them arrive before the first step
+        for group in sorted(set(groups or [0])):
+            engine.submit([probe for index, probe in enumerate(probes) if not groups or groups[index] == group])
     for probe in probes:
         assert probe.ended.wait(60)
         if probe.endings[0]:
@@ -163,7 +166,7 @@ def test_any_load_gets_the_right_answers_and_leaks_no_page(data, **sizes):
     rounds = data.draw(st.lists(st.lists(probes(sizes["block"]), min_size=1, max_size=8), min_size=1, max_size=3))
     engine, _ = engine_of(**sizes)
     for batch in rounds:
-        run(engine, batch)
+        run(engine, batch, [data.draw(st.integers(0, 2)) for _ in batch])
         for probe in batch:
             history = states(probe.prompt.tokens + probe.generated, probe.prompt.blocks)
             expected = [history[position] for position in probe.wanted] + history[len(probe.prompt.tokens) :]
@@ -182,6 +185,36 @@ def test_decoding_goes_on_between_the_chunks_of_a_long_prompt():
     run(engine, [Probe([1], new_tokens=20), Probe([2] * 280)])
     assert [step[0] for step in backend.steps] == [(position, 1) for position in range(21)]
     assert sum(len(step) == 2 for step in backend.steps) >= 280 / 64
+
+
+def steps_until_answered(engine, backend, crowd, latecomer, after):
+    """The latecomer arrives during the step `after`."""
+    step, answered = backend.step, []
+
+    def stepping(segments):
+        if len(backend.steps) == after:
+            with ThreadPoolExecutor(1) as client:
+                client.submit(engine.submit, [latecomer]).result()
+        return step(segments)
+
+    backend.step = stepping
+    finish = latecomer.finish
+    latecomer.finish = lambda error: (answered.append(len(backend.steps)), finish(error))
+    run(engine, crowd)
+    assert latecomer.ended.wait(60)
+    for probe in (*crowd, latecomer):
+        assert probe.seen == states(probe.prompt.tokens + probe.generated)[len(probe.prompt.tokens) - 1 :]
+    return answered[0] - after - 1
+
+
+@pytest.mark.parametrize("sizes", [{"spare": 100}, {"spare": 0, "step_outputs": 32}], ids=["places", "pages"])
+def test_a_request_with_many_answers_gives_way_at_once(sizes):
+    crowd = [Probe([1, index], new_tokens=25) for index in range(40)]
+    assert steps_until_answered(*engine_of(**sizes), crowd, Probe([3]), after=3) == 1
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    assert steps_until_answered(*engine_of(step_tokens=16), [Probe([1] * 290)], Probe([3] * 16), after=1) == 2
 
 
 def test_guesses_save_steps_and_wrong_ones_leave_no_trace():

@@ -31,18 +31,20 @@ class PagedCache:
                 best = index + 1
         return best
 
+    def fits(self, sequence: Sequence, reused: int) -> bool:
+        """Whether there are pages for what follows its cached prefix."""
+        capacity = self._capacity
+        for pool in self.pools:
+            needed = peak_pages(len(sequence.tokens), pool.window, capacity.step_tokens, capacity.block_tokens)
+            if needed - sum(map(pool.in_use, _cached_table(pool, sequence, reused))) > pool.available:
+                return False
+        return True
+
     def attach(self, sequence: Sequence, reused: int) -> bool:
         """Give a sequence its cached prefix, unless the rest of its prompt would not fit."""
-        capacity = self._capacity
-        tables = []
-        for pool in self.pools:
-            first = sequence.first_page(reused * PAGE_TOKENS, pool.window)
-            found = (pool.find(sequence.page_key(index)) for index in range(first, reused))
-            hits = [page for page in found if page is not None]
-            needed = peak_pages(len(sequence.tokens), pool.window, capacity.step_tokens, capacity.block_tokens)
-            if needed - sum(map(pool.in_use, hits)) > pool.available:
-                return False
-            tables.append([NO_PAGE] * first + hits)
+        if not self.fits(sequence, reused):
+            return False
+        tables = [_cached_table(pool, sequence, reused) for pool in self.pools]
         for pool, table in zip(self.pools, tables, strict=True):
             for page in table:
                 if page != NO_PAGE:
@@ -82,3 +84,9 @@ class PagedCache:
                     pool.release(page)
             table.clear()
         sequence.computed = 0
+
+
+def _cached_table(pool: PagePool, sequence: Sequence, reused: int) -> list[int]:
+    first = sequence.first_page(reused * PAGE_TOKENS, pool.window)
+    found = (pool.find(sequence.page_key(index)) for index in range(first, reused))
+    return [NO_PAGE] * first + [page for page in found if page is not None]

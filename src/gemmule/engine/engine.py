@@ -48,7 +48,10 @@ class Engine:
         _engines.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
-        """If this raises, none of the requests was taken."""
+        """They share one turn among other callers' requests. If this raises, none of them was taken."""
+        requests = list(requests)
+        for request in requests:
+            request.group = requests[0].group
         self.backend()
         if threading.current_thread() is self._thread:
             raise StateError("A callback cannot run the model that called it: the request would wait for itself.")
@@ -73,10 +76,10 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return len(self._arrivals) + len(self.scheduler.waiting)
+        return len(self.waiting_requests())
 
     def waiting_requests(self) -> list[Request]:
-        return [*self._arrivals, *(sequence.request for sequence in self.scheduler.waiting.copy())]
+        return [*self._arrivals, *(sequence.request for sequence in self.scheduler.waiting)]
 
     def cancel(self, request: Request) -> None:
         request.cancelled = self._has_cancelled = True

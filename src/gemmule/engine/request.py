@@ -39,6 +39,7 @@ class Request(ABC):
         # None may pass the prompt's `furthest_stop`, since the pages behind a window stay meanwhile.
         self.branches: Sequence[Sequence[int]] = ()
         self.variant = Variant()
+        self.group = object()  # shared by those that were submitted together
         self.cancelled = False
         self.guess_until = 0  # the position before which the engine may guess its tokens
 

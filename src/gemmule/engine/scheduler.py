@@ -3,28 +3,34 @@
 Continuous batching: every running request moves in every step, oldest first, and waiting ones join while there is room.
 Chunked prefill: a long prompt takes what is left of each step's token budget, so that decoding goes on beside it.
 Preemption: when the KV cache is full, the newest request gives back its pages, and is recomputed later.
+Fair turns: a group of requests gives places to a smaller group, and a long prompt shares its steps with a short one.
 """
 
-from collections import deque
+from collections import Counter
+from itertools import islice
 
 from gemmule.core.step import PAGE_TOKENS, Capacity, Segment, furthest_stop
 from gemmule.engine.cache import PagedCache
+from gemmule.engine.line import Line
 from gemmule.engine.sequence import Sequence
 
 Batch = list[tuple[Sequence, Segment]]
 
 SHARED_STEP_TOKENS = 128  # while an answer is being written, which has to wait for each chunk of a prompt
+LOOKAHEAD = 64  # waiting groups among which a short prompt is sought
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.cache = PagedCache(capacity)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Line()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._capacity = capacity
 
     def next_batch(self) -> Batch:
+        self._share_places()
+        self._admit_short_prompt()
         batch: Batch = []
         token_budget = self._token_budget()
         output_budget = self._capacity.step_outputs
@@ -36,7 +42,10 @@ class Scheduler:
                     return batch
             sequence = self.running[len(batch)]
             reserved = len(self.running) - len(batch) - 1  # a token and an output for each running request after it
-            stop = self._chunk_end(sequence, token_budget - reserved, output_budget - reserved)
+            tokens = token_budget - reserved
+            if sequence.unread > 1:
+                tokens -= min(tokens // 2, sum(later.unread - 1 for later in self.running[len(batch) + 1 :]))
+            stop = self._chunk_end(sequence, tokens, output_budget - reserved)
             if not self.cache.extend(sequence, stop):
                 self._preempt_newest()
                 preempted = True
@@ -48,9 +57,44 @@ class Scheduler:
             output_budget = max(reserved, output_budget - max(1, len(segment.outputs)))
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.running if sequence in self.running else self.waiting
-        queue.remove(sequence)
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.cache.detach(sequence)
+
+    def _places(self) -> Counter[object]:
+        return Counter(sequence.request.group for sequence in self.running)
+
+    def _share_places(self) -> None:
+        """Each group's first request runs before any group's second, so the largest group is the one to give way."""
+        places: Counter[object] = Counter()
+        ranks = {}
+        for sequence in self.running:
+            places[sequence.request.group] += 1
+            ranks[sequence] = places[sequence.request.group]
+        self.running = sorted(self.running, key=ranks.__getitem__)
+        if not self.waiting:
+            return
+        newcomer = self.waiting.next(places)
+        while self.running and ranks[self.running[-1]] > places[newcomer.request.group] + 1:
+            if self._has_place and self.cache.fits(newcomer, self.cache.cached_prefix_pages(newcomer)):
+                return
+            self._preempt_newest()
+
+    def _admit_short_prompt(self) -> None:
+        """Long prompts take every step whole, so one of at most half their length joins them out of turn."""
+        shortest = min((sequence.unread for sequence in self.running if sequence.unread > 1), default=0)
+        if shortest <= 2 * self._capacity.step_tokens or not self._has_place:
+            return
+        places = self._places()
+        for sequence in list(islice(self.waiting.heads(), LOOKAHEAD)):
+            if places[sequence.request.group]:
+                continue
+            reused = self.cache.cached_prefix_pages(sequence)
+            if sequence.unread - reused * PAGE_TOKENS <= shortest // 2 and self._attach(sequence, reused):
+                return
+
+    @property
+    def _has_place(self) -> bool:
+        return len(self.running) < self._capacity.step_outputs
 
     def _token_budget(self) -> int:
         most = self._capacity.step_tokens
@@ -70,11 +114,15 @@ class Scheduler:
     def _admit(self, batch: Batch) -> bool:
         if not self.waiting:
             return False
-        sequence = self.waiting[0]
+        sequence = self.waiting.next(self._places())
         reused = self.cache.cached_prefix_pages(sequence)
-        if self._is_being_computed(sequence, reused, batch) or not self.cache.attach(sequence, reused):
+        return not self._is_being_computed(sequence, reused, batch) and self._attach(sequence, reused)
+
+    def _attach(self, sequence: Sequence, reused: int) -> bool:
+        if not self.cache.attach(sequence, reused):
             return False
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
 
     @staticmethod
@@ -92,4 +140,4 @@ class Scheduler:
         self.preemptions += 1
         sequence = self.running.pop()
         self.cache.detach(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.put_first(sequence)

@@ -34,6 +34,11 @@ class Sequence:
         """Its prefill has given a first token."""
         return len(self.tokens) > len(self.request.prompt.tokens)
 
+    @property
+    def unread(self) -> int:
+        """The tokens that are left to compute before its last wanted logits."""
+        return self.wanted[-1] + 1 - self.computed
+
     def next_branch(self) -> None:
         """Goes back to where it parts from the last one."""
         if branch := next(self._branches, None):

@@ -72,6 +72,9 @@ class Backend(Protocol):
     def hidden_states(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
         """An embedder's step: a row for each token, valid until the next step; None if it was aborted."""
 
+    def probe(self, segments: Sequence[Segment], layers: tuple[int, ...]) -> NDArray[np.float32] | None:
+        """`step` for one output or more, with [outputs, layers, hidden size] hidden states in place of logits."""
+
     def abort(self) -> None:
         """Cut short the step that is running, if there is one. Any thread may call this."""
 

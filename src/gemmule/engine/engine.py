@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from gemmule.core.errors import StateError
-from gemmule.core.logits import Logits
+from gemmule.core.logits import HostLogits, Logits
 from gemmule.core.notices import notices
 from gemmule.core.step import Backend, Capacity, Segment
 from gemmule.engine.drafts import Draft
@@ -120,8 +120,8 @@ class Engine:
                 if backend is None:
                     raise StateError("The model was closed while this request was running.")
                 self._drop_cancelled(everywhere=bool(arrivals))
-                for adapted, batch in _by_adapter(scheduler.next_batch()).items():
-                    self._step(adapted or backend, batch)
+                for (adapted, layers), batch in _by_plan(scheduler.next_batch()).items():
+                    self._step(adapted or backend, layers, batch)
             except BaseException as error:
                 for sequence in (*scheduler.running, *scheduler.waiting):
                     self._finish(sequence, error)
@@ -139,7 +139,7 @@ class Engine:
                 if sequence.request.cancelled:
                     self._finish(sequence, None)
 
-    def _step(self, backend: Backend, batch: Batch) -> None:
+    def _step(self, backend: Backend, layers: tuple[int, ...], batch: Batch) -> None:
         batch = [(sequence, segment) for sequence, segment in batch if sequence.started or self._start(sequence)]
         if not batch:
             return
@@ -147,7 +147,7 @@ class Engine:
         self._stepping = [sequence.request for sequence, _ in batch]
         started = self._clock()
         try:
-            logits = backend.step([segment for _, segment in batch])
+            logits = _outputs(backend, layers, [segment for _, segment in batch])
         finally:
             self._stepping = []
         if logits is None:  # aborted: whoever still wants these tokens gets them in the next step
@@ -215,12 +215,20 @@ class Engine:
         _end(sequence.request, error)
 
 
-def _by_adapter(batch: Batch) -> dict[Backend | None, Batch]:
-    """A step has one set of weights, so each adapter's share of a batch is a step of its own."""
-    shares: dict[Backend | None, Batch] = {}
+def _by_plan(batch: Batch) -> dict[tuple[Backend | None, tuple[int, ...]], Batch]:
+    """A step has one set of weights and one kind of output, so each adapter's or probe's share is a step of its own."""
+    shares: dict[tuple[Backend | None, tuple[int, ...]], Batch] = {}
     for sequence, segment in batch:
-        shares.setdefault(sequence.request.variant.backend, []).append((sequence, segment))
+        layers = sequence.request.layers if segment.outputs else ()
+        shares.setdefault((sequence.request.variant.backend, layers), []).append((sequence, segment))
     return shares
+
+
+def _outputs(backend: Backend, layers: tuple[int, ...], segments: list[Segment]) -> list[Logits] | None:
+    if not layers:
+        return backend.step(segments)
+    states = backend.probe(segments, layers)
+    return None if states is None else [HostLogits(row.ravel()) for row in states]
 
 
 def _end(request: Request, error: BaseException | None) -> None:

@@ -38,6 +38,7 @@ class Request(ABC):
         # Read in turn after the prompt, each over the one before, with logits for every token that is new.
         # None may pass the prompt's `furthest_stop`, since the pages behind a window stay meanwhile.
         self.branches: Sequence[Sequence[int]] = ()
+        self.layers: tuple[int, ...] = ()  # if any, a row holds their hidden states, end to end, in place of logits
         self.variant = Variant()
         self.group = object()  # shared by those that were submitted together
         self.cancelled = False

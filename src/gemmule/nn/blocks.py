@@ -52,6 +52,17 @@ class ResidualStream(Generic[Rows]):
         self._rows, normed = self.ops.add_norm(self._rows, update, norm, weight, gain)
         return normed
 
+    def restart(self, rows: Rows) -> None:
+        """For a family that does its own additions."""
+        self._rows, self._waiting = rows, None
+
+    def show_probe(self, layer: Layer) -> None:
+        """What enters a layer. Its first norm has settled the additions by now, so a probe changes no sum."""
+        probe = self.ops.probe
+        if probe and layer.index in probe.layers:
+            is_narrowed = self._last_to_cache is not None and layer.index > self._last_to_cache
+            probe.states[layer.index] = self.rows() if is_narrowed else self.ops.wanted_rows(self.rows())
+
     def narrowed(self, layer: Layer, x: Rows) -> Rows:
         """Once the KV cache is complete, only the tokens whose logits are wanted go on."""
         if layer.index != self._last_to_cache:
@@ -66,6 +77,7 @@ def attention(stream: ResidualStream[Rows], layer: Layer, x: Rows) -> Rows:
     """Grouped-query attention with RoPE, over the layer's own KV cache or the one that it shares."""
     ops = stream.ops
     spec = layer.spec.attention
+    stream.show_probe(layer)
     query, key, value = map(layer.weight, ("query", "key", "value"))
     norms = (layer.weight("query_norm"), layer.weight("key_norm"))
     if spec.reads_layer is not None:
@@ -85,6 +97,9 @@ def gated_mlp(stream: ResidualStream[Rows], layer: Layer, x: Rows) -> Rows:
 def logits_head(stream: ResidualStream[Rows]) -> Rows:
     spec = stream.spec
     x = stream.rms_norm("final_norm")
+    if stream.ops.probe:
+        stream.ops.probe.states[len(spec.layers)] = x
+        return x
     stream.ops.keep_states(x)
     return stream.ops.logits(x, spec.head, spec.logit_cap)
 

@@ -1,11 +1,11 @@
 """A model's mathematics, as a backend or an exporter gets it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from gemmule.core.spec import ModelSpec, SoundSpec, VisionSpec
-from gemmule.nn.ops import DecoderOps, Rows, VisionOps
+from gemmule.nn.ops import DecoderOps, Probe, Rows, VisionOps
 from gemmule.nn.sound_ops import Floats, SoundOps
 
 Forward = Callable[[DecoderOps[Any], ModelSpec], Any]
@@ -24,6 +24,12 @@ class Network:
     def forward(self, ops: DecoderOps[Rows]) -> Rows:
         """From the step's tokens to the logits that are wanted."""
         return cast(Rows, self.decoder(ops, self.spec))
+
+    def probed(self, ops: DecoderOps[Rows], layers: Sequence[int]) -> list[Rows]:
+        """The same step, ending in these hidden states instead."""
+        probe = ops.probe = Probe[Rows](layers)
+        self.forward(ops)
+        return [probe.states[layer] for layer in layers]
 
     def image_tokens(self, ops: VisionOps[Rows]) -> Rows:
         """These enter the decoder as they are: only text is scaled."""

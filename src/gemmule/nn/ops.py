@@ -4,7 +4,8 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -53,7 +54,17 @@ class Ops(ABC, Generic[Rows]):
         return self.clamp(self.linear(self.clamp(x, input_min, input_max), matrix), output_min, output_max)
 
 
+@dataclass
+class Probe(Generic[Rows]):
+    """Gathers the wanted rows' hidden states. Number i enters layer i, and the last leaves the final norm."""
+
+    layers: Collection[int]
+    states: dict[int, Rows] = field(default_factory=dict)
+
+
 class DecoderOps(Ops[Rows]):
+    probe: Probe[Rows] | None = None
+
     @abstractmethod
     def embed(self, table: str, scale: float) -> Rows:
         """The step's inputs: a token's row of the table times `scale`, or its given embedding as it is."""

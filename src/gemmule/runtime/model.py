@@ -105,6 +105,25 @@ class Model(Runner):
         read = self._reader.within(image_tokens).raw(prompt, images, prefix_length, audio, videos)
         return self._score(read, positions)
 
+    def hidden_states(
+        self,
+        prompt: Prompt,
+        *,
+        layers: int | Iterable[int] | None = -1,
+        positions: Iterable[int] | None = None,
+        images: Sequence[Any] = (),
+        audio: Sequence[Any] = (),
+        videos: Sequence[Any] = (),
+        prefix_length: int | None = None,
+        image_tokens: int | None = None,
+    ) -> NDArray[np.float32]:
+        """[positions, hidden size] for one layer; [layers, positions, hidden size] for a list, or None for all.
+
+        Layers count as in transformers: 0 is the embeddings, and the last comes after the final norm.
+        """
+        read = self._reader.within(image_tokens).raw(prompt, images, prefix_length, audio, videos)
+        return self._hidden_states(read, positions, layers)
+
     def generate(
         self,
         prompt: Prompt,

@@ -151,16 +151,31 @@ class Runner:
         self._engine.submit(requests)
         return streams
 
-    def _score(self, read: Input, positions: Iterable[int] | None) -> NDArray[np.float32]:
-        self._require_logits()
-        picked = _positions(positions, len(read.tokens))
+    def _hidden_states(
+        self, read: Input, positions: Iterable[int] | None, layers: int | Iterable[int] | None
+    ) -> NDArray[np.float32]:
+        spec = self._reader.spec
+        picked = tuple(_picked("layers", "the model's", layers, len(spec.layers) + 1))
         if not picked:
-            return np.empty((0, self.vocabulary_size), np.float32)
-        size = 4 * len(picked) * self.vocabulary_size
+            raise OptionError("layers is empty. Name at least one, or give None for all.")
+        rows = self._score(read, positions, picked)
+        states = rows.reshape(len(rows), len(picked), spec.hidden_size).swapaxes(0, 1)
+        return states[0] if isinstance(layers, numbers.Integral) else states
+
+    def _score(self, read: Input, positions: Iterable[int] | None, layers: tuple[int, ...] = ()) -> NDArray[np.float32]:
+        """A row for each position: its logits, or else the hidden states of `layers`, end to end."""
+        self._require_logits()
+        picked = _picked("positions", "the prompt's", positions, len(read.tokens))
+        width = len(layers) * self._reader.spec.hidden_size or self.vocabulary_size
+        if not picked:
+            return np.empty((0, width), np.float32)
+        size = 4 * len(picked) * width
         if size > LARGE_RESULT_BYTES and size > available_memory():
-            raise OutOfMemoryError(f"These logits need {size / 1e9:.1f} GB of memory. Pick fewer with positions=.")
+            what = "hidden states" if layers else "logits"
+            raise OutOfMemoryError(f"These {what} need {size / 1e9:.1f} GB of memory. Pick fewer with positions=.")
         wanted = sorted(set(picked))
-        request = Scoring(read, wanted, self.vocabulary_size)
+        request = Scoring(read, wanted, width)
+        request.layers = layers
         self._engine.submit([request])
         try:
             logits = request.result()
@@ -196,11 +211,12 @@ def _why_no_images(name: str, checkpoint: Checkpoint) -> str:
     return f"{name} has no image encoder, so it takes text only. If it has a vision version, {cure}."
 
 
-def _positions(positions: Iterable[int] | None, length: int) -> list[int]:
-    if positions is None:
-        return list(range(length))
-    picked = list(positions) if isinstance(positions, Iterable) else [positions]
-    for position in picked:
-        if not isinstance(position, numbers.Integral) or not -length <= position < length:
-            raise OptionError(f"positions holds {position!r}, but the prompt's run from 0 to {length - 1}.")
-    return [int(position) % length for position in picked]
+def _picked(name: str, whose: str, given: int | Iterable[int] | None, count: int) -> list[int]:
+    """None is all, and negative ones count from the end."""
+    if given is None:
+        return list(range(count))
+    picked = list(given) if isinstance(given, Iterable) else [given]
+    for index in picked:
+        if not isinstance(index, numbers.Integral) or not -count <= index < count:
+            raise OptionError(f"{name} holds {index!r}, but {whose} run from 0 to {count - 1}.")
+    return [int(index) % count for index in picked]

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +57,13 @@ class _Program:
             return
         x, rounded = self._head_inputs()
         head = Head(
-            calls.matrix, calls.cap, calls.rounding, self.inputs.output_count, x, rounded, self._array(self._result)
+            calls.matrix,
+            calls.cap,
+            calls.rounding,
+            self.inputs.output_count,
+            x,
+            rounded,
+            _array(self.plan, self._result),
         )
         self.reader = HeadReader(head, machine, self._exp, spare_bytes, step_bytes)
 
@@ -82,17 +89,13 @@ class _Program:
         """The final hidden states, and the copy of them that the head's matmul reads."""
         calls = self._head
         assert calls
-        x = self._array(calls.x)
+        x = _array(self.plan, calls.x)
         return x, self.plan.memory[calls.x.rounded[calls.rounding]] if calls.rounding else x.view(np.uint8)
 
     def all_rows(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
         """Of a network that ends without a head."""
         self.inputs.fill(segments)
         return self._logits[: self.inputs.token_count[0]] if self.plan.run() else None
-
-    def _array(self, rows: Rows) -> NDArray[np.float32]:
-        assert isinstance(rows.memory, Temporary)
-        return self.plan.memory[rows.memory].view(np.float32).reshape(-1, rows.stride)
 
 
 class _AdaptedProgram(_Program):
@@ -113,6 +116,30 @@ class _AdaptedProgram(_Program):
         base_x, base_rounded = base._head_inputs()
         base_x[:], base_rounded[:] = x.copy(), rounded.copy()  # the two plans' buffers may overlap
         return base._finish(base._head.first)
+
+
+class _Probing:
+    """The decoder's plan without its head, keeping some hidden states."""
+
+    def __init__(self, ops: RecordingDecoderOps, inputs: StepInputs, network: Network, layers: tuple[int, ...]) -> None:
+        self.layers = layers
+        self._inputs = inputs
+        states = network.probed(ops, layers)
+        kept = [rows.memory for rows in states if isinstance(rows.memory, Temporary)]
+        self.plan, _ = ops.plan(states[0], kept)
+        self._states = [_array(self.plan, rows)[:, : rows.width] for rows in states]
+
+    def run(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        self._inputs.fill(segments)
+        return np.stack([rows[: self._inputs.output_count[0]] for rows in self._states], 1) if self.plan.run() else None
+
+
+_Runnable = TypeVar("_Runnable", _Program, _Probing)
+
+
+def _array(plan: Plan, rows: Rows) -> NDArray[np.float32]:
+    assert isinstance(rows.memory, Temporary)
+    return plan.memory[rows.memory].view(np.float32).reshape(-1, rows.stride)
 
 
 class CpuBackend:
@@ -141,7 +168,9 @@ class CpuBackend:
         self._states = room_for_states(spec, capacity) if network.has_drafter else None
         self._caches = allocate_cache(spec, capacity, machine)
         self._exp = Exponentials(machine.compiler, spec.vocabulary_size)
-        self._usual = self._running = self._program(capacity.step_tokens, capacity.step_outputs)
+        self._usual = self._program(capacity.step_tokens, capacity.step_outputs)
+        self._running: _Program | _Probing = self._usual
+        self._probing: _Probing | None = None  # the latest, since a probe asks the same of many prompts
         step_bytes = sum({id(matrix): len(matrix.packed) for matrix in self._weights.matrices.values()}.values())
         self._usual.allow_screen(machine, capacity.spare_bytes, step_bytes)
 
@@ -155,7 +184,7 @@ class CpuBackend:
         other._formats = formats
         other._weights = self._weights.joined_by(other._load(None))
         other._weights.matrices.setdefault("head", self._weights.matrices["embedding"])  # an adapter unties it
-        other._vision = None
+        other._vision = other._probing = None
         other._seeing = threading.Lock()
         if any(tower_of(name) == SOUND for name in tensors):
             other._sounds = SoundRunner(
@@ -166,22 +195,39 @@ class CpuBackend:
         return other
 
     def step(self, segments: Sequence[Segment]) -> list[Logits] | None:
-        with self._program_for(segments) as program:
+        with self._abortable(self._program_for(segments)) as program:
             return program.run(segments)
 
     def hidden_states(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
-        with self._program_for(segments) as program:
+        with self._abortable(self._program_for(segments)) as program:
             return program.all_rows(segments)
 
-    @contextmanager
-    def _program_for(self, segments: Sequence[Segment]) -> Iterator[_Program]:
+    def probe(self, segments: Sequence[Segment], layers: tuple[int, ...]) -> NDArray[np.float32] | None:
+        sizes = self._outsize(segments)
+        probing = self._probing
+        if sizes or probing is None or probing.layers != layers:
+            usual = (self._capacity.step_tokens, self._capacity.step_outputs)
+            probing = _Probing(*self._ops(*sizes or usual), self._network, layers)
+            self._probing = None if sizes else probing
+        with self._abortable(probing):
+            return probing.run(segments)
+
+    def _program_for(self, segments: Sequence[Segment]) -> _Program:
+        sizes = self._outsize(segments)
+        return self._program(*sizes) if sizes else self._usual
+
+    def _outsize(self, segments: Sequence[Segment]) -> tuple[int, int] | None:
+        """Of a long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards."""
         tokens = sum(len(each.tokens) for each in segments)
         outputs = sum(len(each.outputs) for each in segments)
-        if tokens > self._capacity.step_tokens or outputs > self._capacity.step_outputs:
-            # A long two-way block. Tracing again costs far less than the step, and its memory goes back afterwards.
-            self._running = self._program(tokens, max(1, outputs))
+        fits = tokens <= self._capacity.step_tokens and outputs <= self._capacity.step_outputs
+        return None if fits else (tokens, max(1, outputs))
+
+    @contextmanager
+    def _abortable(self, program: _Runnable) -> Iterator[_Runnable]:
+        self._running = program
         try:
-            yield self._running
+            yield program
         finally:
             self._running = self._usual
 

@@ -74,6 +74,16 @@ class MlxBackend:
             self.states.rows = fetched(ops.states)
         return rows
 
+    @on_worker
+    def probe(self, segments: Sequence[Segment], layers: tuple[int, ...]) -> Floats | None:
+        self.decoder.aborted.clear()
+        try:
+            states = mx.stack(self._network.probed(MlxDecoderOps(self.decoder, segments), layers), 1)
+        except AbortedError:
+            return None
+        mx.eval(states, [cache.sides for cache in self.decoder.caches])  # later layers' keys too
+        return fetched(states)
+
     def abort(self) -> None:
         self.decoder.aborted.set()
 

@@ -94,16 +94,25 @@ class TorchBackend:
         return [TorchLogits(logits, row) for row in wanted]
 
     def hidden_states(self, segments: Sequence[Segment]) -> NDArray[np.float32] | None:
+        return self._on_host(lambda: self._forward(segments))
+
+    def probe(self, segments: Sequence[Segment], layers: tuple[int, ...]) -> NDArray[np.float32] | None:
+        return self._on_host(lambda: torch.stack(self._network.probed(self._step_ops(segments), layers), 1).float())
+
+    def _on_host(self, compute: Callable[[], torch.Tensor]) -> NDArray[np.float32] | None:
         self._decoder.aborted.clear()
         with self._place.working():
             try:
-                return np.asarray(self._forward(segments).cpu().numpy())
+                return np.asarray(compute().cpu().numpy())
             except AbortedError:
                 return None
 
     def _forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        return self._network.forward(self._step_ops(segments))
+
+    def _step_ops(self, segments: Sequence[Segment]) -> TorchDecoderOps:
         inputs = StepInputs(self._spec, segments, self._table, self._place.put)
-        return self._network.forward(self._ops(self._decoder, inputs, self._attends(self._spec, inputs)))
+        return self._ops(self._decoder, inputs, self._attends(self._spec, inputs))
 
     def abort(self) -> None:
         self._decoder.aborted.set()

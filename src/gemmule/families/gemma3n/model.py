@@ -5,7 +5,7 @@ Attention may narrow the rows to those that are wanted, so whatever outlives it 
 
 from gemmule.core.spec import LAYER_TABLE, MARKER_TABLE, AltUpSpec, ModelSpec
 from gemmule.families.gemma4.model import per_layer_input
-from gemmule.nn.blocks import Layer, ResidualStream, attention, gated_mlp
+from gemmule.nn.blocks import Layer, ResidualStream, attention, gated_mlp, logits_head
 from gemmule.nn.ops import DecoderOps, Rows
 
 LEAST_MEAN_SQUARE = 1e-5  # of a stream that is brought to the first one's magnitude
@@ -28,8 +28,8 @@ def forward(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
     total, *others = _projected(ops, streams[0], streams[1:], "out")
     for other in others:
         total = ops.add(total, other)
-    x = ops.rms_norm(ops.scale(total, 1 / altup.streams), "final_norm")
-    return ops.logits(x, spec.head, spec.logit_cap)
+    stream.restart(ops.scale(total, 1 / altup.streams))
+    return logits_head(stream)
 
 
 def _projected(ops: DecoderOps[Rows], first: Rows, others: list[Rows], matrix: str) -> list[Rows]:
@@ -39,6 +39,7 @@ def _projected(ops: DecoderOps[Rows], first: Rows, others: list[Rows], matrix: s
 
 def _layer(stream: ResidualStream[Rows], layer: Layer, altup: AltUpSpec, streams: list[Rows]) -> list[Rows]:
     ops = stream.ops
+    stream.restart(streams[0])
     names = [f"prediction {index}" for index in range(altup.streams)]
     factors = _coefficients(stream, layer, streams[0], "predict")
     for index, name in enumerate(names):

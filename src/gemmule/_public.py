@@ -28,6 +28,7 @@ from gemmule.runtime.loading import load
 from gemmule.runtime.model import Model
 from gemmule.runtime.results import Completion, Piece, Status
 from gemmule.runtime.stream import Stream
+from gemmule.runtime.tool_loop import ToolRun, call_tools
 from gemmule.runtime.transcription import Transcript, TranscriptSegment
 from gemmule.server.asgi import asgi_app
 from gemmule.tools.bench import Benchmark, OpProfile, bench
@@ -66,6 +67,7 @@ __all__ = [
     "Status",
     "Stream",
     "TokenLogprob",
+    "ToolRun",
     "Transcript",
     "TranscriptSegment",
     "UnsupportedError",
@@ -73,6 +75,7 @@ __all__ = [
     "VideoError",
     "asgi_app",
     "bench",
+    "call_tools",
     "convert",
     "draw",
     "inspect",

@@ -10,6 +10,7 @@ import pytest
 from helpers import byte_by_byte
 
 import gemmule
+from gemmule.chat.relaxing import not_strict
 
 
 class Part(pydantic.BaseModel):
@@ -88,3 +89,42 @@ def test_a_validator_that_refuses_is_quoted(model):
 
     with pytest.raises(gemmule.AnswerError, match="3 is odd"):
         _ = answer(model, '{"x":3}', Even).parsed
+
+
+ONLY = {"enum": [{"a": 1}]}
+WRAPPED = {"name": "answer", "strict": True, "description": "It.", "schema": ONLY}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        WRAPPED,
+        json.dumps(WRAPPED),
+        {"type": "json_schema", "json_schema": WRAPPED},
+        {"type": "json_schema", **WRAPPED},
+        {"response_format": {"type": "json_schema", "json_schema": WRAPPED}},
+        {"type": "json_object", "schema": ONLY},
+    ],
+)
+def test_openais_wrappers_are_taken_off(model, given):
+    assert model.chat("Go.", json_schema=given, temperature=0).parsed == {"a": 1}
+
+
+def test_a_schema_may_have_a_property_or_a_remark_named_schema(model):
+    schema = {"type": "object", "properties": {"schema": {"const": 1}}, "required": ["schema"], "schema": ONLY}
+    assert model.chat("Go.", json_schema=schema, temperature=0).parsed == {"schema": 1}
+
+
+@pytest.mark.parametrize(
+    "example",
+    [{"city": "Paris"}, {"title": "Dune", "city": "x"}, {"city": {"type": "string"}}, {"schema": {"city": 1}}],
+)
+def test_an_example_in_place_of_a_schema_is_refused(model, example, caplog):
+    with pytest.raises(gemmule.OptionError, match="would enforce nothing: 'city' is no keyword"):
+        model.chat("Go.", json_schema=example)
+    assert answer(model, "[1]", not_strict(example)).parsed == [1] and "would enforce nothing" in caplog.text
+
+
+@pytest.mark.parametrize("schema", [{}, {"title": "Anything", "$comment": "at all"}])
+def test_a_schema_for_any_json_is_not(model, schema):
+    assert answer(model, "[1]", schema).parsed == [1]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, get_origin
 
 from gemmule.core.errors import AnswerError, OptionError
+from gemmule.core.notices import notices
 
 Schema = dict[str, Any]
 
@@ -13,6 +14,11 @@ MAX_NESTING = 64  # of objects and lists, so some thirty levels of properties
 MAX_CHARACTERS = 1 << 20
 _COMBINING = ("anyOf", "oneOf", "$ref")
 _OPENING = ("additionalProperties", "patternProperties", "minProperties", *_COMBINING)
+# A schema that has none of these lets any JSON through, or nearly.
+_SHAPING = {"type", "properties", "required", "items", "prefixItems", "enum", "const", "pattern", "allOf", "not", "if"}
+_SHAPING |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"}
+_SHAPING |= {"minItems", "maxItems", "maxProperties", "propertyNames", "contains", *_OPENING}
+_REMARKS = ("title", "description", "default", "examples", "format", "definitions", "nullable", "deprecated")
 
 
 def plain_schema(given: Any, name: str) -> Schema:
@@ -38,6 +44,34 @@ def plain_schema(given: Any, name: str) -> Schema:
     if level:
         raise too_deep
     return schema
+
+
+def answer_schema(given: Any, name: str) -> Schema:
+    """Out of OpenAI's wrappers. An example of an answer is a valid schema too, but one that enforces nothing."""
+    schema = plain_schema(given, name)
+    marks = {"x-guidance": {"lenient": True}} if schema.get("x-guidance") == {"lenient": True} else {}  # not strict
+    while (inner := _wrapped_in(schema)) is not None:
+        schema = inner | marks
+    strange = [key for key in schema if key not in _REMARKS and not key.startswith(("$", "x-"))]
+    if strange and not schema.keys() & _SHAPING:
+        example = json.dumps({"type": "object", "properties": {strange[0][:40]: {"type": "string"}}})
+        message = (
+            f"{name} would enforce nothing: {strange[0][:40]!r} is no keyword of JSON Schema. If this is an example of "
+            f"an answer, describe it instead, as in {example}."
+        )
+        if not marks:
+            raise OptionError(message)
+        notices.warning("%s", message)
+    return schema
+
+
+def _wrapped_in(schema: Schema) -> Schema | None:
+    if schema.get("type") == "json_object":
+        return schema["schema"] if isinstance(schema.get("schema"), dict) else {"type": "object"}
+    if schema.get("type") == "json_schema" or not schema.keys() & _SHAPING:
+        inner = (schema.get(key) for key in ("response_format", "json_schema", "schema"))
+        return next((each for each in inner if isinstance(each, dict)), None)
+    return None
 
 
 def _is_type(given: Any) -> bool:

@@ -95,6 +95,10 @@ def _choice_name(choice: Any) -> str:
 
 
 def _tool(described: Any, where: str) -> Tool:
+    if callable(described):
+        from gemmule.chat.functions import Function  # pydantic is slow to import
+
+        described = Function(described, where).described()
     kind = (described.get("type") if isinstance(described, Mapping) else None) or "function"
     if kind not in ("function", "custom"):
         raise UnsupportedError(

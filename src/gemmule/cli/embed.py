@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import gemmule
 from gemmule.cli import options
+from gemmule.cli.file_names import note_prompt_file
 from gemmule.cli.flags import all_load_flags, with_flags
 from gemmule.core.text import decode_text
 from gemmule.runtime.embedding import as_numbers
@@ -33,6 +34,8 @@ def embed(
     """Print a vector for each input, as a line of JSON: the texts', then the pictures', sounds' and videos'."""
     files = {"image": images, "audio": sounds, "video": videos}
     media = [{kind: path} for kind, paths in files.items() for path in paths or ()]
+    for text in texts or ():
+        note_prompt_file(text)
     if not (texts or media):
         texts = [_piped()]
     with gemmule.load(source, **load_options) as model:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import gemmule
 from gemmule.cli import options
+from gemmule.cli.file_names import note_prompt_file
 from gemmule.cli.flags import all_load_flags, with_flags
 from gemmule.cli.run import read_prompt
 
@@ -18,7 +19,9 @@ _POLICY_HELP = "One of the model's own, or a name with your guideline. Repeatabl
 @with_flags
 def moderate(
     source: options.Source,
-    text: Annotated[str | None, Argument(metavar="[TEXT]", help="Piped input is added after it.")] = None,
+    text: Annotated[
+        str | None, Argument(metavar="[TEXT]", help="Piped input is added after it.", callback=note_prompt_file)
+    ] = None,
     response: Annotated[str | None, Option(metavar="TEXT", help="Judge this answer to TEXT instead.")] = None,
     image: Annotated[Path | None, Option(metavar="FILE", help="An image to judge.")] = None,
     policy: Annotated[list[str] | None, Option(metavar="NAME[=TEXT]", help=_POLICY_HELP)] = None,

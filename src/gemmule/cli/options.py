@@ -10,7 +10,8 @@ from typer import Argument, Option
 
 from gemmule import OptionError
 from gemmule.chat.messages import LANGUAGE_KEYS
-from gemmule.chat.schemas import MAX_CHARACTERS, Schema, plain_schema
+from gemmule.chat.schemas import MAX_CHARACTERS, Schema, answer_schema
+from gemmule.cli.file_names import note_prompt_file, note_system_file
 from gemmule.cli.flags import all_load_flags, sampling_flags
 from gemmule.core.options.sampling import MAX_GRAMMAR_CHARACTERS
 from gemmule.core.text import decode_text
@@ -22,12 +23,15 @@ Source = Annotated[
         help="A name such as gemma3:1b, a hub name, a folder, a safetensors, GGUF or .sbs file, or kaggle:HANDLE.",
     ),
 ]
+Prompt = Annotated[
+    str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.", callback=note_prompt_file)
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Images = Annotated[list[str] | None, Option("--image", metavar="FILE", help="An image for the prompt. Repeatable.")]
 Sounds = Annotated[list[str] | None, Option("--audio", metavar="FILE", help="A sound for the prompt. Repeatable.")]
 Videos = Annotated[list[str] | None, Option("--video", metavar="FILE", help="A video for the prompt. Repeatable.")]
 MaskDecoder = Annotated[Path | None, Option(help="For segment: vae-oid.npz. Default: from the hub.")]
-System = Annotated[str | None, Option(help="A system prompt.")]
+System = Annotated[str | None, Option(help="A system prompt.", callback=note_system_file)]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 Suffix = Annotated[
     str | None, Option(metavar="TEXT", help="CodeGemma: fill in the middle, between the prompt and this text.")
@@ -103,6 +107,6 @@ def read_schema(argument: str | None) -> Schema | None:
     if argument is None:
         return None
     if argument.lstrip().startswith("{"):
-        return plain_schema(argument, "--json-schema")
+        return answer_schema(argument, "--json-schema")
     with Path(argument).open("rb") as file:
-        return plain_schema(decode_text(file.read(4 * MAX_CHARACTERS + 8)), argument)
+        return answer_schema(decode_text(file.read(4 * MAX_CHARACTERS + 8)), argument)

@@ -7,9 +7,7 @@ import select
 import stat
 import sys
 import threading
-from typing import Annotated, Any, cast
-
-from typer import Argument
+from typing import Any, cast
 
 import gemmule
 from gemmule.cli import options
@@ -24,7 +22,7 @@ MAX_INPUT_BYTES = 64 << 20
 @with_flags
 def run(
     source: options.Source,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Piped input is added after it.")] = None,
+    prompt: options.Prompt = None,
     images: options.Images = None,
     audio: options.Sounds = None,
     videos: options.Videos = None,

@@ -1,6 +1,6 @@
 """A loaded model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Self, Unpack, cast
 
@@ -9,17 +9,19 @@ from numpy.typing import NDArray
 
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.judge import Content
-from gemmule.chat.messages import Messages, Turn, attached, parse_messages, split_final
+from gemmule.chat.messages import Messages, attached, parse_messages, split_final
 from gemmule.chat.tools import parse_tools
 from gemmule.chat.variables import parse_variables
 from gemmule.checkpoints.checkpoint import Checkpoint
-from gemmule.core.errors import OptionError, PromptError, StateError, UnsupportedError
+from gemmule.core.errors import OptionError, PromptError, UnsupportedError
 from gemmule.core.files import PathLike, as_path
 from gemmule.core.notices import notices
 from gemmule.core.options.sampling import SamplingOptions
 from gemmule.core.step import EMBEDDED
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
+from gemmule.runtime.awaiting import completion_of, pieces_of
+from gemmule.runtime.chats import Chats
 from gemmule.runtime.choice import Choice, choose_continuation, choose_reply
 from gemmule.runtime.conversation import Conversation
 from gemmule.runtime.detection import (
@@ -33,13 +35,15 @@ from gemmule.runtime.detection import (
 from gemmule.runtime.embedding import Embeddable, Embedder
 from gemmule.runtime.images import ImageFeatures
 from gemmule.runtime.inputs import Files, Prompt, token_list
+from gemmule.runtime.keywords import ChatKeywords, ChatOptions, GenerateKeywords, ToolLoopKeywords
+from gemmule.runtime.many import item_list, media_for_each, run_many, warn_of_failures
 from gemmule.runtime.moderation import Policies, policy_scores
 from gemmule.runtime.requests import Generation
-from gemmule.runtime.results import Completion, Status
+from gemmule.runtime.results import Completion, Piece, Status
 from gemmule.runtime.runner import Runner
 from gemmule.runtime.stream import Stream
+from gemmule.runtime.tool_loop import Functions, ToolRun, run_tools
 from gemmule.runtime.transcription import Transcript, Transcription, run_transcription
-from gemmule.runtime.truncation import truncated
 from gemmule.tokenizer.base import TextSetup
 
 
@@ -219,29 +223,43 @@ class Model(Runner):
         image_tokens: int | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Stream:
-        options = self._sampling(sampling)
-        toolbox = parse_tools(tools, tool_choice, parallel_tool_calls)
-        variables = parse_variables(chat_template_kwargs, thinking)
-        reader = self._reader.within(image_tokens)
-        turns, begun = split_final(parse_messages(messages, attached(images, audio, videos)), continue_final_message)
+        chats = Chats(
+            self,
+            {
+                "tools": tools,
+                "tool_choice": tool_choice,
+                "parallel_tool_calls": parallel_tool_calls,
+                "thinking": thinking,
+                "chat_template_kwargs": chat_template_kwargs,
+                "continue_final_message": continue_final_message,
+                "truncate": truncate,
+                "image_tokens": image_tokens,
+                **sampling,
+            },
+        )
+        return self._start([chats.request(messages, attached(images, audio, videos))])[0]
 
-        def count(kept: Sequence[Turn]) -> int:
-            return len(reader.with_begun(reader.chat_tokens(kept, toolbox, variables)[0], begun, variables))
+    async def agenerate(self, prompt: Prompt, **options: Unpack[GenerateKeywords]) -> Completion:
+        """`generate`, without blocking the event loop. Cancelling the task cancels the generation."""
+        return await completion_of(lambda: self.stream(prompt, **options))
 
-        kept = turns
-        if truncate and "chat" in self.capabilities:  # any other model reads the last question alone
-            kept = truncated(reader, turns, count, options.max_tokens)
-        prompt = reader.chat(kept, toolbox, variables, begun)
-        request = self._generation(prompt, options, True, toolbox, variables, begun.text if begun else "")
-        request.dropped_messages = len(turns) - len(kept)
-        if request.dropped_messages:
-            notices.warning(
-                "The chat has outgrown the context of %d tokens: dropped the oldest %d of its %d messages.",
-                self.context,
-                request.dropped_messages,
-                len(turns) + bool(begun),
-            )
-        return self._start([request])[0]
+    def astream(self, prompt: Prompt, **options: Unpack[GenerateKeywords]) -> AsyncGenerator[Piece, None]:
+        """The pieces of `agenerate`, for `async for`."""
+        return pieces_of(lambda: self.stream(prompt, **options))
+
+    async def achat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Completion:
+        """`chat`, without blocking the event loop. Cancelling the task cancels the generation."""
+        return await completion_of(lambda: self.stream_chat(messages, **options))
+
+    def astream_chat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> AsyncGenerator[Piece, None]:
+        """The pieces of `achat`, for `async for`."""
+        return pieces_of(lambda: self.stream_chat(messages, **options))
+
+    def run_tools(
+        self, messages: Messages, tools: Functions, *, max_rounds: int = 8, **options: Unpack[ToolLoopKeywords]
+    ) -> ToolRun:
+        """`chat`, running the functions that the model calls until it answers. `tool_choice` holds for one round."""
+        return run_tools(self.chat, messages, tools, max_rounds, options)
 
     def choose(
         self,
@@ -350,39 +368,46 @@ class Model(Runner):
         self,
         prompts: Iterable[Prompt],
         *,
-        images: Sequence[Sequence[Any]] | None = None,
+        images: Iterable[Any] | None = None,
+        audio: Iterable[Any] | None = None,
+        videos: Iterable[Any] | None = None,
         image_tokens: int | None = None,
+        progress: bool | None = False,
         **sampling: Unpack[SamplingOptions],
     ) -> list[Completion]:
         """Batched, in order. An item that fails has finish_reason "error", and costs no other."""
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise PromptError(f"generate_many takes a list of prompts, not a {type(prompts).__name__}.")
-        prompts = list(prompts)
+        items = item_list(prompts, "generate_many", "prompts")
         options = self._sampling(sampling)
         reader = self._reader.within(image_tokens)
-        if images is not None and len(images) != len(prompts):
-            raise OptionError(f"images has {len(images)} items for {len(prompts)} prompts. Give one for each.")
-        results: dict[int, Completion] = {}
-        requests: dict[int, Generation] = {}
-        for index, prompt in enumerate(prompts):
-            try:
-                read = reader.raw(prompt, () if images is None else images[index])
-                requests[index] = self._generation(read, options, is_reply=False)
-            except Exception as error:
-                results[index] = Completion(finish_reason="error", error=str(error))
-        streams = self._start(list(requests.values()))
-        try:
-            for index, stream in zip(requests, streams, strict=True):
-                try:
-                    results[index] = stream.result()
-                except StateError:
-                    raise
-                except Exception as error:
-                    results[index] = Completion(finish_reason="error", error=str(error) or type(error).__name__)
-        finally:
-            for stream in streams:
-                stream.cancel()
-        return [results[index] for index in range(len(prompts))]
+        media = media_for_each(len(items), "prompts", images=images, audio=audio, videos=videos)
+
+        def prepare(index: int) -> Generation:
+            return self._generation(reader.raw(items[index], **media(index)), options, is_reply=False)
+
+        return run_many(self, len(items), prepare, progress)
+
+    def chat_many(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        images: Iterable[Any] | None = None,
+        audio: Iterable[Any] | None = None,
+        videos: Iterable[Any] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]:
+        """Batched, in order. One that fails has finish_reason "error", with a warning, and costs no other.
+
+        `images`, `audio` and `videos` have an item for each conversation. By default, a terminal shows the progress.
+        """
+        items = item_list(conversations, "chat_many", "conversations")
+        if items and all(isinstance(each, Mapping) for each in items):
+            raise PromptError("chat_many takes conversations, each a string or a list of messages. For one, use chat.")
+        chats = Chats(self, options)
+        media = media_for_each(len(items), "conversations", images=images, audio=audio, videos=videos)
+        completions = run_many(self, len(items), lambda at: chats.request(items[at], attached(**media(at))), progress)
+        warn_of_failures(completions, "conversations")
+        return completions
 
     def status(self) -> Status:
         scheduler = self._engine.scheduler

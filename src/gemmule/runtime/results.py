@@ -32,6 +32,12 @@ class Completion:
     def __post_init__(self, _parser: Callable[[str], Any] | None) -> None:
         vars(self)["_parser"] = _parser
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message, to add to its chat."""
+        beside = {"thinking": self.thinking, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in beside.items() if value}
+
     @cached_property
     def parsed(self) -> Any:
         """The answer to a `json_schema`: an instance of its pydantic model, or else the JSON's value.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.format import ChatFormat
 from gemmule.chat.reply import Reply
-from gemmule.chat.schemas import answer_parser
+from gemmule.chat.schemas import answer_parser, answer_schema
 from gemmule.chat.tools import Toolbox
 from gemmule.checkpoints.checkpoint import Checkpoint
 from gemmule.core.capabilities import Capabilities
@@ -90,8 +90,9 @@ class Runner:
         toolbox: Toolbox | None = None,
         variables: Variables | None = None,
         begun: str = "",
+        answer: str | None = None,
     ) -> Generation:
-        """`begun` is the start of a reply, with which the prompt ends."""
+        """`begun` is the start of a reply, with which the prompt ends. `answer` is its `answer_rule`, if known."""
         room = self.context - len(prompt.tokens)
         if room < 1 and sampling.max_tokens != 0:
             raise self._reader.too_long(len(prompt.tokens))
@@ -106,7 +107,7 @@ class Runner:
         end_tokens = frozenset(stop_tokens).union(() if sampling.ignore_eos else self._text.end_tokens)
         starts_text = not begun if is_reply else self._hidden_tokens.issuperset(prompt.tokens)
         decoder = TextDecoder(tokenizer, self._hidden_tokens, starts_text=starts_text)
-        answer = _answer_rule(sampling)
+        answer = answer or answer_rule(sampling)
 
         grammar = None
         if is_reply:
@@ -185,12 +186,14 @@ class Runner:
         return logits if picked == wanted else logits[np.searchsorted(wanted, picked)]
 
 
-def _answer_rule(sampling: Sampling) -> str | None:
-    if sampling.json_schema is None and sampling.regex is None and sampling.grammar is None:
+def answer_rule(sampling: Sampling) -> str | None:
+    if sampling.json_schema is not None:
+        sampling = replace(sampling, json_schema=answer_schema(sampling.json_schema, "json_schema"))
+    elif sampling.regex is None and sampling.grammar is None:
         return None
-    from gemmule.chat.grammar import answer_rule  # most programs need none
+    from gemmule.chat import grammar  # most programs need none
 
-    return answer_rule(sampling)
+    return grammar.answer_rule(sampling)
 
 
 def _chat_format(name: str, checkpoint: Checkpoint, text: TextSetup) -> ChatFormat:

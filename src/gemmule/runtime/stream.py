@@ -115,6 +115,12 @@ class Stream:
             raise StopAsyncIteration from None
         return piece
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
     def __enter__(self) -> Self:
         return self
 

@@ -32,8 +32,8 @@ def test_json_and_sampling_options(model):
     ("encoding", "argument"), [("utf-8", []), ("utf-8-sig", []), ("utf-16", []), ("cp1252", ["Read:"])]
 )
 def test_piped_input(model, encoding, argument):
-    result = run_cli("run", FIXTURE, *argument, "--raw", "--json", *SHORT, stdin="café\r\nbar".encode(encoding))
-    expected = model.generate("\n\n".join([*argument, "café\nbar"]), max_tokens=6, temperature=0)
+    result = run_cli("run", FIXTURE, *argument, "--raw", "--json", *SHORT, stdin="café\r\nbar\rbaz".encode(encoding))
+    expected = model.generate("\n\n".join([*argument, "café\nbar\nbaz"]), max_tokens=6, temperature=0)
     printed = json.loads(result.stdout)
     assert (printed["tokens"], printed["prompt_tokens"]) == (expected.tokens, expected.prompt_tokens)
 

@@ -94,6 +94,14 @@ def test_only_a_window_of_a_long_list_is_in_memory(model, monkeypatch):
     assert counts[0] == (8, 8) and max(alive for alive, _ in counts) <= 4 * 8
 
 
+def test_a_long_list_has_one_turn_among_other_callers(model, monkeypatch):
+    monkeypatch.setattr(many, "WINDOW", 2)
+    requests, start = [], model._start
+    monkeypatch.setattr(model, "_start", lambda ready: requests.extend(ready) or start(ready))
+    model.chat_many(["a"] * 6, **GREEDY)
+    assert len(requests) == 6 and len({each.group for each in requests}) == 1
+
+
 def test_the_window_counts_the_bytes_of_images(paligemma, monkeypatch):
     monkeypatch.setattr(many, "WINDOW_BYTES", 1)
     counts = watch_requests(paligemma, monkeypatch)

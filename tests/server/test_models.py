@@ -82,11 +82,21 @@ def test_names(tmp_path):
         model_settings(["ollama:hf:latest", str(FIXTURE)], {})
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_toml_file_as_people_save_it(tmp_path, encoding, newline):
+    (tmp_path / "m.toml").write_text('[[models]]\nsource = "a"\nsystem = """café\nbar"""\n', encoding, newline=newline)
+    assert model_settings([str(tmp_path / "m.toml")], {})[0].persona.system == "café\nbar"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("[[models]\n", "not valid TOML"),
         ('[[models]]\nsource = "C:\\Users"', "single quotes"),
+        ('```toml\n[[models]]\nstop = "\\n"\n```', r"The line is '```toml'. Remove the Markdown fence\.$"),
+        ("[[models]]\nsource =\xa0'a'\n", "no-break spaces"),
+        ("[[models]]\nsource = \u201ca\u201d\n", "curly quotes"),
         ("[model]\n", r"\[\[models\]\]"),
         ("[[models]]\nname = 'a'", "model 1: source"),
         ("[[models]]\nsource = 'a'\nquantise = 'q4_0'", "Did you mean quantize"),
@@ -96,7 +106,7 @@ def test_names(tmp_path):
     ],
 )
 def test_a_bad_toml_file(tmp_path, text, cause):
-    (tmp_path / "m.toml").write_text(text)
+    (tmp_path / "m.toml").write_text(text, "utf-8")
     with pytest.raises(gemmule.OptionError, match=cause):
         model_settings([str(tmp_path / "m.toml")], {})
 

@@ -1,7 +1,6 @@
 """`gemmule embed`."""
 
 import json
-import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -10,7 +9,7 @@ import gemmule
 from gemmule.cli import options
 from gemmule.cli.file_names import note_prompt_file
 from gemmule.cli.flags import all_load_flags, with_flags
-from gemmule.core.text import decode_text
+from gemmule.cli.run import read_prompt
 from gemmule.runtime.embedding import as_numbers
 
 _UNUSED_OPTIONS = ("draft", "tuned", "pan_and_scan")
@@ -49,7 +48,7 @@ def embed(
 
 
 def _piped() -> str:
-    text = "" if sys.stdin is None or sys.stdin.isatty() else decode_text(sys.stdin.buffer.read())
+    text = read_prompt(None) or ""
     if not text.strip():
         raise gemmule.PromptError("There is nothing to embed. Give a TEXT, pipe one in, or name a file with --image.")
-    return text.rstrip("\r\n")
+    return text.rstrip("\n")

@@ -14,7 +14,7 @@ from gemmule.cli import options
 from gemmule.cli.flags import with_flags
 from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
 from gemmule.core.capabilities import runs_raw
-from gemmule.core.text import decode_text, is_unicode
+from gemmule.core.text import decode_text, is_unicode, with_newlines
 
 MAX_INPUT_BYTES = 64 << 20
 
@@ -114,7 +114,7 @@ def _piped_text(patient: bool) -> str:
         raise gemmule.PromptError("The piped input is not text: it contains zero bytes. Save it as UTF-8.")
     if not is_unicode(io.BytesIO(data)):
         note("The piped input is not all UTF-8; reading the other bytes as Windows-1252.")
-    return decode_text(data).replace("\r\n", "\n")
+    return with_newlines(decode_text(data))
 
 
 def _wait_for_input() -> None:

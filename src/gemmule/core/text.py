@@ -28,6 +28,11 @@ def decode_text(content: bytes) -> str:
     return content.decode(json.detect_encoding(content), _AS_WINDOWS_1252)
 
 
+def with_newlines(text: str) -> str:
+    """Every system's line ends, as Python reads a file."""
+    return io.StringIO(text, newline=None).read()
+
+
 def with_whole_escapes(json_text: str) -> str:
     """JavaScript can cut a string within an emoji. The half that is left becomes U+FFFD, as in Go and in browsers."""
     if "\\ud" not in json_text and "\\uD" not in json_text:

@@ -63,6 +63,7 @@ class _Window:
         self._running: dict[int, Stream] = {}
         self._sizes: dict[int, int] = {}  # of those that are ready or running
         self._ended: SimpleQueue[int] = SimpleQueue()
+        self._group = object()  # the whole list has one turn among other callers
         self._results: dict[int, Completion] = {}
 
     def run(self, count: int, prepare: Callable[[int], Generation]) -> list[Completion]:
@@ -91,6 +92,7 @@ class _Window:
         except Exception as error:
             self._fail(index, error)
             return
+        request.group = self._group
         ended = self._ended
         request.on_end = lambda _: ended.put(index)
         self._sizes[index] = 0 if request.prompt.embeddings is None else request.prompt.embeddings.nbytes

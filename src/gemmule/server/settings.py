@@ -1,6 +1,7 @@
 """What a server is started with."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from gemmule.core.errors import GemmuleError, OptionError
 from gemmule.core.options.loading import LOAD_OPTIONS
-from gemmule.core.text import decode_text
+from gemmule.core.text import decode_text, with_newlines
 from gemmule.runtime.devices import AUTO, usable_gpus
 from gemmule.runtime.footprint import memory_of
 from gemmule.runtime.loading import check_load_options
@@ -17,6 +18,13 @@ from gemmule.runtime.sharing import Persona
 from gemmule.store.modelfile import ROLES
 
 MAX_FILE_BYTES = 1 << 20
+# What a line that is not TOML may hold, mostly when it was copied from a page.
+_CURES = {
+    "^```": "Remove the Markdown fence.",
+    "\xa0": "Replace its no-break spaces with ordinary ones.",
+    r"=\s*[\u201c\u201d\u2018\u2019]": "Replace its curly quotes with straight ones.",
+    r"\\": "Write a Windows path in 'single quotes'.",
+}
 _WEIGHT_SUFFIXES = (".gguf", ".sbs", ".safetensors")
 
 
@@ -88,11 +96,11 @@ def _read(path: Path, shared: Mapping[str, Any]) -> list[ModelSettings]:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise OptionError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Check the path.")
+    text = with_newlines(decode_text(content))
     try:
-        document = tomllib.loads(decode_text(content))
+        document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = " Write a Windows path in 'single quotes'." if b"\\" in content else ""
-        raise OptionError(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise OptionError(f"{path} is not valid TOML: {error}.{_about_line(text, str(error))}") from None
     tables = document.pop("models", None)
     if document or not isinstance(tables, list) or not tables or not all(isinstance(each, dict) for each in tables):
         raise OptionError(f"{path} must hold a [[models]] table for each model, and nothing else.")
@@ -103,6 +111,13 @@ def _read(path: Path, shared: Mapping[str, Any]) -> list[ModelSettings]:
         except GemmuleError as error:
             raise OptionError(f"{path}, model {number}: {error}") from None
     return models
+
+
+def _about_line(text: str, error: str) -> str:
+    number = re.search(r"\(at line (\d+),", error)
+    line = text.split("\n")[int(number[1]) - 1 if number else -1]
+    cure = next((f" {cure}" for pattern, cure in _CURES.items() if re.search(pattern, line)), "")
+    return f" The line is {line[:80]!r}.{cure}" if line else ""
 
 
 def _model(table: dict[str, Any], folder: Path, shared: Mapping[str, Any]) -> ModelSettings:

@@ -23,6 +23,7 @@ from gemmule.server.served_model import ServedModel
 from gemmule.server.settings import Settings, name_key
 from gemmule.sources import catalogue
 from gemmule.sources.locator import STORED_EXAMPLE
+from gemmule.sources.nearest import did_you_mean
 
 Result = TypeVar("Result")
 
@@ -85,7 +86,8 @@ class ModelManager:
             raise ApiError(400, f"The model {name!r} is stored, but cannot run. {sighting.fault}", param="model")
         there = f"This server has: {', '.join(m.name for m in self.models) or 'no models'}."
         cure = "Try pulling it first. " if self.has_store else ""
-        message = f"The model {name!r:.200} was not found. {cure}{there}"
+        hint = did_you_mean(name, (each.name for each in self.models))
+        message = f"The model {name!r:.200} was not found.{hint} {cure}{there}"
         raise ApiError(404, message, param="model", code="model_not_found")
 
     def first_with(self, capability: str) -> ServedModel:

@@ -11,6 +11,7 @@ from gemmule.core.settings import Settings
 from gemmule.sources import manifest
 from gemmule.sources.layers import StoredModel
 from gemmule.sources.model_name import ModelName
+from gemmule.sources.nearest import did_you_mean
 
 VERSION = 1
 VERSION_FILE = "store.json"
@@ -100,6 +101,10 @@ def entries() -> dict[str, Entry]:
     return ollama_entries() | entries_in(own_root(), is_own=True)
 
 
+def names() -> list[str]:
+    return sorted(str(entry.name) for entry in entries().values())
+
+
 def key_of(text: str) -> str:
     """Empty for what is no name."""
     name = ModelName.parse(text)
@@ -118,7 +123,8 @@ def has_blob(name: str) -> bool:
 def find(text: str) -> Entry:
     entry = entries().get(ModelName.of(text).key)
     if entry is None:
-        raise NoSuchModelError(f"The model {text!r} was not found. `gemmule list` shows the names that are stored.")
+        hint = did_you_mean(text, names())
+        raise NoSuchModelError(f"The model {text!r} was not found.{hint} `gemmule list` shows the stored names.")
     return entry
 
 
@@ -127,5 +133,6 @@ def find_in_ollama(text: str) -> Entry:
     if key_of(text) not in known:
         there = f"It has: {', '.join(sorted(known))}" if known else "It is empty or missing: check OLLAMA_MODELS"
         store = ollama_roots()[0]
-        raise NoSuchModelError(f"Ollama's store in {store} has no {text}. {there}. Or run `ollama pull {text}`.")
+        hint = did_you_mean(text, known)
+        raise NoSuchModelError(f"Ollama's store in {store} has no {text}.{hint} {there}. Or run `ollama pull {text}`.")
     return known[key_of(text)]

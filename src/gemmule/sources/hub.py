@@ -180,6 +180,18 @@ def repo_folder(repo: str) -> Path:
     return Path(hf.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
+def cached_repos() -> list[str]:
+    folders = Path(hf.constants.HF_HUB_CACHE).glob("models--*/snapshots")
+    return [folder.parent.name.removeprefix("models--").replace("--", "/") for folder in folders]
+
+
+def exists_despite(error: BaseException | None) -> bool:
+    """Whether the hub knew the name that it refused."""
+    if error is None:
+        return False
+    return isinstance(error, errors.GatedRepoError | errors.RevisionNotFoundError) or exists_despite(error.__cause__)
+
+
 def _cached_snapshot(name: HubName) -> Path | None:
     try:
         commit = (repo_folder(name.repo) / "refs" / name.revision).read_text().strip()

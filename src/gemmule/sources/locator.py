@@ -17,6 +17,7 @@ from gemmule.sources.download import Progress
 from gemmule.sources.hub_name import HubName
 from gemmule.sources.located import Located
 from gemmule.sources.model_name import DEFAULT_HOST, ModelName
+from gemmule.sources.nearest import did_you_mean, models_near
 
 EXAMPLE = "google/gemma-3-1b-it"
 STORED_EXAMPLE = "gemma3:1b"
@@ -42,9 +43,8 @@ class Locator:
         local = _on_disk(path)
         if local:
             return local
-        missing = f"{path} does not exist. Check the path, or give a hub name such as {EXAMPLE}."
         if not isinstance(source, str):
-            raise ModelFileError(missing)
+            raise ModelFileError(_missing(path))
         stored = catalogue.lookup(text)
         if stored:
             return stored.model().located()
@@ -52,14 +52,18 @@ class Locator:
         if on_hub:
             from gemmule.sources import hub  # slow to import
 
-            return hub.fetch(on_hub, self.weights, self.check_config, self.check_headers)
+            try:
+                return hub.fetch(on_hub, self.weights, self.check_config, self.check_headers)
+            except hub.NotOnHubError as error:
+                hint = "" if hub.exists_despite(error) else _hint(path, *hub.cached_repos())
+                raise hub.NotOnHubError(f"{error}{hint}") from error
         name = ModelName.parse(text)
         if name is None or name.host != DEFAULT_HOST or file_names.looks_like_a_path(text):
-            raise ModelFileError(missing)
+            raise ModelFileError(_missing(path))
         try:
             return self._from_registry(name)
         except (catalogue.NoSuchModelError, HubError) as error:
-            raise ModelFileError(f"{missing} {error}") from error
+            raise ModelFileError(f"{_missing(path)} {error}") from error
 
     def _from_registry(self, name: ModelName) -> Located:
         from gemmule.sources import registry  # slow to import
@@ -89,6 +93,17 @@ class Locator:
         if found.path.name in file_names.ADAPTER_WEIGHTS:
             raise ModelFileError(f"The base of the adapter {adapter} is an adapter too. {cure}")
         return found
+
+
+def _missing(path: Path) -> str:
+    return f"{path} does not exist.{_hint(path)} Check the path, or give a hub name such as {EXAMPLE}."
+
+
+def _hint(path: Path, *others: str) -> str:
+    names = [*others, *models_near(path)]
+    with contextlib.suppress(GemmuleError):  # a store that cannot be read has nothing to do with this mistake
+        names += catalogue.names()
+    return did_you_mean(path.as_posix(), names)
 
 
 def _on_disk(path: Path) -> Located | None:

@@ -9,6 +9,8 @@ import pytest
 from helpers import FIXTURE, run_cli
 
 import gemmule
+from gemmule.cli.chat.commands import Commands
+from gemmule.cli.chat.session import Session
 
 SHORT = ("--max-tokens", 4, "--temperature", 0)
 
@@ -53,6 +55,18 @@ def test_the_server_answers_any_origin_when_told_so():
                 assert json.load(response)["usage"]["completion_tokens"] == 2
         finally:
             process.kill()
+
+
+def test_a_chat_is_rendered_saved_and_loaded(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with gemmule.load(FIXTURE, tuned=True) as model:
+        session = Session(model, {}, {"regex": "- abc", "temperature": 0}, raw=False)
+        commands, path = Commands(session), tmp_path / "é 1.json"
+        for line in ("東京", "/set regex default", f'/save "{path}"', "/save", "/clear", f"/load {path}"):
+            commands.obey(line)
+    assert session.transcript.exchanges[0].question.text == "東京"
+    assert capsys.readouterr().out.splitlines() == ["- abc", "• abc"]
 
 
 def test_doctor():

@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, TextIO
 
-from gemmule import Completion, Stream
+from gemmule import Completion
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def escaped(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+
+
 def write(text: str, file: TextIO, style: str = "") -> None:
     if file.isatty():
-        text = _CONTROL_CHARACTERS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+        text = escaped(text)
         text = f"\x1b[{style}m{text}\x1b[0m" if style else text
     file.write(text)
     file.flush()
@@ -76,27 +80,6 @@ def prefill_progress() -> Iterator[Callable[[int, int], None]]:
         yield show
     finally:
         show(0, 0)
-
-
-def print_stream(stream: Stream) -> Completion:
-    """Ctrl-C cancels the stream, ends the line and is raised again. Thoughts go to stderr."""
-    last = "\n"
-    is_thinking = False
-    try:
-        with stream:
-            for piece in stream:
-                if piece.thinking:
-                    write(piece.thinking, sys.stderr, style="2;3")
-                    is_thinking = True
-                if is_thinking and (piece.text or piece.completion):
-                    is_thinking = False
-                    write("\n\n", sys.stderr)
-                write(piece.text, sys.stdout)
-                last = piece.text or last
-    finally:
-        if not last.endswith("\n"):
-            write("\n", sys.stdout)
-    return stream.result()
 
 
 def print_figures(completion: Completion, context: int) -> None:

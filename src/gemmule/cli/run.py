@@ -7,12 +7,15 @@ import select
 import stat
 import sys
 import threading
-from typing import Any, cast
+from typing import Annotated, Any, cast
+
+from typer import Option
 
 import gemmule
 from gemmule.cli import options
+from gemmule.cli.answer import is_prose, print_stream
 from gemmule.cli.flags import with_flags
-from gemmule.cli.output import note, prefill_progress, print_figures, print_json, print_stream
+from gemmule.cli.output import note, prefill_progress, print_figures, print_json
 from gemmule.core.capabilities import runs_raw
 from gemmule.core.text import decode_text, is_unicode, with_newlines
 
@@ -33,6 +36,7 @@ def run(
     target_language: options.TargetLanguage = None,
     template_variables: options.TemplateVariables = None,
     as_json: options.Json = False,
+    markdown: Annotated[bool, Option(help="Render the answer on a terminal. A pipe gets the exact text.")] = True,
     *,
     load_options: options.LoadFlags,
     sampling: options.SamplingFlags,
@@ -52,40 +56,43 @@ def run(
         raw = True
         sampling["suffix"] = suffix
     text = read_prompt(prompt)
-    media: dict[str, list[Any]] = {
-        "images": [gemmule.open_image(path) for path in images or ()],
-        "audio": audio or [],
-        "videos": videos or [],
-    }
-    options.check_files([*media["audio"], *media["videos"]])
+    media: dict[str, list[Any]] = {"images": images or [], "audio": audio or [], "videos": videos or []}
     if text is None and (as_json or sys.stdin is None or not sys.stdin.isatty()):
         if not any(media.values()) and suffix is None:
             raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
         text = ""
+    if text is not None:  # a chat keeps their files
+        media["images"] = [gemmule.open_image(path) for path in media["images"]]
+    options.check_files([path for paths in media.values() for path in paths if isinstance(path, str)])
 
     with gemmule.load(source, **load_options) as model:
         if (source_language or target_language) and "translation" not in model.capabilities:
             raise gemmule.UnsupportedError(f"{source} takes no --source-lang or --target-lang. Use a TranslateGemma.")
-        if runs_raw(model.tuned, model.capabilities) and not (raw or needs_template):
-            raw = True
+        is_base = runs_raw(model.tuned, model.capabilities) and not (raw or needs_template)
+        if is_base:
             note(f"{source} is a base model, so it continues the text. --tuned applies a chat template.")
-        if not raw:
+        if not (raw or is_base):
             sampling |= {"thinking": thinking, "chat_template_kwargs": variables}
         if text is None:
-            from gemmule.cli.chat import chat  # prompt_toolkit is slow to import
+            from gemmule.cli.chat.loop import chat  # prompt_toolkit is slow to import
+            from gemmule.cli.chat.session import Session
 
-            chat(model, system, raw, media, sampling)
+            session = Session(model, load_options, sampling, raw)
+            session.begin(system, markdown, media)
+            chat(session)
         else:
-            _answer(model, text, system, raw, as_json, sampling | media)
+            _answer(model, text, system, raw or is_base, as_json, markdown, sampling | media)
 
 
-def _answer(model: gemmule.Model, text: str, system: str | None, raw: bool, as_json: bool, sampling: Any) -> None:
+def _answer(
+    model: gemmule.Model, text: str, system: str | None, raw: bool, as_json: bool, markdown: bool, sampling: Any
+) -> None:
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": text})
     with prefill_progress() as progress:
         sampling = {**sampling, "on_prefill": progress}
         stream = model.stream(text, **sampling) if raw else model.stream_chat(messages, **sampling)
-        completion = stream.result() if as_json else print_stream(stream)
+        completion = stream.result() if as_json else print_stream(stream, markdown and is_prose(raw, sampling))
     if as_json:
         print_json(completion)
     print_figures(completion, model.context)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.judge import Content
-from gemmule.chat.messages import Messages, attached, parse_messages, split_final
+from gemmule.chat.messages import Attachment, Messages, attached, parse_messages, split_final
 from gemmule.chat.tools import parse_tools
 from gemmule.chat.variables import parse_variables
 from gemmule.checkpoints.checkpoint import Checkpoint
@@ -467,3 +467,8 @@ def embedder_of(model: Model) -> Embedder:
     if model._embedder is None:
         raise UnsupportedError(f"{model.name} does not support embeddings. Use {registry.embedders()}.")
     return model._embedder
+
+
+def kept_for(model: Model, attachment: Attachment) -> Attachment:
+    """For front ends that send it with every turn of a chat, so that it is decoded once."""
+    return model._reader.media.kept([attachment])[0]

@@ -1,0 +1,106 @@
+"""The line editor: its keys, its completions and its history."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding.bindings.completion import display_completions_like_readline
+from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from gemmule import GemmuleError
+from gemmule.cli.chat import settings
+from gemmule.cli.chat.commands import QUOTES
+from gemmule.sources import catalogue
+
+_OPENING = re.compile(rf"\s*(?:/system\s+|/set\s+system\s+)?{QUOTES}|.*{QUOTES}[ \t]*(?:\n|\Z)")
+
+
+def line_editor(commands: Collection[str]) -> PromptSession[str]:
+    return PromptSession[str](
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        key_bindings=_keys(),
+        history=_history(),
+        completer=_Completer(commands),
+        complete_style=CompleteStyle.READLINE_LIKE,
+        tempfile_suffix=".md",
+        output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+    )
+
+
+def is_open(text: str) -> bool:
+    """Whether quotes that begin it, or end its first line, are still to be closed."""
+    return bool(_OPENING.match(text)) and text.count(QUOTES) % 2 == 1
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def _send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if is_open(buffer.text):
+            buffer.insert_text("\n")
+        elif buffer.document.text_before_cursor.endswith("\\"):
+            buffer.delete_before_cursor()
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def _new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("tab", filter=~is_searching)
+    def _complete_or_indent(event: KeyPressEvent) -> None:
+        if event.current_buffer.text.startswith("/") and "\n" not in event.current_buffer.text:
+            display_completions_like_readline(event)
+        else:
+            event.current_buffer.insert_text("\t")
+
+    @keys.add("c-g", filter=~is_searching)
+    def _edit(event: KeyPressEvent) -> None:
+        event.current_buffer.open_in_editor()
+
+    return keys
+
+
+class _Completer(Completer):
+    def __init__(self, commands: Collection[str]) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        command, space, argument = document.text_before_cursor.partition(" ")
+        words: Collection[str] = settings.OPTIONS if command == "/set" else ()
+        if command == "/model":
+            with contextlib.suppress(GemmuleError):
+                words = catalogue.names()
+        typed, words = (argument, words) if space else (command, self._commands)
+        yield from (Completion(word, -len(typed)) for word in words if word.startswith(typed))
+        if space and command != "/set":
+            yield from PathCompleter(expanduser=True).get_completions(Document(argument), complete_event)
+
+
+def _history() -> History:
+    """A file that only its owner can read. GEMMULE_HISTORY moves it, and turns it off when empty."""
+    try:
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        name = os.environ.get("GEMMULE_HISTORY", state / "gemmule" / "history")
+        if not name:
+            return InMemoryHistory()
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(name, os.O_CREAT | os.O_RDWR, 0o600))
+    except (OSError, RuntimeError):
+        return InMemoryHistory()
+    return FileHistory(name)

@@ -1,0 +1,121 @@
+"""The file of a saved chat: JSON, with OpenAI-style messages that hold their media as data URLs."""
+
+import base64
+import json
+import mimetypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmule import OptionError, OutputError, PromptError, UnsupportedError
+from gemmule.chat.messages import NOUNS, Attachment, around
+from gemmule.cli.chat.transcript import MAX_HELD_BYTES, Exchange, Media, Question, Transcript
+from gemmule.core.atomic import replacing
+from gemmule.core.text import decode_text
+
+FORMAT = "gemmule-chat"
+VERSION = 1
+MAX_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class SavedChat:
+    model: str
+    options: dict[str, Any]
+    transcript: Transcript
+
+    def write(self, path: Path) -> None:
+        transcript = self.transcript
+        messages: list[dict[str, Any]] = [{"role": "system", "content": transcript.system}] if transcript.system else []
+        for exchange in transcript.exchanges:
+            messages.append({"role": "user", "content": _content(exchange.question)})
+            messages.append({"role": "assistant", "content": exchange.answer})
+        document = {"format": FORMAT, "version": VERSION, "model": self.model, "options": self.options}
+        document |= {"messages": messages, "pending": [_part(each) for each in transcript.pending]}
+        content = json.dumps(document, ensure_ascii=False, indent=1).encode(errors="backslashreplace") + b"\n"
+        if len(content) > MAX_BYTES:
+            raise OutputError(f"With its media, the chat is over the limit of {MAX_BYTES >> 20} MiB for a file.")
+        try:
+            with replacing(path) as partial:
+                partial.touch(0o600)
+                partial.write_bytes(content)
+        except OSError as error:
+            raise OutputError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from error
+
+    @staticmethod
+    def read(path: Path) -> "SavedChat":
+        if not path.is_file():
+            raise OptionError(f"There is no file {path}. /load takes a chat that /save wrote.")
+        document = None
+        if path.stat().st_size <= MAX_BYTES:
+            with path.open("rb") as file:
+                is_json = decode_text(file.read(64)).lstrip().startswith("{")  # a model's weights are not read whole
+            try:
+                document = json.loads(decode_text(path.read_bytes())) if is_json else None
+            except (ValueError, RecursionError) as error:
+                raise PromptError(f"{path} is not valid JSON: {error}.") from error
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise PromptError(f"{path} is no chat that /save wrote. /model loads a model.")
+        try:
+            return _parsed(path, document)
+        except ValueError as error:
+            raise PromptError(f"{path} is damaged: {error}.") from error
+
+
+def _content(question: Question) -> str | list[dict[str, Any]]:
+    if not question.media:
+        return question.text
+    parts = around([question.text], [Attachment(each, each.kind) for each in question.media])
+    return [_part(each.source) if isinstance(each, Attachment) else {"type": "text", "text": each} for each in parts]
+
+
+def _part(media: Media) -> dict[str, Any]:
+    if isinstance(media.content, Path):
+        raise OutputError(f"{media.content} is over the limit of {MAX_HELD_BYTES >> 20} MiB for a saved chat's media.")
+    kind = mimetypes.guess_type(media.name)[0] or f"{media.kind}/*"
+    url = f"data:{kind};base64,{base64.b64encode(media.content).decode()}"
+    return {"type": f"{media.kind}_url", f"{media.kind}_url": {"url": url}, "name": media.name}
+
+
+def _parsed(path: Path, document: dict[str, Any]) -> SavedChat:
+    match {"model": "", "options": {}, "pending": []} | document:
+        case {"version": int(version)} if version > VERSION:
+            raise UnsupportedError(f"{path} has version {version}, and this gemmule reads up to {VERSION}. Upgrade it.")
+        case {"version": 1, "model": str(model), "options": dict(options), "messages": [*said], "pending": [*pending]}:
+            return SavedChat(model, options, _transcript(said, tuple(map(_media, pending))))
+    raise ValueError("its version, model, options or messages are missing, or of the wrong type")
+
+
+def _transcript(messages: Sequence[Any], pending: tuple[Media, ...]) -> Transcript:
+    system, exchanges = None, []
+    match messages:
+        case [{"role": "system", "content": str(text)}, *rest]:
+            system, messages = text, rest
+    for start in range(0, len(messages), 2):
+        match messages[start : start + 2]:
+            case [{"role": "user", "content": asked}, {"role": "assistant", "content": str(answer)}]:
+                exchanges.append(Exchange(_question(asked), answer))
+            case _:
+                raise ValueError(f"turn {start // 2 + 1} is not a message of the user's with its answer")
+    return Transcript(system, tuple(exchanges), pending)
+
+
+def _question(content: Any) -> Question:
+    texts, media = [], []
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                media.append(_media(part))
+    return Question("".join(texts), tuple(media))
+
+
+def _media(part: Any) -> Media:
+    """Never by a path: a chat from elsewhere may not name this machine's files."""
+    for kind in NOUNS:
+        match isinstance(part, dict) and part.get(f"{kind}_url"):
+            case {"url": str(url)} if url.startswith("data:"):
+                return Media(kind, str(part.get("name", kind)), Media.read(kind, url).content)
+    raise ValueError("a part of a message is neither text, nor an image, a sound or a video in a data URL")

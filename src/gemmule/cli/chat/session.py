@@ -1,0 +1,203 @@
+"""A chat in progress: its model, its options and its transcript. Whatever fails leaves all three as they were."""
+
+import contextlib
+import gc
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import gemmule
+from gemmule.chat.messages import NOUNS, Attachment, Kind, Turn, around
+from gemmule.cli.answer import is_prose, print_stream
+from gemmule.cli.chat import settings
+from gemmule.cli.chat.transcript import CAPABILITIES, Exchange, Media, Question, Transcript
+from gemmule.cli.output import note, prefill_progress, print_figures
+from gemmule.core.capabilities import runs_raw
+from gemmule.core.sampling import Sampling
+from gemmule.runtime.model import kept_for
+
+MAX_UNDONE = 100
+SHARED_LOAD_OPTIONS = ("quantize", "precision", "context", "memory", "threads", "device")  # the rest fit one model
+
+_OF_TEMPLATES = ("thinking", "chat_template_kwargs")
+_KEYWORDS: dict[str, Kind] = {"images": "image", "audio": "audio", "videos": "video"}
+
+
+class Session:
+    def __init__(
+        self, model: gemmule.Model, load_options: Mapping[str, Any], options: Mapping[str, Any], raw: bool
+    ) -> None:
+        """`options` are the keywords of a chat. With `raw`, each input is continued by itself."""
+        self._model: gemmule.Model | None = model
+        self.source = self._first_source = model.name
+        self._load_options = dict(load_options)
+        self._raw = raw
+        self.options = settings.chosen(options)
+        self.display = {"markdown": True, "figures": True}
+        self.transcript = Transcript()
+        self.file: Path | None = None  # that it was last saved to, or loaded from
+        self.unanswered: str | None = None
+        self._earlier: list[tuple[Transcript, Path | None]] = []
+        self._first_kept = 0  # the exchanges before it have left the context
+        self._opened: WeakKeyDictionary[Media, Attachment] = WeakKeyDictionary()
+
+    def begin(self, system: str | None, markdown: bool, sources: Mapping[str, Sequence[str]]) -> None:
+        """`sources`, by a chat's keywords, go with the first message."""
+        pending = tuple(Media.read(kind, each) for name, kind in _KEYWORDS.items() for each in sources.get(name, ()))
+        for each in pending:
+            self._open(each)
+        self.transcript = Transcript(system, pending=pending)
+        self.display["markdown"] = markdown
+
+    @property
+    def model(self) -> gemmule.Model:
+        """It is loaded again if it made room for one that then failed."""
+        self._model = self._model or self._load(self.source, self._load_options)
+        return self._model
+
+    @property
+    def is_raw(self) -> bool:
+        needs_template = self.transcript.system or any(map(self.options.get, _OF_TEMPLATES))
+        return self._raw or (runs_raw(self.model.tuned, self.model.capabilities) and not needs_template)
+
+    def close(self) -> None:
+        model, self._model = self._model, None
+        self._opened.clear()
+        if model:
+            model.close()
+
+    def switch(self, source: str, **changes: Any) -> None:
+        options = self._load_options | changes
+        try:
+            model = self._load(source, options)
+        except gemmule.OutOfMemoryError:
+            model = None
+        if model is None:
+            self.close()
+            gc.collect()
+            model = self._load(source, options)
+        self.close()
+        self._model, self.source, self._load_options, self._first_kept = model, source, options, 0
+        if "thinking" not in model.capabilities and self.options.pop("thinking", None):
+            note(f"{source} cannot think, so thinking is now off.")
+
+    def _load(self, source: str, options: Mapping[str, Any]) -> gemmule.Model:
+        if source != self._first_source:
+            options = {name: value for name, value in options.items() if name in SHARED_LOAD_OPTIONS}
+        model = gemmule.load(source, **options)
+        if "embedding" in model.capabilities:
+            model.close()
+            raise gemmule.UnsupportedError(f"{source} is an embedding model, and cannot chat. See `gemmule embed`.")
+        return model
+
+    def set_options(self, changes: Mapping[str, Any]) -> None:
+        """What the next message would be refused for is refused now."""
+        options = settings.chosen(self.options | dict(changes))
+        if options.get("thinking"):
+            self.require_template("Thinking")
+        sampling = {name: value for name, value in options.items() if name in settings.SAMPLING}
+        Sampling.resolve(sampling, {}, self.model.vocabulary_size)
+        if options.get("thinking") or not is_prose(False, options):
+            with contextlib.suppress(gemmule.PromptError):  # which is no fault of the options
+                sampling["max_tokens"] = 0
+                self.model.stream_chat("Hi", thinking=options.get("thinking"), **sampling).close()
+        self.options = options
+
+    def require_template(self, what: str) -> None:
+        if self._raw:
+            raise gemmule.OptionError(f"{what} needs a chat template, which --raw turns off.")
+
+    def change(self, transcript: Transcript) -> None:
+        """A step that `undo` takes back."""
+        self._earlier = [*self._earlier[1 - MAX_UNDONE :], (self.transcript, self.file)]
+        self._become(transcript)
+
+    def undo(self) -> bool:
+        if not self._earlier:
+            return False
+        transcript, file = self._earlier.pop()
+        if not self._shares_start(transcript):
+            self.file = file
+        self._become(transcript)
+        return True
+
+    def _shares_start(self, transcript: Transcript) -> bool:
+        """Whether it is the same chat, and not merely one that began alike."""
+        return [*map(id, transcript.exchanges[:1])] == [*map(id, self.transcript.exchanges[:1])]
+
+    def _become(self, transcript: Transcript) -> None:
+        if not self._shares_start(transcript) or len(transcript.exchanges) < len(self.transcript.exchanges):
+            self._first_kept, self.unanswered = 0, None
+        self.transcript = transcript
+
+    def attach(self, media: Sequence[Media]) -> None:
+        for each in media:
+            self._open(each)  # what the model cannot take is refused now
+        self.change(replace(self.transcript, pending=(*self.transcript.pending, *media)))
+
+    def _open(self, media: Media) -> Attachment:
+        if media not in self._opened:
+            try:
+                self._opened[media] = kept_for(self.model, Attachment(media.content, media.kind))
+            except gemmule.PromptError as error:
+                raise type(error)(f"{media.name}: {error}") from error
+        return self._opened[media]
+
+    def _takes(self, media: Media) -> bool:
+        return CAPABILITIES[media.kind] in self.model.capabilities
+
+    def tell_of_unusable_media(self) -> None:
+        asked = (media for exchange in self.transcript.exchanges for media in exchange.question.media)
+        for kind in sorted({each.kind for each in (*asked, *self.transcript.pending) if not self._takes(each)}):
+            note(f"{self.source} takes no {NOUNS[kind]}s, so it gets the chat without them. They stay in the chat.")
+
+    def ask(self, text: str) -> None:
+        self.unanswered = text
+        self._answer(Question(text, self.transcript.pending), replace(self.transcript, pending=()))
+
+    def retry(self) -> None:
+        """The last message that got no answer, or else the last that did."""
+        exchanges = self.transcript.exchanges
+        if self.unanswered:
+            self.ask(self.unanswered)
+        elif exchanges:
+            self._answer(exchanges[-1].question, replace(self.transcript, exchanges=exchanges[:-1]))
+            if self.transcript.exchanges[-1].answer == exchanges[-1].answer:
+                note("The same answer. For another, /set temperature 1 and /set seed default.")
+        else:
+            raise gemmule.StateError("There is no message to answer again.")
+
+    def _answer(self, question: Question, before: Transcript) -> None:
+        """An answer that is stopped is kept as far as it came."""
+        first = min(self._first_kept, len(before.exchanges))
+        with prefill_progress() as progress:
+            stream = self._start(question, before.exchanges[first:], self.options | {"on_prefill": progress})
+            try:
+                print_stream(stream, self.display["markdown"] and is_prose(self.is_raw, self.options))
+            finally:
+                completion = stream.result()
+                if completion.tokens:
+                    self.change(replace(before, exchanges=(*before.exchanges, Exchange(question, completion.text))))
+                    self._first_kept, self.unanswered = first + stream.dropped_messages // 2, None
+        if self.display["figures"] or completion.finish_reason == "length":
+            print_figures(completion, self.model.context)
+
+    def _start(self, question: Question, exchanges: Sequence[Exchange], options: dict[str, Any]) -> gemmule.Stream:
+        if self.is_raw:
+            for name, kind in _KEYWORDS.items():
+                options[name] = [each.source for each in self._attachments(question) if each.kind == kind]
+            options = {name: value for name, value in options.items() if name not in _OF_TEMPLATES}
+            return self.model.stream(question.text, **options)
+        turns = [Turn.of("system", self.transcript.system)] if self.transcript.system else []
+        for exchange in exchanges:
+            turns += [self._turn(exchange.question), Turn.of("assistant", exchange.answer)]
+        messages = [turn.as_message() for turn in (*turns, self._turn(question))]
+        return self.model.stream_chat(messages, truncate=True, **options)
+
+    def _attachments(self, question: Question) -> list[Attachment]:
+        return [self._open(each) for each in question.media if self._takes(each)]
+
+    def _turn(self, question: Question) -> Turn:
+        return Turn.of("user", *around([question.text], self._attachments(question)))

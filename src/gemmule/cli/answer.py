@@ -109,7 +109,7 @@ def _hide_typing(until: contextlib.ExitStack) -> None:
                 if os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp():  # a background job would be stopped
                     termios.tcsetattr(sys.stdout, termios.TCSANOW, modes)
 
-        with contextlib.suppress(termios.error):
+        with contextlib.suppress(OSError, termios.error):
             modes = termios.tcgetattr(sys.stdout)
             until.callback(change, modes)
             change([*modes[:3], modes[3] & ~termios.ECHO | termios.NOFLSH, *modes[4:]])

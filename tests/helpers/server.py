@@ -1,14 +1,18 @@
 """`gemmule serve` as a real process."""
 
 import base64
+import contextlib
 import io
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import anthropic
 import httpx
@@ -54,11 +58,23 @@ def data_url(image, format="PNG"):
     return f"data:image/{format.lower()};base64,{encoded(image, format)}"
 
 
+@contextlib.contextmanager
+def unread_request(server, body, path="/v1/completions"):
+    content = json.dumps(body)
+    with server.connect() as connection:
+        connection.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+        )
+        yield connection
+
+
 class Server:
-    def __init__(self, *arguments, key=None, **environment):
+    def __init__(self, *arguments, key=None, prelude=None, **environment):
+        """`prelude` is Python that the process runs first."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [sys.executable, "-m", "gemmule", "serve", *map(str, arguments), "--port", "0"]
+        program = ["-c", f"{prelude}\nfrom gemmule.__main__ import main; main()"] if prelude else ["-m", "gemmule"]
+        command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command + (["--api-key", key] if key else []), stderr=log, env=os.environ | environment
@@ -85,6 +101,10 @@ class Server:
     def _alive(self):
         assert self.process.poll() is None, self.log[-2000:]
         return True
+
+    def connect(self):
+        address = urlsplit(self.url)
+        return socket.create_connection((address.hostname, address.port), timeout=120)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -1,5 +1,7 @@
 """Tiny random vision models with their processors, all built by transformers, and pictures to show them."""
 
+import functools
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -118,3 +120,14 @@ class TinyVision:
             inputs["token_type_ids"] = torch.cat([inputs["token_type_ids"], causal], 1)
         with torch.inference_mode():
             return (model or self.reference)(**inputs).logits[0].numpy()
+
+
+@functools.cache
+def _photo():
+    picture().resize((4000, 3000), Image.BILINEAR).save(file := io.BytesIO(), "JPEG", quality=30)
+    return file.getvalue()
+
+
+def photo(number, padding=0):
+    """A JPEG of 12 megapixels. Its number lies past the end marker, and makes it another file."""
+    return _photo() + str(number).encode() + bytes(padding)

@@ -1,18 +1,14 @@
 """Many clients, clients that leave, and the end of the server."""
 
-import contextlib
-import json
 import random
 import re
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import httpx
 import psutil
 import pytest
 from helpers import FIXTURE, random_ids
-from helpers.server import HI, SCHEMA, WEATHER, Server, data_url, eventually
+from helpers.server import HI, SCHEMA, WEATHER, Server, data_url, eventually, unread_request
 from helpers.vision import picture
 
 import gemmule
@@ -31,16 +27,6 @@ def cramped(source, context):
         "--threads",
         1,
     )
-
-
-@contextlib.contextmanager
-def unread_request(server, body, path="/v1/completions"):
-    address, content = urlsplit(server.url), json.dumps(body)
-    with socket.create_connection((address.hostname, address.port)) as connection:
-        connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
-        )
-        yield connection
 
 
 def test_64_clients_on_a_cache_too_small_for_them():

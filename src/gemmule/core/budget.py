@@ -18,12 +18,13 @@ class _Claim:
 
 
 class Budget:
-    """Waiting cannot help a claim that is larger than the limit, or holders that all wait for more.
+    """A claim that is small beside the limit passes those that wait, if it fits.
 
-    One account may then overdraw, once the others hold next to nothing, unless `check_overdraft` raises.
+    Waiting cannot help a claim that is larger than the limit, or holders that all wait for more. With a
+    `check_overdraft` that does not raise, one account then overdraws, once the others hold next to nothing.
     """
 
-    def __init__(self, limit: int, check_overdraft: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(self, limit: int, check_overdraft: Callable[[int], None] | None = None) -> None:
         self.limit = limit
         self.used = 0
         self._check_overdraft = check_overdraft
@@ -59,7 +60,7 @@ class Budget:
             if not claim.granted.set_running_or_notify_cancel():
                 continue
             try:
-                if self.used + claim.amount > self.limit:
+                if self._check_overdraft and self.used + claim.amount > self.limit:
                     self._check_overdraft(claim.amount)
             except Exception as error:
                 claim.granted.set_exception(error)
@@ -75,10 +76,11 @@ class Budget:
         if first.granted.cancelled() or self.used + first.amount <= self.limit:
             return first
         held_by_waiting = sum(account.held for account in {claim.account for claim in self._claims})
-        if self.used - held_by_waiting > self.limit // 8:
-            return None
-        # The largest holder stays the largest, so the same account overdraws until it ends.
-        return max(self._claims, key=lambda claim: claim.account.held)
+        if self._check_overdraft and self.used - held_by_waiting <= self.limit // 8:
+            # The largest holder stays the largest, so the same account overdraws until it ends.
+            return max(self._claims, key=lambda claim: claim.account.held)
+        small = min(self.limit // 32, self.limit - self.used)
+        return next((claim for claim in self._claims if claim.amount <= small), None) if small > 0 else None
 
 
 class Account:

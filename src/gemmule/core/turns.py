@@ -3,8 +3,8 @@
 Code that needs much memory, or a long time, says so with the functions here. On any thread, they wait for the process's
 budgets. Within a server's `Job` they also let other jobs run meanwhile, and end the work of a client that has left.
 
-Whoever waits holds only what comes earlier in this order, so nobody waits in a circle: a model, the workspace, a turn.
-A job gives up its place for any wait.
+Whoever waits holds only what comes earlier in this order, so nobody waits in a circle: a body's memory, a model, the
+workspace, a turn. A job gives up its place for any wait.
 """
 
 import time
@@ -23,7 +23,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 SLICE_SECONDS = 0.02
+BORROWED_FREELY = 4 << 20  # bytes; few jobs run at once
 RELEASED_BYTES = 32 << 20  # or more go back to the system at once
+_ENDED = "The request has ended."
 
 
 class Job:
@@ -44,6 +46,8 @@ class Job:
         self._since = time.perf_counter()
         tokens = _job.set(self), _memory.set(self._memory)
         try:
+            if self._place.is_closed:
+                raise StateError(_ENDED)
             return work()
         finally:
             _job.reset(tokens[0])
@@ -97,17 +101,24 @@ def pausing(items: Iterable[Item]) -> Iterator[Item]:
 
 
 @contextmanager
-def turn(users: Budget, share: int = 1) -> Iterator[None]:
-    """At something slow that few may use at once."""
-    with _aside(), users.account() as account:
+def holding(users: Budget, share: int = 1) -> Iterator[None]:
+    """A share of something that few may use at once."""
+    with users.account() as account:
         _wait(account.ask(share))
+        yield
+
+
+@contextmanager
+def turn(users: Budget) -> Iterator[None]:
+    """The same for something slow. A job leaves its place to others meanwhile."""
+    with _aside(), holding(users):
         yield
 
 
 @contextmanager
 def borrowing(byte_count: int) -> Iterator[None]:
     """Memory for the length of the block."""
-    if byte_count < UNCOUNTED_BYTES:
+    if byte_count < BORROWED_FREELY:
         yield
         return
     outer = _memory.get()
@@ -155,5 +166,5 @@ def _result(claim: Future[None]) -> None:
         claim.result()
     except Exception:
         if claim.cancelled():
-            raise StateError("The request has ended.") from None
+            raise StateError(_ENDED) from None
         raise

@@ -16,17 +16,20 @@ from gemmule.core.errors import ContextError, ModelFileError, OptionError, Promp
 from gemmule.core.pooling import is_dense
 from gemmule.core.sampling import whole_number
 from gemmule.core.step import EMBEDDED
+from gemmule.core.turns import keep
 from gemmule.engine.embedding import EmbeddingEngine, Pooled
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input
 from gemmule.nn.pooling import PooledHead
 from gemmule.runtime.inputs import CHARACTERS_PER_TOKEN, InputReader, token_list
+from gemmule.runtime.requests import TOKEN_BYTES
 from gemmule.tokenizer.base import TextSetup
 
 Embeddable: TypeAlias = str | Mapping[str, Any]
 Vectors = NDArray[np.float32]
 
 WAVE_INPUTS = 512  # that are read at once, so that a long list's pictures need no more memory than these
+NUMBER_BYTES = 64  # of a vector, until it has been written as JSON
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class Embedder:
         if len(tokens) > room and not (truncate and can_cut):
             raise self._too_long(f"{len(tokens) + len(ending):,} tokens", limit, can_cut)
         kept = tokens[:room] + ending
+        keep(TOKEN_BYTES * len(kept) + NUMBER_BYTES * self.size)
         rows, _ = reader.media.rows(kept, opened)
         prompt_tokens = min(len(reader.format.plain(prompt)), len(kept) - 1) if prompt else 0
         pool = partial(self._head.vector, prompt_tokens=prompt_tokens)

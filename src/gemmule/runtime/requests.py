@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +22,10 @@ from gemmule.runtime.stream import Channel
 
 if TYPE_CHECKING:
     from gemmule.chat.grammar import Grammar
+
+ANSWER_BYTES = 16_000
+TOKEN_BYTES = 40
+LOGPROB_BYTES = 600  # until it has been written as JSON
 
 
 class Generation(Request):
@@ -42,6 +47,7 @@ class Generation(Request):
         self.on_end: Callable[[Completion | None], None] = lambda _: None
         self.dropped_messages = 0
         self.parser: Callable[[str], object] | None = None  # for `Completion.parsed`
+        self.with_sampling: Callable[[Sampling], Generation] | None = None  # another answer to the same prompt
         self._sampling = sampling
         self._stop_tokens = stop_tokens
         self._toolbox = toolbox
@@ -61,6 +67,19 @@ class Generation(Request):
         self._cached_tokens = 0
         self._started_at: float | None = None
         self._first_token_at: float | None = None
+
+    @property
+    def byte_count(self) -> int:
+        """Roughly what it holds until it ends, beside its pages and its prompt's embeddings."""
+        scores = len(self._scored_tokens) * (1 + (self._sampling.prompt_logprobs or 0))
+        return ANSWER_BYTES + TOKEN_BYTES * len(self.prompt.tokens) + LOGPROB_BYTES * scores
+
+    def copy(self, number: int) -> Generation:
+        assert self.with_sampling
+        seed = self._sampling.seed
+        other = self.with_sampling(replace(self._sampling, seed=None if seed is None else seed + number))
+        other.dropped_messages = self.dropped_messages
+        return other
 
     def start(self, cached_tokens: int) -> None:
         self._cached_tokens = cached_tokens

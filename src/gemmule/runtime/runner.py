@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -16,11 +17,13 @@ from gemmule.chat.reply import Reply
 from gemmule.chat.schemas import answer_parser, answer_schema
 from gemmule.chat.tools import Toolbox
 from gemmule.checkpoints.checkpoint import Checkpoint
+from gemmule.core.budget import Budget
 from gemmule.core.capabilities import Capabilities
 from gemmule.core.errors import OptionError, OutOfMemoryError, UnsupportedError
 from gemmule.core.machine import available_memory
 from gemmule.core.notices import notices
 from gemmule.core.sampling import Sampling
+from gemmule.core.turns import turn
 from gemmule.engine.engine import Engine
 from gemmule.engine.request import Input
 from gemmule.families import registry
@@ -39,6 +42,9 @@ if TYPE_CHECKING:
     from gemmule.chat.grammar import Grammars
 
 LARGE_RESULT_BYTES = 1 << 28
+GRAMMAR_BUILDERS = Budget(16)  # they mostly wait for a trial, and slow ones must leave room for quick ones
+# While it is set, requests go there and not to the engine.
+GATHERED: ContextVar[list[Generation] | None] = ContextVar("gemmule.gathered", default=None)
 
 # The index of a vocabulary is large, and the names over one base have the same.
 _shared_grammars: "WeakValueDictionary[tuple[object, ...], Grammars]" = WeakValueDictionary()
@@ -115,14 +121,19 @@ class Runner:
             reply = chat_format.reply(decoder, sampling.stop, prompt.tokens, toolbox)
             if answer or toolbox:
                 thinking = bool(variables and variables.get("enable_thinking")) and not begun
-                grammar = chat_format.grammar(self._grammars, answer, toolbox, prompt.tokens, thinking)
+                with turn(GRAMMAR_BUILDERS):
+                    grammar = chat_format.grammar(self._grammars, answer, toolbox, prompt.tokens, thinking)
                 if begun and answer and not (toolbox and toolbox.required):
                     grammar.begin_with(begun)
         else:
             reply = Reply(decoder, sampling.stop, may_call=False)
             if answer:
-                grammar = self._grammars.grammar(answer, None)
+                with turn(GRAMMAR_BUILDERS):
+                    grammar = self._grammars.grammar(answer, None)
         request = Generation(prompt, sampling, reply, grammar, end_tokens, room, stop_tokens, toolbox)
+        request.with_sampling = partial(
+            self._generation, prompt, is_reply=is_reply, toolbox=toolbox, variables=variables, begun=begun
+        )
         if sampling.json_schema is not None:
             request.parser = answer_parser(sampling.json_schema, begun)
         return request
@@ -149,7 +160,11 @@ class Runner:
             Stream(each.channel, partial(self._engine.cancel, each), list(each.prompt.tokens), each.dropped_messages)
             for each in requests
         ]
-        self._engine.submit(requests)
+        gathered = GATHERED.get()
+        if gathered is None:
+            self._engine.submit(requests)
+        else:
+            gathered += requests
         return streams
 
     def _hidden_states(

@@ -43,7 +43,8 @@ class Application:
             include(router)
         for kind in (HTTPException, RequestValidationError, Exception):
             api.add_exception_handler(kind, _handle_error)
-        self._middleware = RequestMiddleware(api, api.state.access, self._service.metrics)
+        bodies = self._service.manager.request_memory.bodies
+        self._middleware = RequestMiddleware(api, api.state.access, self._service.metrics, bodies)
 
     async def start(self) -> None:
         manager = self._service.manager

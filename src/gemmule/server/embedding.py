@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import Depends
 from pydantic import Field, PlainValidator, TypeAdapter
 
+from gemmule.core.turns import pausing
 from gemmule.runtime.embedding import Embedder, Prepared, Vectors, blaming
 from gemmule.runtime.model import embedder_of
 from gemmule.server.errors import ApiError, log
@@ -85,10 +86,7 @@ async def embedded(request: EmbeddingRequest, service: InferenceService, state: 
     load_seconds = time.perf_counter() - asked
     embedder = await service.compute(lambda: embedder_of(model))
     await service.compute(lambda: embedder.check(request.prompt_name, request.dimensions))
-    prepared: list[Prepared] = []
-    # One at a time, so that other requests get their turn, and a client that leaves stops the work.
-    for work, has_media in _preparations(request, embedder):
-        prepared.append(await service.compute(work, has_media))
+    prepared = await service.compute(lambda: [work() for work in pausing(_preparations(request, embedder))])
     job = embedder.submit(prepared)
     state.cleanup.callback(job.cancel)
     try:
@@ -104,8 +102,8 @@ async def embedded(request: EmbeddingRequest, service: InferenceService, state: 
     return Embedded(served.name, vectors, tokens, load_seconds, {TRUNCATED_HEADER: str(cut)} if cut else {})
 
 
-def _preparations(request: EmbeddingRequest, embedder: Embedder) -> list[tuple[Callable[[], Prepared], bool]]:
-    def preparation(item: Any, place: str, role: str) -> tuple[Callable[[], Prepared], bool]:
+def _preparations(request: EmbeddingRequest, embedder: Embedder) -> list[Callable[[], Prepared]]:
+    def preparation(item: Any, place: str, role: str) -> Callable[[], Prepared]:
         name = request.prompt_name if request.query is None else embedder.search_prompt(item, role)
 
         def prepare() -> Prepared:
@@ -114,7 +112,7 @@ def _preparations(request: EmbeddingRequest, embedder: Embedder) -> list[tuple[C
                     return embedder.prepare_ids(item)
                 return embedder.prepare(item, name, request.truncate, request.most_tokens)
 
-        return prepare, isinstance(item, dict) and bool(item.keys() - {"text"})
+        return prepare
 
     listed = [preparation(item, f"{request.field}[{index}]", "document") for index, item in enumerate(request.inputs)]
     return listed if request.query is None else [*listed, preparation(request.query, "query", "query")]

@@ -17,7 +17,7 @@ from gemmule.runtime.detection import (
     read_detections,
     task_prompt,
 )
-from gemmule.runtime.images import open_image
+from gemmule.runtime.images import image_header
 from gemmule.server.errors import ApiError, Json, log
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest, message
 from gemmule.server.model_manager import in_background
@@ -69,9 +69,7 @@ async def locate(body: LocateRequest, request: Request, service: ServiceDep, sta
     if "detection" not in served.capabilities:
         raise ApiError(400, str(no_detection(served.name)), param="model")
     masks = await request.app.state.masks.decoder() if task == "segment" else None
-    prompt, size = await service.compute(
-        lambda: (task_prompt(task, body.labels), open_image(body.image).size), media=True
-    )
+    prompt, size = await service.compute(lambda: (task_prompt(task, body.labels), image_header(body.image).size))
     sampling = GEOMETRY_SAMPLING | dict(served.settings.sampling) | {"temperature": 0}
     if body.max_tokens is not None:
         sampling["max_tokens"] = body.max_tokens
@@ -80,5 +78,5 @@ async def locate(body: LocateRequest, request: Request, service: ServiceDep, sta
         state,
     )
     (completion,) = await running.results()
-    found = await service.compute(lambda: read_detections(completion.text, size, masks).as_json(), media=True)
+    found = await service.compute(lambda: read_detections(completion.text, size, masks).as_json())
     return Json({"model": body.model or served.name, **found, "finish_reason": completion.finish_reason})

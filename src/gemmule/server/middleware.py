@@ -4,26 +4,28 @@ import asyncio
 import re
 import time
 from functools import partial
-from typing import NoReturn
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gemmule.core.budget import Budget
+from gemmule.core.machine import release_freed_memory
 from gemmule.server.access import Access, Cors
+from gemmule.server.bodies import PIECE_BYTES, STALL_SECONDS, patiently, read_body
 from gemmule.server.dialects import error_response
 from gemmule.server.errors import ApiError, log
 from gemmule.server.metrics import Metrics
-from gemmule.server.request_state import CLIENT_LEFT, RequestState
+from gemmule.server.request_state import CLIENT_LEFT, CURRENT, RequestState
 
-MAX_BODY_BYTES = 64 << 20
 FORM_PATHS = ("/v1/audio/transcriptions",)  # every other body is JSON
 UPLOAD_PATH = re.compile(r".*/api/blobs/[^/]+")  # its body goes to the disk as it comes
-STALL_SECONDS = 60  # for a client that stops sending its request, or stops reading the answer
+RELEASED_BYTES = 4 << 20
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, bodies: Budget) -> None:
+        self._bodies = bodies
         self._app = app
         self._access = access
         self._metrics = metrics
@@ -31,7 +33,8 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        state = scope["gemmule.request_state"] = RequestState()
+        state = scope["gemmule.request_state"] = RequestState(self._bodies.account())
+        CURRENT.set(state)
 
         async def patient_send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -42,12 +45,14 @@ class RequestMiddleware:
             state.answered = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
-            with state.cleanup:
+            with state.body_memory, state.memory, state.cleanup:
                 await self._answer(scope, receive, patient_send, state)
         except (TimeoutError, ConnectionError):
             pass
         finally:
             self._record(scope, state)
+            if state.body_bytes > RELEASED_BYTES:
+                asyncio.get_running_loop().call_later(1, release_freed_memory)  # its objects are still referred to
         return None
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, state: RequestState) -> None:
@@ -55,20 +60,19 @@ class RequestMiddleware:
         try:
             self._access.check(scope["method"], scope["path"], headers)
             is_upload = UPLOAD_PATH.fullmatch(scope["path"])
-            unread = [] if is_upload else [{"type": "http.request", "body": await _body(headers, receive)}]
+            if not is_upload:
+                state.body = await read_body(headers, receive, state.body_memory)
+                state.body_bytes = len(state.body)
         except ApiError as error:
             await Cors(error_response(error, scope["path"]), self._access)(scope, receive, send)
             return
         if is_upload:
-            await Cors(self._app, self._access)(scope, partial(_patiently, receive), send)
+            await Cors(self._app, self._access)(scope, partial(patiently, receive), send)
             return
         if not scope["path"].endswith(FORM_PATHS):
             MutableHeaders(scope=scope)["content-type"] = "application/json"  # whatever `curl -d` says
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await asyncio.Future()
-
-        work = asyncio.ensure_future(Cors(self._app, self._access)(scope, replay, send))
+        work = asyncio.ensure_future(Cors(self._app, self._access)(scope, _replay(state.body), send))
         leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -89,28 +93,17 @@ class RequestMiddleware:
         log.info("%s %s %s %d %.3fs%s", client, scope["method"], quote(scope["path"][:200]), status, seconds, work)
 
 
-async def _patiently(receive: Receive) -> Message:
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            return await receive()
-    except TimeoutError:
-        raise ApiError(408, f"The request's body stopped coming for {STALL_SECONDS} seconds.") from None
+def _replay(body: bytearray) -> Receive:
+    """It is emptied on the way."""
+    has_more = True
 
+    async def receive() -> Message:
+        nonlocal has_more
+        if not has_more:
+            await asyncio.Future()
+        piece = bytes(body[:PIECE_BYTES])
+        del body[:PIECE_BYTES]
+        has_more = bool(body)
+        return {"type": "http.request", "body": piece, "more_body": has_more}
 
-async def _body(headers: Headers, receive: Receive) -> bytes:
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        _too_large()
-    body = bytearray()
-    while True:
-        message = await _patiently(receive)
-        if message["type"] == "http.disconnect":
-            raise ConnectionError
-        body += message.get("body", b"")
-        if len(body) > MAX_BODY_BYTES:
-            _too_large()
-        if not message.get("more_body"):
-            return bytes(body)
-
-
-def _too_large() -> NoReturn:
-    raise ApiError(413, f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send fewer or smaller files.")
+    return receive

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -19,6 +19,7 @@ from gemmule.runtime.results import Status
 from gemmule.runtime.sharing import Base, OpenedName
 from gemmule.server import store_watch
 from gemmule.server.errors import ApiError, log
+from gemmule.server.request_memory import RequestMemory
 from gemmule.server.served_model import ServedModel
 from gemmule.server.settings import Settings, name_key
 from gemmule.sources import catalogue
@@ -35,6 +36,7 @@ class _Resident:
     base: Base
     memory: str
     share: int  # of that memory
+    stays_until: float = 0.0  # unless it is idle. It works for as long as it took to load
     names: dict[ServedModel, int] = field(default_factory=dict)  # each with the bytes of its adapter
 
     @property
@@ -45,14 +47,27 @@ class _Resident:
         return any(each.users for each in self.names), max(each.last_used for each in self.names)
 
 
+@dataclass(eq=False)
+class _Waiter:
+    served: ServedModel
+    context: int | None
+    hold: Callable[[], Model]
+    model: asyncio.Future[Model]
+
+
 class ModelManager:
-    """One model is loaded or unloaded at a time. A model that must make room finishes its requests first."""
+    """One model is loaded or unloaded at a time. A model that must make room finishes its requests first.
+
+    Models take turns in the order of their oldest waiting request, and a turn admits all that wait for the model.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.has_store = not settings.models  # it then offers whatever the stores have
         self.models = [ServedModel(model) for model in settings.models]
         self._budgets = {memory: granted_memory(settings.memory, memory) for memory in settings.memories()}
+        self.request_memory = RequestMemory(granted_memory(settings.memory), settings.memory is not None)
+        self._waiters: list[_Waiter] = []
         self._names = {name_key(each.settings.source.rstrip("/")): each for each in reversed(self.models)}
         self._names |= {name_key(each.name): each for each in self.models}
         self._sightings: dict[str, store_watch.Sighting] = {}
@@ -111,14 +126,29 @@ class ModelManager:
             context = keep_alive = None
         if self._is_ready(served, context) and not served.leaving:
             return self._hold(served, until, context, keep_alive)
-        await self._changing.acquire()
-        # A load cannot be cut short, so it goes on, and keeps the lock, even if its client leaves.
-        loading = self._detach(asyncio.ensure_future(self._load(served, context)))
-        try:
-            await asyncio.shield(loading)
-            return self._hold(served, until, context, keep_alive)
-        finally:
-            loading.add_done_callback(lambda _: self._changing.release())
+        hold = partial(self._hold, served, until, context, keep_alive)
+        waiter = _Waiter(served, context, hold, asyncio.get_running_loop().create_future())
+        self._waiters.append(waiter)
+        # A load cannot be cut short, so it goes on even if its client leaves.
+        self._detach(asyncio.ensure_future(self._take_turn(waiter)))
+        return await waiter.model
+
+    async def _take_turn(self, first: _Waiter) -> None:
+        async with self._changing:
+            failure = None
+            if not first.model.done():
+                try:
+                    await self._load(first.served, first.context)
+                except Exception as error:
+                    failure = error
+            for waiter in self._waiters:
+                if waiter.model.done():
+                    continue
+                if failure and (waiter.served, waiter.context) == (first.served, first.context):
+                    waiter.model.set_exception(failure)
+                elif waiter is first or self._is_ready(waiter.served, waiter.context):
+                    waiter.model.set_result(waiter.hold())
+            self._waiters = [waiter for waiter in self._waiters if not waiter.model.done()]
 
     def unload_when_idle(self, served: ServedModel) -> asyncio.Future[None]:
         async def unload() -> None:
@@ -202,6 +232,7 @@ class ModelManager:
         if not is_shared:
             self._residents.append(resident)
         resident.names[served] = added_bytes
+        self._fit_requests()
         served.set_model(model)
         served.keep_alive = self._settings.keep_alive if self.has_store else math.inf
         self._start_timer(served)
@@ -227,16 +258,29 @@ class ModelManager:
             free = min(budget - sum(each.byte_count for each in loaded), usable_memory(None, served.memory))
             if needed <= free or not loaded:
                 break
-            await self._evict(min(loaded, key=_Resident.worth))
+            leaving = min(loaded, key=_Resident.worth)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(leaving.stays_until - time.monotonic()):
+                    for each in leaving.names:
+                        await each.idle.wait()
+            await self._evict(leaving)
         # What is left over lets it batch more requests. A store may hold far more models than will ever be loaded.
+        for_requests = self.request_memory.wanted if served.memory == "cpu" else 0
         if self.has_store:
-            spare = min(needed, max(0, free - needed) // 4)
+            spare = min(needed, max(0, free - needed - for_requests) // 4)
         else:
-            spare = max(0, budget - sum(each.wanted_bytes for each in rivals.values())) // len(rivals)
+            spare = max(0, budget - sum(each.wanted_bytes for each in rivals.values()) - for_requests) // len(rivals)
         share = needed if "memory" in options else min(budget, needed + spare)
         if self._settings.memory is None and "memory" not in options:  # only the user may ask for more than there is
             share = usable_memory(share, served.memory)
-        return _Resident(await in_background(partial(Base, opened, share, room_for, required)), served.memory, share)
+        self._fit_requests(share if served.memory == "cpu" else 0)
+        start = time.monotonic()
+        base = await in_background(partial(Base, opened, share, room_for, required))
+        return _Resident(base, served.memory, share, stays_until=2 * time.monotonic() - start)
+
+    def _fit_requests(self, coming_bytes: int = 0) -> None:
+        held = sum(each.byte_count for each in self._residents if each.memory == "cpu")
+        self.request_memory.fit_beside(held + coming_bytes)
 
     async def _evict(self, resident: _Resident) -> None:
         for served in resident.names:
@@ -256,6 +300,7 @@ class ModelManager:
             await in_background(resident.base.close)
             self._residents.remove(resident)
         del resident.names[served]
+        self._fit_requests()
         served.set_model(None)
         served.leaving = False
         gc.collect()

@@ -7,7 +7,9 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -15,12 +17,12 @@ from gemmule.core.errors import OptionError
 from gemmule.server.access import is_loopback
 from gemmule.server.address import url_of
 from gemmule.server.app import Application
+from gemmule.server.connections import KEEP_ALIVE_SECONDS, Connections, watched
 from gemmule.server.errors import log
 from gemmule.server.settings import Settings
 from gemmule.sources.catalogue import own_root
 
 GRACE_SECONDS = 30
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed just as it is reused
 
 
 def serve(settings: Settings) -> None:
@@ -45,6 +47,15 @@ def serve(settings: Settings) -> None:
 
 
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        await super().startup([])
+        self._accepting = asyncio.ensure_future(Connections(listener, self._protocol).serve())
+
+    def _protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
+        protocol: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        return protocol(config=self.config, server_state=self.server_state, app_state=state)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own raises the signal again when it is done, which would not exit with 0."""
         if self.should_exit and sig == signal.SIGINT:
@@ -52,6 +63,8 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
         if self.server_state.tasks:
             log.info("Stopping. Running requests get %d s to end; Ctrl-C ends them now.", GRACE_SECONDS)
         # It logs a traceback for each one that it cancels after that.
@@ -77,7 +90,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 async def _run(application: Application, listener: socket.socket) -> None:
     config = uvicorn.Config(
-        application,
+        watched(application),
         interface="asgi3",
         lifespan="off",
         ws="none",

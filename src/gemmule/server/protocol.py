@@ -8,14 +8,15 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequenc
 from typing import Annotated, Any, ClassVar, TypeVar
 from urllib.parse import unquote
 
-import pydantic_core
 from fastapi import Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 from starlette.responses import StreamingResponse
 
 from gemmule.chat.messages import LANGUAGE_KEYS
-from gemmule.core.text import decode_text, with_whole_escapes
+from gemmule.core.turns import borrowing, pause
+from gemmule.core.workspace import UNCOUNTED_BYTES
+from gemmule.server.bodies import PIECE_BYTES, claim, parsed_bytes, parsed_json
 from gemmule.server.errors import ApiError, as_json
 from gemmule.server.request_state import RequestState
 from gemmule.server.service import InferenceService
@@ -26,7 +27,7 @@ Item = TypeVar("Item")
 Unsupported = Mapping[str, tuple[Any, ...]]
 
 MAX_ITEMS = 10_000  # of messages, of one message's parts, and of calls
-MAX_COMMAS = 4_000_000  # bounds the values in a body, without parsing it
+INLINE_BYTES = 8 << 10  # a body of at most this is parsed on the event loop
 HEARTBEAT_SECONDS = 10
 _MAY_BE_EMPTY = frozenset(
     {"content", "text", "prompt", "input", "output", "arguments", "refusal", "input_prefix", "input_suffix"}
@@ -44,6 +45,7 @@ class Body(BaseModel):
     def _without_unset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        pause()
         for name, harmless in cls.unsupported.items():
             if given.get(name) and given[name] not in harmless and name not in cls.model_fields:
                 other = f", or set it to {as_json(harmless[0])}" if harmless else ""
@@ -100,16 +102,24 @@ def _file_bytes(noun: str, text: Any) -> bytes:
     """The only way from JSON to an image, a sound or a video, so that no text is ever taken for a path or a URL."""
     if not isinstance(text, str):
         raise ValueError("should be a string")
-    header, comma, payload = text.partition(",")
-    if text[:5].lower() == "data:" and comma and header.lower().endswith(";base64"):
-        text = unquote(payload)
+    comma = text.find(",")
+    if text[:5].lower() == "data:" and comma >= 0 and text[:comma].lower().endswith(";base64"):
+        text = unquote(text[comma + 1 :])
     elif ":" in text:
         raise ValueError("must be base64, or a base64 data URL. The server fetches no URL and reads no file")
-    digits = "".join(text.split()).rstrip("=")
+    text = "".join(text.split()).rstrip("=")
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        if "=" in text:
+            raise ValueError
+        return b"".join(_decoded(text[start : start + PIECE_BYTES]) for start in range(0, len(text), PIECE_BYTES))
     except ValueError:
         raise ValueError(f"is not {noun} in valid base64") from None
+
+
+def _decoded(digits: str) -> bytes:
+    """A piece at a time, since the decoder holds the interpreter and makes three copies."""
+    pause()
+    return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
 
 
 Whole = Annotated[int, BeforeValidator(as_whole)]
@@ -122,24 +132,42 @@ Video = Annotated[bytes, PlainValidator(lambda text: _file_bytes("a video", text
 
 
 class _LenientRequest(Request):
+    def __init__(self, request: Request, route: APIRoute) -> None:
+        super().__init__(request.scope, request.receive)
+        self._request: RequestState = self.scope["gemmule.request_state"]
+        self._unparsed = self._request.body
+        self._field = route.body_field
+
+    async def body(self) -> Any:
+        return self._unparsed
+
     async def json(self) -> Any:
-        body = await self.body()
-        if body.count(b",") > MAX_COMMAS:
-            raise ApiError(413, f"The request has over {MAX_COMMAS:,} values, the limit.")
-        try:
-            return pydantic_core.from_json(with_whole_escapes(decode_text(body)), allow_inf_nan=False)
-        except (ValueError, TypeError) as error:
-            raise ApiError(400, f"The request's body is not valid JSON: {error}.") from None
+        if len(self._unparsed) <= INLINE_BYTES:
+            return parsed_json(self._unparsed)
+        service: InferenceService = self.app.state.service
+        size = await service.compute(lambda: parsed_bytes(self._unparsed))
+        if size > UNCOUNTED_BYTES:
+            await claim(self._request.body_memory, size)
+        return await service.compute(self._validated)
+
+    def _validated(self) -> Any:
+        """FastAPI would do it on the event loop. It takes a finished model as it is."""
+        assert self._field
+        with borrowing(3 * len(self._unparsed)):
+            model, errors = self._field.validate(parsed_json(self._unparsed), loc=("body",))
+        if errors:
+            raise validation_error(errors)
+        return model
 
 
 class Route(APIRoute):
-    """Reads JSON in any encoding that people's tools write, nested at most 200 deep."""
+    """Reads JSON as people's tools write it, and a large body off the event loop."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def leniently(request: Request) -> Response:
-            response = await handle(_LenientRequest(request.scope, request.receive))
+            response = await handle(_LenientRequest(request, self))
             headers = (await _state(request)).headers
             if headers:
                 response.headers.update(headers | {"Access-Control-Expose-Headers": ", ".join(headers)})

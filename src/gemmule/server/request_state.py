@@ -2,8 +2,11 @@
 
 import time
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from gemmule.core.budget import Account
+from gemmule.core.workspace import WORKSPACE
 from gemmule.runtime.model import Model
 
 CLIENT_LEFT = 499  # nginx's code
@@ -14,8 +17,13 @@ LEFT_OUT = "X-Gemmule-Left-Out"
 
 @dataclass
 class RequestState:
+    body_memory: Account
     started: float = field(default_factory=time.perf_counter)
     cleanup: ExitStack = field(default_factory=ExitStack)  # runs however the request ends
+    body: bytearray = field(default_factory=bytearray)  # until it has been parsed
+    body_bytes: int = 0
+    memory: Account = field(default_factory=WORKSPACE.account)  # asked for only once it has its model
+    round_bytes: int = 0  # of that, for its latest prompts, whose answers have ended if it starts more
     status: int = CLIENT_LEFT
     answered: bool = False
     is_queued: bool = False
@@ -30,3 +38,6 @@ class RequestState:
     def leave_out(self, name: str) -> None:
         """For a wish that clients send by default, and that cannot be met. To refuse it would lock them out."""
         self.headers[LEFT_OUT] = ", ".join(sorted({name, *self.headers.get(LEFT_OUT, name).split(", ")}))
+
+
+CURRENT: ContextVar[RequestState] = ContextVar("gemmule.request_state")

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from gemmule.chat.messages import NOUNS
@@ -13,12 +13,14 @@ from gemmule.core.sampling import without_unset
 from gemmule.runtime.model import Model
 from gemmule.runtime.results import Completion, Piece
 from gemmule.runtime.stream import Stream
+from gemmule.runtime.together import start_together
 from gemmule.server.errors import ApiError, log
 from gemmule.server.generation_request import ChatPrompt, GenerationRequest
 from gemmule.server.metrics import Metrics
 from gemmule.server.model_manager import ModelManager
-from gemmule.server.request_state import DROPPED_MESSAGES, RequestState
+from gemmule.server.request_state import CURRENT, DROPPED_MESSAGES, RequestState
 from gemmule.server.served_model import ServedModel
+from gemmule.server.workers import Workers
 
 Result = TypeVar("Result")
 
@@ -86,8 +88,7 @@ class InferenceService:
         self._max_queue = max_queue
         self._queued = 0
         self.metrics.queue.set_function(lambda: self._queued)
-        # Apart, so that text never waits for the seconds that an image or a sound takes.
-        self._threads = {media: ThreadPoolExecutor(2, "gemmule-prompts") for media in (False, True)}
+        self._workers = Workers()
         self._long_sounds = asyncio.Semaphore(LONG_SOUNDS_AT_ONCE)
 
     async def use(self, name: str | None, state: RequestState) -> tuple[ServedModel, Model]:
@@ -103,10 +104,10 @@ class InferenceService:
             log.warning("%s could not be loaded: %s", served.name, error)
             raise ApiError(503, f"{served.name} could not be loaded. {error}", code="model_not_loaded") from None
 
-    async def compute(self, work: Callable[[], Result], media: bool = False) -> Result:
+    async def compute(self, work: Callable[[], Result]) -> Result:
         """Off the event loop. Whatever gemmule refuses here is the request's fault."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads[media], work)
+            return await self._workers.run(work, CURRENT.get())
         except (StateError, OutOfMemoryError, MemoryError) as error:
             raise ApiError.of(error) from None
         except GemmuleError as error:
@@ -116,7 +117,7 @@ class InferenceService:
 
     async def tokens(self, name: str | None, chat: ChatPrompt, state: RequestState) -> list[int]:
         _, model = await self.use(name, state)
-        return await self.compute(lambda: chat.tokens(model), bool(chat.media))
+        return await self.compute(lambda: chat.tokens(model))
 
     async def start(self, request: GenerationRequest, state: RequestState) -> RunningRequest:
         """Everything that can be refused is refused here, before a response begins."""
@@ -132,7 +133,10 @@ class InferenceService:
         served, model = await self.use(request.model, state)
         load_seconds = time.perf_counter() - asked
         # If the client leaves meanwhile, the streams are dropped, which cancels them.
-        streams = await self.compute(lambda: _streams(request, served, model), bool(media))
+        state.memory.give_back(state.round_bytes)
+        before = state.memory.held
+        streams = await self.compute(lambda: _streams(request, served, model))
+        state.round_bytes = state.memory.held - before
         for stream in streams:
             state.cleanup.callback(stream.cancel)
         if streams[0].dropped_messages:
@@ -152,8 +156,7 @@ class InferenceService:
 
     def close(self) -> None:
         self.manager.close()
-        for threads in self._threads.values():
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
 
     def join_queue(self, answers: int, state: RequestState) -> None:
         if state.is_queued:  # a request of several rounds keeps its place
@@ -174,14 +177,4 @@ def _streams(request: GenerationRequest, served: ServedModel, model: Model) -> l
     if served.settings.stop:
         own = sampling.get("stop", [])
         sampling["stop"] = [*served.settings.stop, *([own] if isinstance(own, str) else own)]
-    seed = sampling.get("seed")
-    streams = []
-    try:
-        for prompt in request.prompts:
-            for copy in range(request.copies):
-                streams.append(prompt.stream(model, sampling if seed is None else {**sampling, "seed": seed + copy}))
-    except BaseException:
-        for stream in streams:
-            stream.cancel()
-        raise
-    return streams
+    return start_together(model, [partial(each.stream, model, sampling) for each in request.prompts], request.copies)

@@ -1,14 +1,15 @@
 """Tokenizers run by the tokenizers library: `tokenizer.json` files, and byte-level vocabularies inside GGUF."""
 
 import json
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from gemmule.tokenizer.base import SPACE_MARK, Tokenizer, sentencepiece_bytes
+from gemmule.core.budget import Budget
+from gemmule.core.turns import borrowing, holding
+from gemmule.tokenizer.base import SPACE_MARK, PieceFinder, Tokenizer, sentencepiece_bytes
 from gemmule.tokenizer.sentencepiece_proto import Piece, PieceType
 
 # Byte-level BPE writes printable bytes as themselves and the others as the characters from U+0100 on.
@@ -16,6 +17,9 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+MOST_USERS = 16
+WORKING_BYTES = 180  # for each byte of a text, while it is encoded
 
 _TWIN = "\0twin "  # with its id, follows the text of a piece that a vocabulary has twice
 
@@ -32,10 +36,13 @@ class HuggingFaceTokenizer(Tokenizer):
         inner.no_truncation()  # training scripts save these settings into the file
         inner.no_padding()
         self._inner = inner
-        self._lock = threading.Lock()  # whether control tokens are matched is a setting, not an argument
+        self._users = Budget(MOST_USERS)
         self._added = inner.get_added_tokens_decoder()
         self.size = max([inner.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
         self.control_tokens = {added.content: token for token, added in self._added.items() if added.special}
+        self._find_control = PieceFinder(self.control_tokens)
+        self._normalizes_control = any(added.special and added.normalized for added in self._added.values())
+        inner.encode_special_tokens = False
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": None}
         steps = decoder.get("decoders", [decoder])
         self.is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
@@ -58,12 +65,23 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._encode(text, spell_control_tokens=False)
 
     def encode_ordinary(self, text: str) -> list[int]:
-        return self._encode(text, spell_control_tokens=True)
+        has_control = self._normalizes_control or any(found for _, found in self._find_control.split(text))
+        return self._encode(text, spell_control_tokens=has_control)
 
     def _encode(self, text: str, spell_control_tokens: bool) -> list[int]:
-        with self._lock:
-            self._inner.encode_special_tokens = spell_control_tokens
-            return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        """Spelling is a setting, not an argument, so a text that needs it has the library to itself."""
+        size = WORKING_BYTES * len(text.encode(errors="replace"))
+        with borrowing(size), holding(self._users, MOST_USERS if spell_control_tokens else 1):
+            if not spell_control_tokens:
+                return self._ids(text)
+            self._inner.encode_special_tokens = True
+            try:
+                return self._ids(text)
+            finally:
+                self._inner.encode_special_tokens = False
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._inner.token_to_id(piece)

@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 
+from gemmule.core.turns import borrowing, pausing
 from gemmule.tokenizer.base import SPACE_MARK, PieceFinder, Tokenizer, sentencepiece_bytes
 from gemmule.tokenizer.sentencepiece_proto import PieceType, bpe_model
+
+WORKING_BYTES = 48  # for each byte of a text, while it is encoded
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -49,8 +52,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _encode(self, text: str, finder: PieceFinder) -> list[int]:
         tokens: list[int] = []
-        for part, whole in finder.split(text):
-            tokens += [self._whole[part]] if whole else self._model.encode(part)
+        with borrowing(WORKING_BYTES * len(text.encode(errors="replace"))):
+            for part, whole in pausing(finder.split(text)):
+                tokens += [self._whole[part]] if whole else self._model.encode(part)
         return tokens
 
     def token_id(self, piece: str) -> int | None:

@@ -225,7 +225,7 @@ async def _prompt(body: GenerateRequest, service: InferenceService, state: Reque
     if not body.context or "chat" not in served.capabilities:
         return RawPrompt(body.prompt, media) if plain else chat
     _, model = await service.use(body.model, state)
-    ids = await service.compute(lambda: model.tokenize(body.prompt) if plain else chat.tokens(model), bool(body.images))
+    ids = await service.compute(lambda: model.tokenize(body.prompt) if plain else chat.tokens(model))
     bos = await service.compute(lambda: model.tokenize(""))
     new = ids[len(bos) :] if ids[: len(bos)] == bos else ids
     context = body.context

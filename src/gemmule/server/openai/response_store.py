@@ -13,7 +13,7 @@ from gemmule.server.protocol import MAX_ITEMS
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 256 << 20
-MAX_HISTORY_BYTES = MAX_BYTES // 2  # the rest is for the answer
+LEAST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,15 @@ class Stored:
 
 
 class ResponseStore:
-    def __init__(self) -> None:
-        self._stored = BoundedStore[Stored](MAX_RESPONSES, MAX_BYTES)
+    def __init__(self, byte_count: int = MAX_BYTES) -> None:
+        self._stored = BoundedStore[Stored](MAX_RESPONSES, max(LEAST_BYTES, min(MAX_BYTES, byte_count)))
 
     def find(self, key: str, param: str | None = None) -> Stored:
         stored = self._stored.get(key)
         if stored is None and param:
-            raise _missing(400, f"Previous response with id {key!r:.100}", param, "previous_response_not_found")
+            raise self._missing(400, f"Previous response with id {key!r:.100}", param, "previous_response_not_found")
         if stored is None:
-            raise _missing(404, f"Response with id {key!r:.100}")
+            raise self._missing(404, f"Response with id {key!r:.100}")
         return stored
 
     def history(self, previous: str | None, given: Sequence[InputItem], to_store: bool) -> list[InputItem]:
@@ -47,12 +47,13 @@ class ResponseStore:
         known = {item.id: item for stored in self._stored for item in stored.output} if refers else {}
         for item in given:
             if item.type == "item_reference" and item.id not in known:
-                raise _missing(404, f"Item with id {item.id!r:.100}", "input")
+                raise self._missing(404, f"Item with id {item.id!r:.100}", "input")
             items.append(known[item.id] if item.type == "item_reference" else item)
         if len(items) > MAX_ITEMS:
             raise ApiError(400, f"The history has over {MAX_ITEMS:,} items, the limit. Send its end as input.")
-        if to_store and byte_size(items) > MAX_HISTORY_BYTES:
-            limit = f"{MAX_HISTORY_BYTES >> 20} MiB"
+        most = self._stored.most_bytes // 2  # the rest is for the answer
+        if to_store and byte_size(items) > most:
+            limit = f"{most >> 20} MiB"
             raise ApiError(400, f"The history is over {limit}, too much to store. Set store to false.", param="store")
         return items
 
@@ -64,17 +65,17 @@ class ResponseStore:
         self.find(key)
         self._stored.remove(key)
 
-
-def _missing(status: int, what: str, param: str | None = None, code: str | None = None) -> ApiError:
-    reason = f"The server keeps the latest {MAX_RESPONSES:,} responses, within {MAX_BYTES >> 20} MiB, until it stops"
-    return ApiError(status, f"{what} not found. {reason}. Send the whole history as input.", param=param, code=code)
+    def _missing(self, status: int, what: str, param: str | None = None, code: str | None = None) -> ApiError:
+        within = f"within {self._stored.most_bytes >> 20} MiB"
+        reason = f"The server keeps the latest {MAX_RESPONSES:,} responses, {within}, until it stops"
+        return ApiError(status, f"{what} not found. {reason}. Send the whole history as input.", param=param, code=code)
 
 
 async def _store(request: Request) -> Any:
     """One for each application."""
     state = request.app.state
     if not hasattr(state, "responses"):
-        state.responses = ResponseStore()
+        state.responses = ResponseStore(state.service.manager.request_memory.stored_bytes)
     return state.responses
 
 

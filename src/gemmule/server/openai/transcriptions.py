@@ -137,7 +137,7 @@ async def transcriptions(
     await service.admit_long_sound(state)
     _, model = await service.use(name, state)
     sound = await form.file.read()
-    work = await service.compute(lambda: Transcription(model, sound, form.language or None, form.prompt), media=True)
+    work = await service.compute(lambda: Transcription(model, sound, form.language or None, form.prompt))
     job = _Job(form, work, service, state)
     await job.start_next()  # what the model refuses is refused before a stream begins
     if form.stream:

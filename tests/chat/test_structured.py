@@ -193,12 +193,6 @@ def test_a_stop_string_that_begins_like_a_fence(roomy, stop, said):
         assert ("".join(piece.text for piece in pieces), done.finish_reason, done.stop_sequence) == ("a", "stop", stop)
 
 
-def test_a_schema_that_takes_too_long_is_refused(roomy, monkeypatch):
-    monkeypatch.setattr("gemmule.chat.grammar_trial.MAX_SECONDS", 1)
-    with pytest.raises(gemmule.OptionError, match="seconds to prepare"):
-        roomy.chat("hi", json_schema={"allOf": [{"type": "string", "pattern": f"a{i}"} for i in range(900)]})
-
-
 def test_a_tool_that_ends_the_trial_loosens_no_other(roomy):
     chain = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(20_000)} | {"a20000": {}}
     tools = [{"name": "deep", "parameters": {"$defs": chain, "$ref": "#/$defs/a0"}}, WEATHER]

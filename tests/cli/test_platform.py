@@ -27,6 +27,12 @@ def test_arguments_arrive_as_typed(model, prompt):
     assert (printed["prompt_tokens"], printed["tokens"]) == (expected.prompt_tokens, expected.tokens)
 
 
+def test_a_schema_is_tried_and_enforced(model):
+    assert json.loads(model.generate("Hi", json_schema={"const": "größe"}).text) == "größe"
+    with pytest.raises(gemmule.OptionError, match="regex cannot be enforced"):
+        model.generate("Hi", regex="(")
+
+
 def test_waiting_on_a_pipe_is_said(model):
     with start("run", FIXTURE, "--raw", "Hi", "--json", *SHORT) as process:
         assert b"Waiting for piped input" in process.stderr.readline()

@@ -1,47 +1,100 @@
-"""Tries grammars in a process of their own, for which this file is the script.
+"""The script of a trial process, which compiles grammars for `trials.py`. It imports nothing of gemmule, to start soon.
 
-Some schemas, such as a long chain of $ref, overflow llguidance's stack, and others keep it busy for minutes. Neither
-may take a server down.
+Each line of its input is a JSON object with a Lark grammar and its limits, and gets a line with the outcome. An empty
+line says that it is ready, or still at work. It ends with its input, and so with its parent.
 """
 
 import json
-import subprocess
+import os
+import signal
 import sys
 import threading
-from functools import lru_cache
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+import psutil
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-MAX_SECONDS = 10
 STACK_BYTES = 2 << 20  # less than the threads that later run the grammar have
-LIMITS = LLParserLimits(verbose_errors=False)  # the verbose ones quote the user's text
+MAX_LEFT_BYTES = 8_000_000  # that earlier grammars leave with the allocator, and that would hide a later one's size
+POLL_SECONDS = 0.01
+SIGN_SECONDS = 0.05  # of work between two signs of life, so that a thread that is stuck gives none
+WARM_UP = 'start: %json {"properties": {"a": {"type": "integer", "minimum": 1}, "b": {"pattern": "\\\\w"}}}'
 
 
-class Fatal(str):
-    """A fault that ended the trial."""
+class _Bytes:
+    """A vocabulary for TokenizerWrapper. Unlike llguidance's own of bytes, it has forced text worked out."""
+
+    bos_token_id, eos_token_id, special_token_ids = None, 256, (256,)
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        return list((text.encode() if isinstance(text, str) else text)[:1024])
 
 
-@lru_cache(maxsize=32)
-def faults(grammars: tuple[str, ...]) -> tuple[str, ...]:
-    """What is wrong with each Lark grammar; empty if nothing is. Those after a fatal fault share it."""
-    command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
-    try:
-        printed = subprocess.run(command, input=given, capture_output=True, timeout=MAX_SECONDS).stdout
-        last = Fatal("it is too deep, or has too many parts")
-    except subprocess.TimeoutExpired as expired:
-        printed, last = expired.stdout or b"", Fatal(f"it takes more than {MAX_SECONDS} seconds to prepare")
-    found = [json.loads(line) for line in printed.split(b"\n")[:-1]]
-    return (*found, *[last] * (len(grammars) - len(found)))
+class _Compiler:
+    def __init__(self) -> None:
+        threading.stack_size(STACK_BYTES)
+        self._thread = ThreadPoolExecutor(1)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
+        self._process = psutil.Process()
+        self._thread.submit(self._compile, WARM_UP).result()
+        self._own_bytes = self._resident()
 
+    def outcome(self, grammar: str, max_seconds: float, max_bytes: int) -> dict[str, Any]:
+        """The seconds are the processor's, so a busy machine does not count against a grammar."""
+        began, held = _worked(), self._resident()
+        work = self._thread.submit(self._compile, grammar)
+        signs = 0
+        while True:
+            is_done = bool(wait([work], POLL_SECONDS).done)
+            seconds = max(_worked() - began, 0)
+            size = (work.result()[1] if is_done else self._resident()) - held
+            if seconds > max_seconds or size > max_bytes:
+                return {"exceeds": "seconds" if seconds > max_seconds else "bytes", "is_last": True}
+            if is_done:
+                is_last = self._resident() - self._own_bytes > MAX_LEFT_BYTES
+                return {"error": work.result()[0], "seconds": seconds, "bytes": max(size, 0), "is_last": is_last}
+            if seconds > (signs + 1) * SIGN_SECONDS:
+                signs += 1
+                _say("")
 
-def _try_each() -> None:
-    tokenizer = LLTokenizer("byte")
-    for grammar in json.load(sys.stdin):
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    def _compile(self, grammar: str) -> tuple[str, int]:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
-        print(json.dumps(matcher.get_error()), flush=True)
+        return matcher.get_error(), self._resident()
+
+    def _resident(self) -> int:
+        return int(self._process.memory_info().rss)
+
+
+def _worked() -> float:
+    """Without the time of this thread, which only watches."""
+    return time.process_time() - time.thread_time()
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is meant for the parent, which may go on
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash here is an answer
+    compiler = _Compiler()
+    _say("")
+    for line in sys.stdin.buffer:
+        outcome = compiler.outcome(**json.loads(line))
+        _say(json.dumps(outcome))
+        if outcome["is_last"]:
+            return
 
 
 if __name__ == "__main__":
-    threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_try_each).start()
+    try:
+        _serve()
+    finally:
+        os._exit(1)  # a thread may still be compiling

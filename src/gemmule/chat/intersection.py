@@ -1,6 +1,7 @@
 """Two JSON schemas as one that asks for what both do, for rules that are written from a single set of keywords."""
 
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 from gemmule.chat.schemas import Schema
@@ -37,7 +38,7 @@ def intersection(one: Any, other: Any, strict: bool) -> Any:
         return one
     result = other | one
     for key in one.keys() & other.keys():
-        if one[key] != other[key] and key not in ANNOTATIONS:
+        if key == "enum" or (key not in ANNOTATIONS and one[key] != other[key]):  # to Python, [1] is [True]
             result[key] = _joined(key, one[key], other[key], strict)
     return False if result.get("type") == [] else result
 
@@ -49,7 +50,7 @@ def _joined(key: str, one: Any, other: Any, strict: bool) -> Any:
         case "required":
             return list(dict.fromkeys([*one, *other]))
         case "enum":
-            return [value for value in one if value in other]
+            return _among(one, other)
         case "type":
             shared = _with_integer(one) & _with_integer(other)
             return sorted(shared - {"integer"} if "number" in shared else shared)
@@ -69,13 +70,30 @@ def _with_integer(types: str | list[str]) -> set[str]:
 
 def allowed_values(schema: Schema) -> list[Any]:
     """Of its enum or constant, those that its types and bounds leave."""
-    values = [schema["const"]] if "const" in schema else schema["enum"]
-    return [value for value in values if value in schema.get("enum", values) and _fits(value, schema)]
+    values = _among([schema["const"]], schema.get("enum", [schema["const"]])) if "const" in schema else schema["enum"]
+    types = _with_integer(schema["type"]) if "type" in schema else None
+    return [value for value in values if _fits(value, types, schema)]
 
 
-def _fits(value: Any, schema: Schema) -> bool:
+def _among(values: list[Any], others: list[Any]) -> list[Any]:
+    known = set(map(_hashable, others))
+    return [value for value in values if _hashable(value) in known]
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal where JSON Schema's values are: 1 is 1.0, but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return repr(value)  # numbers can be chosen to share a hash
+
+
+def _fits(value: Any, types: set[str] | None, schema: Schema) -> bool:
     kind = int if isinstance(value, float) and value.is_integer() else type(value)
-    if "type" in schema and not _TYPES[kind] & _with_integer(schema["type"]):
+    if types is not None and not _TYPES[kind] & types:
         return False
     if isinstance(value, str):
         return bool(schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", len(value)))

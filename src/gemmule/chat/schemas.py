@@ -129,6 +129,6 @@ def _closed(node: Any) -> Any:
         if key in node:
             result[key] = list(map(_closed, node[key])) if isinstance(node[key], list) else _closed(node[key])
     lists_all = isinstance(properties, Mapping) and isinstance(required, list)
-    if lists_all and properties and all(name in list(properties) for name in required) and not node.keys() & _OPENING:
+    if lists_all and properties and all(str(name) in properties for name in required) and not node.keys() & _OPENING:
         result["additionalProperties"] = False
     return result

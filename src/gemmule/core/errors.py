@@ -64,3 +64,7 @@ class OutputError(GemmuleError):
 
 class StateError(GemmuleError, RuntimeError):
     """The object cannot be used now: it is closed, busy, or belongs to the parent of a forked process."""
+
+
+class UnavailableError(StateError):
+    """A valid request cannot be served just now, and may be tried again."""

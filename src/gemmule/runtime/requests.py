@@ -126,6 +126,7 @@ class Generation(Request):
         return self._sampler.sample(logits, allowed)
 
     def finish(self, error: BaseException | None) -> None:
+        self._grammar = None  # it counts against a budget, and the caller may keep the stream
         if error is not None:
             self._fail(error)
             return

@@ -206,9 +206,9 @@ def answer_rule(sampling: Sampling) -> str | None:
         sampling = replace(sampling, json_schema=answer_schema(sampling.json_schema, "json_schema"))
     elif sampling.regex is None and sampling.grammar is None:
         return None
-    from gemmule.chat import grammar  # most programs need none
+    from gemmule.chat import lark_rules  # most programs need none
 
-    return grammar.answer_rule(sampling)
+    return lark_rules.answer_rule(sampling)
 
 
 def _chat_format(name: str, checkpoint: Checkpoint, text: TextSetup) -> ChatFormat:

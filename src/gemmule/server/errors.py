@@ -8,7 +8,15 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from gemmule.core.errors import ContextError, GemmuleError, OptionError, OutOfMemoryError, PromptError, StateError
+from gemmule.core.errors import (
+    ContextError,
+    GemmuleError,
+    OptionError,
+    OutOfMemoryError,
+    PromptError,
+    StateError,
+    UnavailableError,
+)
 
 log = logging.getLogger("gemmule.server")
 
@@ -46,6 +54,8 @@ class ApiError(HTTPException):
             return error
         if isinstance(error, OptionError | PromptError):
             return ApiError(400, str(error))
+        if isinstance(error, UnavailableError):
+            return ApiError(503, str(error), headers={"Retry-After": "1"})
         if isinstance(error, StateError | OutOfMemoryError | MemoryError):
             return ApiError(503, str(error) or "The server is out of memory.")
         if isinstance(error, GemmuleError):

@@ -180,5 +180,5 @@ class PieceFinder:
 
 
 def sentencepiece_bytes(piece: str) -> bytes:
-    byte = _BYTE_PIECE.fullmatch(piece)
+    byte = piece.startswith("<0x") and _BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE_MARK, " ").encode()

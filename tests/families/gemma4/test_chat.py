@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import gemmule
 from gemmule.chat.detokenizer import TextDecoder
 from gemmule.chat.messages import ToolCall
+from gemmule.chat.tools import parse_tools
 from gemmule.families.gemma4.reply import MarkedReply
 from gemmule.families.gemma4.syntax import QUOTED, read_call, written_call
 
@@ -189,6 +190,22 @@ def test_a_random_model_is_held_to_the_parameters(chat, schema):
 def test_parameters_that_cannot_be_enforced_are_refused(chat, property):
     with pytest.raises(gemmule.OptionError, match="cannot be enforced"):
         chat.chat("Hi", tools=[tool({"properties": {"a": property}}, strict=True)])
+
+
+def test_choices_that_multiply_are_loosened_or_refused(chat):
+    schema = {"type": "integer"}
+    for _ in range(24):  # each level doubles the rules
+        schema = {"type": "object", "properties": {"a": schema}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+
+    def start(*names, **more):
+        toolbox = parse_tools([{"name": name, "parameters": schema, **more} for name in names], "required", None)
+        return chat._reader.format.grammar(chat._grammars, None, toolbox, [], False)
+
+    assert len(start("f").allowed()) == 1
+    with pytest.raises(gemmule.OptionError, match=r"tool f cannot be enforced: its rules .* more than 1,048,576"):
+        start("f", strict=True)
+    with pytest.raises(gemmule.OptionError, match=r"together their rules .* more than 4,194,304"):
+        start("f", "g")
 
 
 def spelled(*calls):

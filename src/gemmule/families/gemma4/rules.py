@@ -2,19 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from functools import reduce
+from collections.abc import Iterable, Mapping, Sized
+from functools import partial, reduce
 from typing import Any
 from urllib.parse import unquote
 
-from gemmule.chat.grammar import Grammar, Grammars, input_rule, tool_rules
+from gemmule.chat.grammar import Grammar, Grammars
 from gemmule.chat.intersection import ANNOTATIONS, Clash, allowed_values, intersection
+from gemmule.chat.lark_rules import input_rule, too_much, tool_rules
 from gemmule.chat.messages import Mark, Part
 from gemmule.chat.schemas import Schema, closed, without
 from gemmule.chat.tools import Tool, Toolbox
 from gemmule.core.errors import OptionError
 from gemmule.families.gemma4.syntax import CALL, CALL_END, QUOTE, THOUGHT, THOUGHT_END, in_order, written, written_key
 
+# Choices within choices multiply, so a short schema can ask for endless work. It is counted in characters and items
+# read or written.
+MAX_WORK, MAX_REQUEST_WORK = 1 << 20, 1 << 22
 _NUMBER_KEYS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _UNENFORCED = {"allOf", "not", "if", "format", "patternProperties", "propertyNames", "contains", "uniqueItems"}
 _UNENFORCED |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
@@ -48,9 +52,8 @@ def marked_grammar(
 ) -> Grammar:
     """A thought may come first, and with `opened` it has begun. A model that never thinks needs no ids for that."""
     rules = _reply_rules(toolbox, answer, may_think, opened)
-    if toolbox:
-        grammars.check_tools(rules + _STAND_INS)
-    return grammars.start(rules + "\n".join(f"{name}: <[{ids[mark]}]>" for mark, name in _NAMES.items() if mark in ids))
+    tokens = "\n".join(f"{name}: <[{ids[mark]}]>" for mark, name in _NAMES.items() if mark in ids)
+    return grammars.start(rules + tokens, has_tools=toolbox is not None, tried_as=rules + _STAND_INS)
 
 
 def _reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, opened: bool) -> str:
@@ -62,7 +65,8 @@ def _reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, o
         choices.append("answer" if answer else "talk")
     if toolbox:
         choices.append("calls" if toolbox.required or answer else "talk calls")
-        rules = tool_rules(toolbox.allowed, _arguments, lambda name, own: f"start: {name}\n{own}{_COMMON}{_STAND_INS}")
+        write = partial(_arguments, _Work())
+        rules = tool_rules(toolbox.allowed, write, lambda name, own: f"start: {name}\n{own}{_COMMON}{_STAND_INS}")
         functions = [
             f"{_literal([f'call:{tool.name}'])} {name}" for tool, name in zip(toolbox.allowed, rules, strict=True)
         ]
@@ -72,10 +76,22 @@ def _reply_rules(toolbox: Toolbox | None, answer: str | None, may_think: bool, o
     return "\n".join([f"start: {thought} ({' | '.join(choices)})", *lines, ""])
 
 
-def _arguments(tool: Tool, parameters: Schema, name: str) -> list[str]:
+class _Work:
+    """For all of a request's functions, and all attempts at them."""
+
+    def __init__(self) -> None:
+        self.done = 0
+
+    def add(self, amount: int) -> None:
+        self.done += amount
+        if self.done > MAX_REQUEST_WORK:
+            raise too_much(f"their rules in this model's syntax take more than {MAX_REQUEST_WORK:,} characters")
+
+
+def _arguments(work: _Work, tool: Tool, parameters: Schema, name: str) -> list[str]:
     if tool.freeform:
         return [f'{name}: "{{input:" quote {input_rule(tool.name, tool.freeform)} quote "}}"']
-    rules = _Rules(tool, parameters, name)
+    rules = _Rules(tool, parameters, name, work)
     return ["\n".join([f"{name}: {rules.start}", *rules.lines])]
 
 
@@ -83,17 +99,30 @@ def _literal(parts: Iterable[Part]) -> str:
     return " ".join(_NAMES[p] if isinstance(p, Mark) else json.dumps(p, ensure_ascii=False) for p in parts if p)
 
 
+def _breadth(schema: Any) -> int:
+    """The work of reading it, without what lies deeper."""
+    if not isinstance(schema, dict):
+        return 1
+    return len(schema) + sum(
+        len(each) for key, each in schema.items() if isinstance(each, Sized) and key not in ANNOTATIONS
+    )
+
+
 class _Rules:
     """For one function's arguments. Unless it is strict, what cannot be enforced is left to the model."""
 
-    def __init__(self, tool: Tool, parameters: Schema, prefix: str) -> None:
+    def __init__(self, tool: Tool, parameters: Schema, prefix: str, work: _Work) -> None:
         self._tool = tool
         self._prefix = prefix
+        self._work = work
+        self._work_limit = work.done + MAX_WORK
         self._root = closed(parameters)
         self.lines: list[str] = []
         self._references: dict[str, str] = {}
         try:
             self.start = self._rule(self._root) if tool.takes_arguments else '"{}"'
+        except OptionError:
+            raise
         except (TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
             raise self._refusal(f"it is malformed, or too deep ({error!r:.100})") from None
 
@@ -102,12 +131,19 @@ class _Rules:
             f"The parameters of the tool {self._tool.name} cannot be enforced: {cause}. Correct or simplify the schema."
         )
 
-    def _name(self, body: str = "") -> str:
-        name = f"{self._prefix}_{len(self.lines)}"
+    def _spend(self, amount: int) -> None:
+        self._work.add(amount)
+        if self._work.done > self._work_limit:
+            raise self._refusal(f"its rules in this model's syntax take more than {MAX_WORK:,} characters")
+
+    def _name(self, body: str = "", is_terminal: bool = False) -> str:
+        name = f"{self._prefix.upper() if is_terminal else self._prefix}_{len(self.lines)}"
         self.lines.append(f"{name}: {body}")
+        self._spend(len(self.lines[-1]))
         return name
 
     def _rule(self, schema: Any) -> str:
+        self._spend(_breadth(schema))
         if schema is True or schema == {}:
             return "any"
         if schema is False:
@@ -120,13 +156,16 @@ class _Rules:
         if "$ref" in schema:
             return self._reference(schema)
         if "const" in schema or "enum" in schema:
+            self._spend(len(json.dumps([schema.get("const"), schema.get("enum")])))
             choices = [_literal(written(each)) for each in allowed_values(schema)]
         elif branches := schema.get("anyOf") or schema.get("oneOf"):
-            joined = [self._both(without(schema, "anyOf", "oneOf"), branch) for branch in branches]
+            beside = without(schema, "anyOf", "oneOf")
+            joined = [self._both(beside, branch) for branch in branches]
             choices = [self._rule(branch) for branch in joined if branch is not False]
         else:
             types = schema.get("type") or ("object" if "properties" in schema else _TYPES)
-            choices = [self._of_type(kind.lower(), schema) for kind in ([types] if isinstance(types, str) else types)]
+            kinds = dict.fromkeys(kind.lower() for kind in ([types] if isinstance(types, str) else types))
+            choices = [self._of_type(kind, schema) for kind in kinds]
         if not choices:
             raise self._refusal("it allows no value")
         if schema.get("nullable") is True:
@@ -134,6 +173,9 @@ class _Rules:
         return self._name(" | ".join(choices))
 
     def _both(self, one: Any, other: Any) -> Any:
+        if isinstance(one, dict) and isinstance(other, dict):
+            shared = [(one[key], other[key]) for key in one.keys() & other.keys() if key not in ANNOTATIONS]
+            self._spend(len(one) + len(other) + len(json.dumps(shared)))
         try:
             return intersection(one, other, self._tool.strict)
         except Clash as clash:
@@ -144,6 +186,7 @@ class _Rules:
         pointer = schema["$ref"]
         beside = without(schema, "$ref", *ANNOTATIONS)
         known_as = json.dumps([pointer, beside])
+        self._spend(len(known_as))
         if known_as not in self._references:
             start, *keys = (unquote(key).replace("~1", "/").replace("~0", "~") for key in pointer.split("/"))
             if start != "#":
@@ -182,8 +225,7 @@ class _Rules:
                 parts.append(f"{before}(?:{escaped}){after}")
             elif self._tool.strict:
                 raise self._refusal(f"the pattern {pattern!r:.100} looks around or refers back")
-        name = f"{self._prefix.upper()}_{len(self.lines)}"
-        self.lines.append(f"{name}: /{'/ & /'.join(parts)}/")
+        name = self._name(f"/{'/ & /'.join(parts)}/", is_terminal=True)
         return f"quote {name} quote"
 
     def _array(self, schema: Schema) -> str:
@@ -205,7 +247,7 @@ class _Rules:
 
     def _object(self, schema: Schema) -> str:
         """Going backwards, `tail` is what may follow a property, and `head` what may follow the brace."""
-        required = schema.get("required") or []
+        required = dict.fromkeys(schema.get("required") or [])
         others = schema.get("additionalProperties", True)
         properties = dict.fromkeys(required, others or True) | (schema.get("properties") or {})
         pair = "" if others is False else f'key ":" {self._rule(others)}'

@@ -48,7 +48,7 @@ def serve(settings: Settings) -> None:
 
 class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or ()
+        (listener,) = sockets or []
         await super().startup([])
         self._accepting = asyncio.ensure_future(Connections(listener, self._protocol).serve())
 

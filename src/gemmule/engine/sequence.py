@@ -73,7 +73,9 @@ class Sequence:
         start = self.computed
         outputs = self.wanted[: bisect_left(self.wanted, stop)]
         embeddings = self._embeddings(start, stop)
-        return Segment(start, self.tokens[start:stop], self.page_tables, outputs, embeddings, self.blocks(start, stop))
+        blocks = self.blocks(start, stop)
+        takes_few = self.request.takes_few and not self.is_decoding
+        return Segment(start, self.tokens[start:stop], self.page_tables, outputs, embeddings, blocks, takes_few)
 
     def _digest(self, start: int, stop: int) -> bytes:
         digest = hashlib.sha256(array("i", [start, stop, *self.tokens[start:stop]]))

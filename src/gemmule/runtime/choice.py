@@ -146,6 +146,7 @@ class _Reading(Request):
         last = len(prompt.tokens) - 1
         super().__init__(replace(prompt, tokens=[*prompt.tokens, *stem]), range(last, last + len(stem) + 1))
         self.branches = branches
+        self.takes_few = not stem
         self.cached_tokens = 0
         self._children = children
         self._nodes = iter(sorted({path[:depth] for path in (stem, *branches) for depth in range(len(path) + 1)}))

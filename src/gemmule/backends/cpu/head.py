@@ -6,7 +6,7 @@ A screen rules out most bands of rows. The others are scored by the usual matmul
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,7 +69,6 @@ class HeadReader:
         self._step_bytes = step_bytes
         self._calibration = Calibration(head, PATIENCE)
         self._screen: Screen | None = None
-        self._exact: Plan | None = None
         self._picks = np.zeros(head.matrix.bands, np.int32)
         self._pick_count = np.zeros(1, np.int64)
         self._odds: list[_Odds] = []  # by the number of tokens
@@ -77,7 +76,7 @@ class HeadReader:
         # Of the current step.
         self._scored = np.ones(head.matrix.bands, bool)
         self._wanted = 0  # the most logits that were asked of one token
-        self._tokens = 0
+        self._tokens = 0  # that the screen may have seen, and that it learns from
 
     @property
     def has_screen(self) -> bool:
@@ -89,7 +88,7 @@ class HeadReader:
 
     @property
     def plans(self) -> list[Plan]:
-        return [self._screen.plan, self._exact] if self._screen and self._exact else []
+        return [self._screen.plan, self._exact] if self._screen else []
 
     def end_step(self) -> None:
         """Learn from what was asked of the last step, before the next overwrites it."""
@@ -112,12 +111,18 @@ class HeadReader:
     def rows(self, tokens: int) -> list[Logits]:
         """The logits of the step that has just run."""
         self._tokens = tokens
+        self._scored[:] = True
         if tokens and self._screen and self._screen.is_complete:
             self._scored[:] = False
             if tokens <= MOST_TOKENS and self._odds[tokens].screens:
                 self._screen.plan.run()
             else:
                 self._score(~self._scored)
+        return [_Row(self, token) for token in range(tokens)]
+
+    def unscored_rows(self, tokens: int) -> list[Logits]:
+        """The same, of a step that stopped before the head and needs no screen, since few known ids will be read."""
+        self._scored[:] = False
         return [_Row(self, token) for token in range(tokens)]
 
     def all(self, token: int) -> Floats:
@@ -137,7 +142,7 @@ class HeadReader:
     def largest(self, token: int, count: int, ids: Ids, values: Floats) -> tuple[Ids, Floats]:
         """At least `count`, where the logits of `ids` are replaced by `values`."""
         rows = self.head.matrix.rows
-        screen = self._screen
+        screen = self._screen if self._tokens else None
         # A sampler asks for the best before its top k, and one search serves both.
         likely = max(count, self._usual_wanted)
         if screen is None or self._scored.all() or likely > min(MOST_WANTED, rows // BAND // 2):
@@ -175,22 +180,15 @@ class HeadReader:
         """For all of the step's tokens at once."""
         picks = np.flatnonzero(bands & ~self._scored)
         if len(picks):
-            assert self._exact
             self._picks[: len(picks)] = picks
             self._pick_count[0] = len(picks)
             self._exact.run()
             self._scored[picks] = True
 
-    def _start_screen(self) -> None:
+    @cached_property
+    def _exact(self) -> Plan:
+        """The usual matmul, over the picked bands."""
         head, matrix = self.head, self.head.matrix
-        design, cost = self._calibration.best_design(self._machine)
-        pays = (1 - cost) * len(matrix.packed) >= LEAST_SAVING * self._step_bytes
-        if not pays or screen_bytes(matrix, design.layout) > min(self._spare_bytes, available_memory() // 2):
-            return
-        try:
-            screen = Screen(head, design, self._machine)
-        except OutOfMemoryError:  # the model runs as well without it
-            return
         picks = (self._picks, self._pick_count, head.tokens, matrix.bands)
         no_bias = np.zeros(matrix.bands * BAND, np.float32)
         calls = [
@@ -203,7 +201,18 @@ class HeadReader:
         ]
         if head.cap:
             calls.append(Call(Kernel.of(screening.soft_cap_picked), (head.logits, *picks, head.cap)))
-        self._exact = Plan(self._machine.compiler, self._machine.threads, calls)
+        return Plan(self._machine.compiler, self._machine.threads, calls)
+
+    def _start_screen(self) -> None:
+        head, matrix = self.head, self.head.matrix
+        design, cost = self._calibration.best_design(self._machine)
+        pays = (1 - cost) * len(matrix.packed) >= LEAST_SAVING * self._step_bytes
+        if not pays or screen_bytes(matrix, design.layout) > min(self._spare_bytes, available_memory() // 2):
+            return
+        try:
+            screen = Screen(head, design, self._machine)
+        except OutOfMemoryError:  # the model runs as well without it
+            return
         self._screen = screen
         # Many tokens are bound by arithmetic, and a wide dot product takes as long over four bits as over eight.
         same_arithmetic = isinstance(head.rounding, Record) and self._machine.compiler.target.wide_byte_dot

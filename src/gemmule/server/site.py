@@ -1,23 +1,42 @@
 """The web page, /health and /metrics, and the endpoints of other servers that gemmule lacks."""
 
+import zlib
+from collections.abc import Iterator
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import PlainTextResponse
 
+from gemmule.server import page_routes
 from gemmule.server.errors import ApiError, Json
 from gemmule.server.protocol import ServiceDep
 
 router = APIRouter()
+router.include_router(page_routes.router, include_in_schema=False)
 
-# Should model output ever become markup, it still could neither run nor load anything.
+
+def _files_under(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, Traversable]]:
+    for each in folder.iterdir():
+        yield from _files_under(each, f"{prefix}{each.name}/") if each.is_dir() else [(prefix + each.name, each)]
+
+
+# No script may parse HTML. Should model output ever become markup, it still could neither run nor load anything.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; font-src 'self'; img-src 'self' blob:; "
+    "media-src blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_FILES = {file.name: file for file in files(__package__).joinpath("web").iterdir() if file.is_file()}
+_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "js": "text/javascript",
+    "mjs": "text/javascript",
+    "svg": "image/svg+xml",
+    "woff2": "font/woff2",
+}
+_FILES = dict(_files_under(files(__package__).joinpath("web")))
 _LACKING = {
     "serves only the models that were named when it started. Started without any, it has a store": (
         *(f"/api/{verb}" for verb in ("pull", "create", "copy", "delete", "blobs")),
@@ -41,17 +60,26 @@ _LACKING = {
 async def front(request: Request) -> Response:
     """Browsers get the page. Ollama's clients look for their server here."""
     is_browser = "text/html" in request.headers.get("accept", "")
-    response = await web_file("index.html") if is_browser else PlainTextResponse("Ollama is running")
+    response = await web_file("index.html", request) if is_browser else PlainTextResponse("Ollama is running")
     response.headers["Vary"] = "Accept"
     return response
 
 
-@router.get("/web/{name}", include_in_schema=False)
-async def web_file(name: str) -> Response:
+@router.get("/web/{name:path}", include_in_schema=False)
+async def web_file(name: str, request: Request) -> Response:
     if name not in _FILES:
         raise unknown_path(f"/web/{name}")
-    headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache", "Referrer-Policy": "no-referrer"}
-    return Response(_FILES[name].read_bytes(), media_type=_TYPES.get(name.rpartition(".")[2]), headers=headers)
+    content = _FILES[name].read_bytes()
+    headers = {
+        "Content-Security-Policy": _POLICY,
+        "Cache-Control": "no-cache",
+        "ETag": f'"{len(content):x}-{zlib.crc32(content):x}"',
+        "Referrer-Policy": "no-referrer",
+        "X-DNS-Prefetch-Control": "off",  # a link's host name could carry what the model wrote
+    }
+    if request.headers.get("if-none-match") == headers["ETag"]:
+        return Response(status_code=304, headers=headers)
+    return Response(content, media_type=_TYPES.get(name.rpartition(".")[2], "text/plain"), headers=headers)
 
 
 @router.get("/health")

@@ -1,249 +1,184 @@
-// The conversation, and the controls around it.
-import { Attachments } from "./attachments.js";
-import { listModels, locate, streamChat, useKey } from "./client.js";
-import { element } from "./dom.js";
-import { markdown } from "./markdown.js";
-import { overlay } from "./overlay.js";
+// One chat: a tree of messages, in which an edit or another answer is a new branch.
+// Only the tab that makes a message ever writes it, so tabs cannot undo each other's work.
+import { deleteChat, newId, readChat, writeChat } from "./database.js";
+import { Draft } from "./draft.js";
+import { emit, tellOtherTabs } from "./events.js";
+import { Saver } from "./saving.js";
 
-const TASK = /^(detect|segment)\s+(\S.*)$/is;
-const TASK_EXAMPLES = ["caption en", "ocr", "detect cat ; dog", "segment cat", "answer en what is this?"];
+const TITLE_LENGTH = 60;
 
-const byId = (id) => document.getElementById(id);
-const [prompt, picker, scroller, messages] = ["prompt", "model", "scroller", "messages"].map(byId);
+export class Chat {
+  messages = new Map();
+  files = new Map();
+  answering = null; // {id, controller, ended}, while this tab writes an answer
+  draft = new Draft(() => (this.isBlank ? "" : this.id));
+  #children = new Map(); // a parent's id, or null, to the ids of its children, oldest first
+  #own = new Set();
+  #unsaved = { record: {}, messages: new Set(), drafts: [] };
+  #isDeleted = false;
+  #saver = new Saver(() => this.#write());
 
-let models = [];
-let history = []; // of {role, text, images}
-let answering = null; // an AbortController
-
-const model = () => models[picker.selectedIndex];
-const takesImages = () => model()?.capabilities.includes("vision");
-const detects = () => model()?.capabilities.includes("detection");
-const takesTasks = () => model()?.capabilities.includes("chat") === false; // one task at a time, in place of a chat
-const attachments = new Attachments(byId("attachments"), byId("files"), refusalOf, complain);
-
-function refusalOf(file) {
-  if (!takesImages()) return `${model()?.id ?? "This model"} takes text only.`;
-  return file.type && !file.type.startsWith("image/") && `${file.name} is not an image.`;
-}
-
-function complain(text) {
-  Object.assign(byId("notice"), { textContent: text, hidden: !text });
-}
-
-function showModel() {
-  byId("attach").hidden = !takesImages();
-  byId("think-option").hidden = !model()?.capabilities.includes("thinking");
-  byId("welcome").hidden = messages.childElementCount > 0;
-  byId("welcome-title").textContent = model()?.id ?? "";
-  byId("welcome-text").textContent = !model() ? ""
-    : takesTasks() ? "Drop or paste an image, then give a task."
-    : takesImages() ? "Ask anything, or drop or paste an image." : "Ask anything.";
-  const example = (text) => element("button", { type: "button", onclick: () => (type(text), prompt.focus()) }, text);
-  byId("examples").replaceChildren(...(takesTasks() ? TASK_EXAMPLES.map(example) : []));
-}
-
-function type(text) {
-  prompt.value = text;
-  fitPrompt();
-}
-
-function fitPrompt() {
-  prompt.style.height = "auto";
-  prompt.style.height = `${prompt.scrollHeight}px`;
-}
-
-/** Follows the end of the conversation, unless the reader has scrolled away from it. */
-function keepingPlace(change) {
-  const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
-  change();
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
-}
-
-class AnswerView {
-  text = "";
-  #body = element("div", { className: "answer" });
-  #thought = element("p", { className: "plain" });
-  #figures = element("span");
-  #foot = element("div", { className: "figures" }, this.#figures);
-  #isPlain = takesTasks();
-  #frame = 0;
-  node = element("article", { className: "assistant waiting", ariaBusy: "true" }, this.#body, this.#foot);
-
-  add(text, figures) {
-    this.text += text;
-    this.#figures.textContent = figures;
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
+  constructor(record) {
+    this.record = record;
   }
 
-  think(text) {
-    if (!this.#thought.isConnected) {
-      this.#body.before(element("details", { className: "thought" }, element("summary", {}, "Thinking"), this.#thought));
+  static blank({ model, options }) {
+    return new Chat({ id: newId(), title: "", created: Date.now(), updated: Date.now(), model, options, leaf: null });
+  }
+
+  static async load(id) {
+    const stored = await readChat(id);
+    if (!stored.record) return null;
+    const chat = new Chat(stored.record);
+    chat.#merge(stored);
+    await chat.draft.load();
+    return chat;
+  }
+
+  get id() {
+    return this.record.id;
+  }
+
+  get isBlank() {
+    return !this.messages.size;
+  }
+
+  get hasUnsavedMessages() {
+    return this.#unsaved.messages.size > 0;
+  }
+
+  /** As `readChat` gives it. */
+  get whole() {
+    return { record: { ...this.record }, messages: [...this.messages.values()], files: [...this.files.values()] };
+  }
+
+  /** The messages from the first down to `id`. */
+  path(id = this.record.leaf) {
+    const path = [];
+    for (let message = this.messages.get(id); message; message = this.messages.get(message.parent)) path.push(message);
+    return path.reverse();
+  }
+
+  filesOf(message) {
+    return message.files.map((id) => this.files.get(id)).filter(Boolean);
+  }
+
+  /** A message and its alternatives. A failure that left nothing does not count, once it has been tried again. */
+  versions(message) {
+    const ids = this.#children.get(message.parent);
+    const counts = ({ id, error, text, thought }) => !error || text || thought || this.#children.has(id);
+    return ids.filter((id) => id === message.id || id === ids.at(-1) || counts(this.messages.get(id)));
+  }
+
+  /** Shows the branch through this message. */
+  turnTo(id) {
+    this.set({ leaf: this.#latestUnder(id) });
+  }
+
+  set(changes) {
+    Object.assign(this.record, changes);
+    Object.assign(this.#unsaved.record, changes);
+    this.save();
+    emit("changed", this);
+  }
+
+  ask(parent, { text, files, spent = [] }) {
+    for (const file of files) this.files.set(file.id, file);
+    this.#unsaved.drafts.push(...spent);
+    const title = [...(text.trim() || files[0].name).replace(/\s+/g, " ").slice(0, 2 * TITLE_LENGTH)].slice(0, TITLE_LENGTH);
+    if (this.isBlank) Object.assign(this.record, { title: title.join(""), created: Date.now() });
+    return this.add({ parent, role: "user", text, files: files.map((file) => file.id) });
+  }
+
+  add(fields) {
+    const message = { id: newId(), chat: this.id, created: Date.now(), files: [], ...fields };
+    this.#own.add(message.id);
+    this.#unsaved.messages.add(message.id);
+    this.#put(message);
+    this.set({ leaf: message.id, updated: message.created });
+    return message;
+  }
+
+  /** For an answer that is being written. It is kept at the next `save`. */
+  revise(message) {
+    this.#put(message);
+    this.#unsaved.messages.add(message.id);
+    emit("changed", this);
+  }
+
+  /** Resolves once no answer is being written. */
+  async stop() {
+    this.answering?.controller.abort();
+    await this.answering?.ended;
+  }
+
+  save() {
+    return this.#saver.save();
+  }
+
+  /** Takes in what other tabs have written. */
+  refresh() {
+    return this.#saver.afterWrites(async () => {
+      const stored = await readChat(this.id);
+      if (!stored.record) return;
+      this.record = { ...stored.record, ...this.#unsaved.record, leaf: this.record.leaf };
+      this.#merge(stored);
+      emit("changed", this);
+    });
+  }
+
+  async delete() {
+    this.#isDeleted = true;
+    await deleteChat(this.id).catch((error) => {
+      if (this.hasUnsavedMessages) return; // it may never have been stored
+      this.#isDeleted = false;
+      throw error;
+    });
+    this.stop();
+    this.draft.take();
+    this.#saver.forget();
+    tellOtherTabs("saved elsewhere", this.id);
+  }
+
+  #put(message) {
+    const isNew = !this.messages.has(message.id);
+    this.messages.set(message.id, message);
+    if (isNew) this.#children.set(message.parent, [...(this.#children.get(message.parent) ?? []), message.id]);
+  }
+
+  #merge({ messages, files }) {
+    for (const file of files) if (!this.files.has(file.id)) this.files.set(file.id, file);
+    for (const message of messages.sort((a, b) => a.created - b.created)) {
+      const known = this.messages.get(message.id);
+      if (!known || (known.ending === "unfinished" && !this.#own.has(known.id))) this.#put(message);
     }
-    keepingPlace(() => this.#thought.append(text));
+    this.record.leaf = this.#latestUnder(this.record.leaf);
   }
 
-  show(text, figures, picture) {
-    this.text = text;
-    keepingPlace(() => {
-      this.#figures.textContent = figures;
-      this.#body.replaceChildren(picture ?? element("p", { className: "plain" }, text));
-    });
+  #latestUnder(id) {
+    let leaf = id;
+    while (this.#children.has(leaf)) leaf = this.#children.get(leaf).at(-1);
+    return leaf;
   }
 
-  finish(remark, error) {
-    if (this.#frame) this.#draw();
-    keepingPlace(() => {
-      Object.assign(this.node, { className: "assistant", ariaBusy: "false" });
-      this.#figures.textContent = [this.#figures.textContent, remark].filter(Boolean).join(" · ");
-      if (error) this.#foot.before(element("p", { className: "error", role: "alert" }, error));
-      if (this.text && navigator.clipboard) {
-        this.#foot.append(element("button", { type: "button", onclick: () => navigator.clipboard.writeText(this.text) }, "Copy"));
-      }
-    });
-  }
-
-  #draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    const nodes = this.#isPlain ? [element("p", { className: "plain" }, this.text)] : markdown(this.text);
-    keepingPlace(() => {
-      // Blocks that have not changed stay, and with them the reader's selection.
-      const old = [...this.#body.children];
-      nodes.forEach((node, index) => (old[index] ? old[index].isEqualNode(node) || old[index].replaceWith(node) : this.#body.append(node)));
-      old.slice(nodes.length).forEach((node) => node.remove());
-    });
+  async #write() {
+    if (this.isBlank || this.#isDeleted) return;
+    const { record, messages, drafts } = this.#unsaved;
+    this.#unsaved = { record: {}, messages: new Set(), drafts: [] };
+    try {
+      await writeChat(this.whole, { record, messages: [...messages].map((id) => this.messages.get(id)) }, drafts);
+    } catch (error) {
+      const later = this.#unsaved;
+      this.#unsaved = {
+        record: { ...record, ...later.record },
+        messages: new Set([...messages, ...later.messages]),
+        drafts: [...drafts, ...later.drafts],
+      };
+      throw error;
+    } finally {
+      if (Object.keys(record).length) emit("listed");
+    }
+    tellOtherTabs("saved elsewhere", this.id);
+    if (drafts.length) tellOtherTabs("draft replaced", drafts);
   }
 }
-
-function numberIn(id) {
-  return byId(id).value === "" ? null : Number(byId(id).value);
-}
-
-async function chat(turns, view, signal) {
-  const system = byId("system").value.trim();
-  const shown = takesTasks() ? turns.findLast((turn) => turn.images.length) : null; // it sees only the latest images
-  const asMessage = (turn) => {
-    const images = (shown && turn !== shown ? [] : turn.images).map((url) => ({ type: "image_url", image_url: { url } }));
-    return { role: turn.role, content: [...images, { type: "text", text: turn.text }] };
-  };
-  const request = {
-    model: model().id,
-    messages: [...(system ? [{ role: "system", content: system }] : []), ...turns.map(asMessage)],
-    temperature: numberIn("temperature"),
-    max_tokens: numberIn("max-tokens"),
-    reasoning_effort: byId("think").checked ? "high" : null,
-  };
-  const onDropped = (count) => complain(`The chat has outgrown the context: the model no longer sees its first ${count} messages.`);
-  let [tokens, first, last, reason] = [0, 0, 0, null];
-  for await (const { choices: [choice], usage } of streamChat(request, signal, onDropped)) {
-    const [text, thought] = [choice?.delta.content ?? "", choice?.delta.reasoning_content];
-    if (thought) view.think(thought);
-    if (text || thought) [tokens, first, last] = [tokens + 1, first || performance.now(), performance.now()];
-    tokens = usage?.completion_tokens ?? tokens; // until then, a chunk counts as one
-    reason = choice?.finish_reason ?? reason;
-    const rate = last > first ? ` · ${(((tokens - 1) * 1000) / (last - first)).toFixed(1)} tokens/s` : "";
-    if (tokens) view.add(text, `${tokens} token${tokens === 1 ? "" : "s"}${rate}`);
-  }
-  return reason;
-}
-
-async function find([, task, names], image, view, signal) {
-  const labels = names.split(";").map((name) => name.trim()).filter(Boolean);
-  const request = { model: model().id, image, labels, max_tokens: numberIn("max-tokens") };
-  const start = performance.now();
-  const found = await locate(task.toLowerCase(), request, signal);
-  const figures = `Found ${found.detections.length} · ${((performance.now() - start) / 1000).toFixed(1)} s`;
-  view.show(found.text, figures, found.detections.length ? await overlay(image, found) : null);
-  return found.finish_reason;
-}
-
-async function send() {
-  const question = { role: "user", text: prompt.value.trim(), images: attachments.urls };
-  if (answering || !model() || !(question.text || question.images.length)) return;
-  if (!byId("options").checkValidity()) return complain("Temperature must be 0 or more, and the longest answer 1 or more.");
-  const [turns, view, { signal }] = [history, new AnswerView(), setAnswering(new AbortController())];
-  const pictures = question.images.map((src) => element("img", { src, alt: "Your image" }));
-  const asked = element("article", { className: "user" }, pictures, element("div", { className: "plain" }, question.text));
-  messages.append(asked, view.node);
-  turns.push(question);
-  type("");
-  attachments.set([]);
-  complain("");
-  showModel();
-  scroller.scrollTop = scroller.scrollHeight;
-
-  const image = turns.findLast((turn) => turn.images.length)?.images.at(-1);
-  const task = detects() && image && TASK.exec(question.text);
-  try {
-    const reason = await (task ? find(task, image, view, signal) : chat(turns, view, signal));
-    view.finish(reason === "length" ? "cut off at the length limit" : "");
-  } catch (error) {
-    if (error.status === 401) byId("login").hidden = false;
-    if (!signal.aborted && !view.text) return takeBack(turns, [asked, view.node], error.message);
-    view.finish(signal.aborted ? "stopped" : "", signal.aborted ? "" : error.message);
-  } finally {
-    setAnswering(null);
-  }
-  turns.push({ role: "assistant", text: view.text, images: [] });
-}
-
-/** A refused message would spoil every later one, so it returns to the box, to be corrected. */
-function takeBack(turns, nodes, reason) {
-  const question = turns.pop();
-  nodes.forEach((node) => node.remove());
-  type([question.text, prompt.value].filter(Boolean).join("\n"));
-  attachments.set([...question.images, ...attachments.urls]);
-  complain(reason);
-  showModel();
-}
-
-function setAnswering(controller) {
-  [byId("send").hidden, byId("stop").hidden] = [Boolean(controller), !controller];
-  return (answering = controller);
-}
-
-async function connect() {
-  try {
-    models = await listModels();
-    picker.replaceChildren(...models.map((each) => element("option", {}, each.id)));
-    byId("login").hidden = true;
-    complain(models.length ? "" : "This server has no models yet. Run `gemmule pull gemma3:1b`, and reload the page.");
-    showModel();
-  } catch (error) {
-    const isFirstAsk = error.status === 401 && byId("login").hidden;
-    byId("login").hidden = error.status !== 401;
-    complain(isFirstAsk ? "" : error.message);
-  }
-}
-
-function onSubmit(id, action) {
-  byId(id).addEventListener("submit", (event) => (event.preventDefault(), action()));
-}
-
-onSubmit("composer", send);
-onSubmit("options", () => prompt.focus());
-onSubmit("login", () => (useKey(byId("key").value.trim()), connect()));
-picker.addEventListener("change", showModel);
-prompt.addEventListener("input", fitPrompt);
-prompt.addEventListener("keydown", (event) => {
-  // On a phone, Enter is the only way to a new line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  send();
-});
-document.addEventListener("keydown", (event) => event.key === "Escape" && answering?.abort());
-byId("stop").addEventListener("click", () => answering?.abort());
-byId("attach").addEventListener("click", () => byId("files").click());
-byId("show-options").addEventListener("click", ({ target }) => {
-  byId("options").hidden = !byId("options").hidden;
-  target.ariaExpanded = String(!byId("options").hidden);
-});
-byId("new").addEventListener("click", () => {
-  answering?.abort();
-  history = [];
-  messages.replaceChildren();
-  complain("");
-  showModel();
-  prompt.focus();
-});
-connect();

@@ -1,57 +1,91 @@
 // The page's calls to the server.
+import { emit } from "./events.js";
+import { recall, remember } from "./preferences.js";
 
+/** `code` is the server's, or "lost". */
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
-export function useKey(key) {
-  sessionStorage.setItem("key", key);
+let key = recall("key") ?? "";
+
+export function useKey(given) {
+  key = given;
+  remember("key", key);
+}
+
+function lost(message) {
+  emit("lost");
+  return new Refusal(message, 0, "lost");
 }
 
 async function call(path, body, signal) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  let response;
-  try {
-    response = await fetch(path, { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal });
-  } catch (error) {
-    throw signal?.aborted ? error : new Refusal("The server cannot be reached. Is it still running?");
-  }
+  // A header holds bytes, and the server compares them with its key's UTF-8.
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key.replace(/\p{Cc}/gu, "")));
+  const isJson = body?.constructor === Object;
+  const headers = { ...(isJson && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${bytes}` }) };
+  const request = { method: body ? "POST" : "GET", body: isJson ? JSON.stringify(body) : body, headers, signal };
+  const response = await fetch(path, request).catch((error) => {
+    throw signal?.aborted ? error : lost("The server cannot be reached. Is it still running?");
+  });
   if (response.ok) return response;
-  const answer = await response.json().catch(() => null);
-  throw new Refusal(answer?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  if (response.status === 401) {
+    emit("locked");
+    throw new Refusal("The API key is missing or wrong.", 401);
+  }
+  throw refusalOf((await response.json().catch(() => null))?.error, response.status);
 }
 
-export async function listModels() {
-  const { data } = await (await call("v1/models")).json();
-  const writers = data.filter((each) => !each.capabilities.includes("embedding"));
-  return writers.length ? writers : data; // an embedder explains itself when it is asked
+/** Ollama's routes give a text, and OpenAI's an object. */
+function refusalOf(error, status) {
+  return new Refusal(error?.message ?? error ?? `The server answered ${status}.`, status, error?.code);
 }
 
-export async function locate(task, request, signal) {
-  return (await call(`v1/${task}`, request, signal)).json();
+/** A stream's reader stops at its last line, so an end is a fault. */
+async function* lines(response, signal) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unread = ""; ; ) {
+    const { value } = await reader.read().catch(() => ({}));
+    signal.throwIfAborted();
+    if (value === undefined) throw lost("The connection to the server broke off.");
+    const whole = (unread + value).split("\n");
+    unread = whole.pop();
+    yield* whole.filter(Boolean);
+  }
 }
+
+function parsed(line) {
+  const content = JSON.parse(line);
+  if (content.error) throw refusalOf(content.error, 500);
+  return content;
+}
+
+export const listModels = async () => (await (await call("v1/models")).json()).data;
+export const describeServer = async () => (await call("page/server")).json();
+export const asSeen = async (picture) => (await call("page/picture", picture)).blob();
+export const asText = async (file) => (await call("page/text", file)).blob();
+export const locate = async (task, request, signal) => (await call(`v1/${task}`, request, signal)).json();
+export const transcribe = async (form, signal) => (await call("v1/audio/transcriptions", form, signal)).json();
 
 /** Yields the chunks of a chat completion. `onDropped` hears how many old messages no longer fit the context. */
 export async function* streamChat(request, signal, onDropped) {
   const body = { ...request, truncation: "auto", stream: true, stream_options: { include_usage: true } };
   const response = await call("v1/chat/completions", body, signal);
-  const dropped = Number(response.headers.get("X-Gemmule-Dropped-Messages"));
-  if (dropped) onDropped(dropped);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Refusal("The connection ended before the answer did.");
-    const events = (unread + value).split("\n\n");
-    unread = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Refusal(chunk.error.message);
-      yield chunk;
-    }
+  onDropped(Number(response.headers.get("X-Gemmule-Dropped-Messages")));
+  for await (const line of lines(response, signal)) {
+    if (line === "data: [DONE]") return;
+    if (line.startsWith("data: ")) yield parsed(line.slice("data: ".length));
+  }
+}
+
+/** Yields {status}, with {digest, completed, total} while a file comes. */
+export async function* pull(model, signal) {
+  for await (const line of lines(await call("api/pull", { model }, signal), signal)) {
+    const progress = parsed(line);
+    if (progress.status === "success") return;
+    yield progress;
   }
 }

@@ -1,109 +1,108 @@
-// The Markdown that chat models write, built as DOM nodes. No HTML is ever parsed, so there is nothing to sanitise.
-// An unclosed fence runs to the end of the text, which suits an answer that is still arriving.
+// From markdown-it's tokens to DOM nodes. No HTML is ever made or parsed, so there is nothing to sanitise.
+import { codeBlock } from "./code.js";
 import { element } from "./dom.js";
+import { parser, withFencesApart } from "./markdown_rules.js";
+import { formula } from "./math.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^\s*(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)$/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
-    /(?<ticks>`{1,3})(?<code>.{1,2000}?)\k<ticks>/,
-    /!?\[(?<label>[^\]]{1,500})\]\((?<address>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"]{0,200}")?\)/,
-    /(?<bare>https?:\/\/[^\s<>]{0,2000}[^\s<>.,;:!?)'"*])/,
-    /\*\*\*(?<both>[^\s*].{0,2000}?)\*\*\*/,
-    /\*\*(?<strong>\S.{0,2000}?)\*\*(?!\*)/,
-    /~~(?<del>\S.{0,2000}?)~~/,
-    /\*(?<em>[^\s*](?:[^*]{0,2000}[^\s*])?)\*/,
-    /(?<!\w)_(?<underscored>[^\s_](?:[^_]{0,2000}[^\s_])?)_(?!\w)/,
-  ].map((pattern) => pattern.source).join("|"),
-  "g",
-);
+const MAX_DEPTH = 60; // markdown-it drops what lies deeper than 100
 
-export function markdown(text) {
-  return blocks(text.replaceAll("\r\n", "\n").split("\n"), 0);
+class TooDeep extends Error {}
+
+/** Renders a growing text. A block that has not changed keeps its node, and with it the reader's selection. */
+export class Markdown {
+  #blocks = [];
+
+  nodes(text) {
+    const source = withFencesApart(text);
+    const lines = source.split("\n");
+    const environment = {};
+    const groups = blocksOf(parser.parse(source, environment));
+    const links = JSON.stringify(environment.references);
+    this.#blocks = groups.map((tokens, index) => {
+      const written = lines.slice(...tokens[0].map).join("\n");
+      const old = this.#blocks[index];
+      return old?.written === written && old.links === links ? old : { written, links, nodes: blockNodes(tokens, written) };
+    });
+    return this.#blocks.flatMap((block) => block.nodes);
+  }
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", { className: "plain" }, lines.join("\n"))];
-  const nodes = [];
-  let at = 0;
-  const takeWhile = (belongs) => {
-    const start = at;
-    while (at < lines.length && belongs(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const startsTable = () => lines[at].includes("|") && TABLE_RULE.test(lines[at + 1] ?? "");
-  const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((form) => form.test(line)) || startsTable();
+function blocksOf(tokens) {
+  const groups = [];
+  for (const token of tokens) {
+    if (token.level === 0 && token.nesting >= 0) groups.push([]);
+    groups.at(-1).push(token);
+  }
+  return groups;
+}
 
-  while (at < lines.length) {
-    const line = lines[at];
-    let match;
-    if (!line.trim()) {
-      at++;
-    } else if ((match = FENCE.exec(line))) {
-      at++;
-      const code = takeWhile((each) => !(each.trim().startsWith(match[1]) && /^\s*[`~]+\s*$/.test(each)));
-      at++;
-      nodes.push(element("pre", {}, element("code", {}, code.join("\n"))));
-    } else if ((match = HEADING.exec(line))) {
-      at++;
-      nodes.push(element(`h${match[1].length}`, {}, inline(match[2])));
-    } else if (RULE.test(line)) {
-      at++;
-      nodes.push(element("hr"));
-    } else if (QUOTE.test(line)) {
-      const quoted = takeWhile((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, ""));
-      nodes.push(element("blockquote", {}, blocks(quoted, depth + 1)));
-    } else if ((match = ITEM.exec(line))) {
-      const [marker, indent, numbered] = [match[0], match[1].length, /\d/.test(match[2])];
-      const tag = numbered ? "OL" : "UL";
-      if (nodes.at(-1)?.tagName !== tag) nodes.push(element(tag, numbered ? { start: parseInt(match[2]) } : {}));
-      at++;
-      const rest = takeWhile((each) => !each.trim() || each.search(/\S/) > indent);
-      const inner = rest.map((each) => each.slice(Math.min(marker.length, Math.max(0, each.search(/\S/)))));
-      nodes.at(-1).append(element("li", {}, blocks([line.slice(marker.length), ...inner], depth + 1)));
-    } else if (startsTable()) {
-      at += 2;
-      nodes.push(element("table", {}, row(line, "th"), takeWhile((each) => each.includes("|")).map((each) => row(each, "td"))));
-    } else {
-      const paragraph = takeWhile((each) => each.trim() && !startsBlock(each));
-      nodes.push(element("p", {}, paragraph.flatMap((each, index) => [...(index ? [element("br")] : []), ...inline(each)])));
+function blockNodes(tokens, written) {
+  try {
+    return nodesOf(tokens);
+  } catch (error) {
+    if (!(error instanceof TooDeep)) throw error;
+    return [element("p", { className: "plain" }, written)];
+  }
+}
+
+function nodesOf(tokens, depth = 0) {
+  const open = [document.createDocumentFragment()];
+  for (const token of tokens) {
+    if (token.hidden) continue;
+    if (open.length > MAX_DEPTH) throw new TooDeep();
+    if (token.nesting > 0) open.push(open.at(-1).appendChild(container(token)));
+    else if (token.nesting < 0) open.pop();
+    else for (const node of [leaf(token, depth)].flat()) open.at(-1).append(node);
+  }
+  return [...open[0].childNodes];
+}
+
+function link(href, ...children) {
+  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, children);
+}
+
+function container(token) {
+  if (token.tag === "a") return token.attrGet("href") ? link(token.attrGet("href")) : element("span");
+  const node = element(token.tag, token.attrGet("start") === null ? {} : { start: token.attrGet("start") });
+  const alignment = /^text-align:(\w+)$/.exec(token.attrGet("style"));
+  if (alignment) node.style.textAlign = alignment[1];
+  if (token.tag === "p" || token.tag === "ul" || token.tag === "ol") node.dir = "auto";
+  return node;
+}
+
+function leaf({ type, content, info, children, attrs }, depth) {
+  switch (type) {
+    case "inline":
+      return nodesOf(children);
+    case "softbreak":
+    case "hardbreak":
+      return element("br");
+    case "hr":
+      return element("hr");
+    case "code_inline":
+      return element("code", {}, content);
+    case "fence":
+      return codeBlock(content.replace(/\n$/, ""), info.trim().split(/\s/)[0]);
+    case "code_block":
+      return indentedCode(content, depth);
+    case "math":
+    case "display_math":
+      return formula(content, type === "display_math");
+    case "image": {
+      // Only a link: loading it would tell its host what the model wrote.
+      const { src } = Object.fromEntries(attrs);
+      return src ? link(src, content || src) : content;
     }
+    default:
+      return content;
   }
-  return nodes;
 }
 
-function row(line, tag) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
-}
-
-function inline(text, depth = 0) {
-  const nodes = [];
-  let done = 0;
-  for (const match of depth > MAX_DEPTH ? [] : text.matchAll(INLINE)) {
-    nodes.push(text.slice(done, match.index), span(match, depth + 1));
-    done = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(done)];
-}
-
-function span(match, depth) {
-  const { escaped, code, label, address, bare, both, strong, del, em, underscored } = match.groups;
-  if (escaped) return escaped;
-  if (code) return element("code", {}, code);
-  if (bare || address) {
-    // An image is a link too: loading it would tell its host what the model wrote.
-    const href = bare ?? address;
-    return /^(https?:\/\/|mailto:)/i.test(href)
-      ? element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label ?? bare)
-      : match[0];
-  }
-  if (both) return element("strong", {}, element("em", {}, inline(both, depth)));
-  return element(strong ? "strong" : del ? "del" : "em", {}, inline(strong ?? del ?? em ?? underscored, depth));
+/** Models indent whole fences, which CommonMark takes for code that holds backticks. */
+function indentedCode(content, depth) {
+  const indent = /^([ \t]*)(```|~~~)/.exec(content)?.[1];
+  if (indent === undefined) return codeBlock(content.replace(/\n$/, ""), "");
+  const lines = content.split("\n").map((line) => (line.startsWith(indent) ? line.slice(indent.length) : line));
+  const tokens = parser.parse(lines.join("\n"), {});
+  return tokens[0].type === "fence" && depth < MAX_DEPTH ? nodesOf(tokens, depth + 1) : codeBlock(content, "");
 }

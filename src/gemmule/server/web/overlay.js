@@ -1,67 +1,83 @@
-// Boxes and masks, drawn over their image.
-import { element } from "./dom.js";
+// What was found in a picture: the drawing, a switch for each label, and its downloads.
+import { view } from "./dialogs.js";
+import { button, element } from "./dom.js";
+import { paint, screenSize } from "./drawing.js";
+import { download } from "./handing_over.js";
+import { icon } from "./icons.js";
 
 const COLOURS = ["#e6194b", "#0a7cff", "#12a150", "#f57c00", "#8e44e8", "#008c99", "#d6249f", "#8d6e2f"];
-const LONGEST_SIDE = 1400;
-const SHORTEST_LONG_SIDE = 640; // so that labels are sharp on a small image too
 
-/** `found` is the answer of /v1/detect or /v1/segment. */
-export async function overlay(imageUrl, found) {
-  const side = Math.max(found.width, found.height);
-  const scale = Math.min(Math.max(side, SHORTEST_LONG_SIDE), LONGEST_SIDE) / side;
-  const [width, height] = [found.width, found.height].map((size) => Math.max(1, Math.round(size * scale)));
-  const labels = [...new Set(found.detections.map((each) => each.label))];
-  const canvas = element("canvas", { width, height, role: "img", ariaLabel: `Found: ${labels.join(", ")}` });
-  const pen = canvas.getContext("2d");
-  const colourOf = (label) => COLOURS[labels.indexOf(label) % COLOURS.length];
-
-  pen.fillStyle = "#fff";
-  pen.fillRect(0, 0, width, height);
-  const image = element("img", { src: imageUrl });
-  // The server reads some formats that a browser cannot; their boxes then stand on white.
-  await image.decode().then(() => pen.drawImage(image, 0, 0, width, height), () => {});
-
-  pen.globalAlpha = 0.45;
-  for (const { label, mask } of found.detections) {
-    if (mask) drawMask(pen, mask, scale, colourOf(label));
-  }
-  pen.globalAlpha = 1;
-  for (const { label, box } of found.detections) {
-    drawBox(pen, box.map((value) => value * scale), label, colourOf(label), side * scale);
-  }
-  return canvas;
-}
-
-/** Runs go down the columns, and every second one is inside. As one path, overlapping columns are painted once. */
-function drawMask(pen, { size: [height], counts }, scale, colour) {
-  pen.beginPath();
-  let at = 0;
-  counts.forEach((count, index) => {
-    const end = at + count;
-    while (index % 2 && at < end) {
-      const [x, y] = [Math.floor(at / height), at % height];
-      const length = Math.min(end - at, height - y);
-      pen.rect(Math.floor(x * scale), y * scale, Math.ceil(scale), length * scale);
-      at += length;
+/** Boxes that a chat model wrote as JSON in Google's convention: `box_2d` is y0, x0, y1, x1, in thousandths. */
+export function boxesIn(text, { width, height }) {
+  const detections = (text.match(/\{[^{}]*\}/g) ?? []).flatMap((object) => {
+    try {
+      const { box_2d: box, label = "" } = JSON.parse(object);
+      if (box.length !== 4 || !box.every((at) => Number.isFinite(at) && at >= 0 && at <= 1000)) return [];
+      const [y0, x0, y1, x1] = box.map((at, index) => (at * (index % 2 ? width : height)) / 1000);
+      return { label: String(label), box: [x0, y0, x1, y1], mask: null };
+    } catch {
+      return [];
     }
-    at = end;
   });
-  pen.fillStyle = colour;
-  pen.fill();
+  return detections.length ? { width, height, detections } : null;
 }
 
-function drawBox(pen, [x0, y0, x1, y1], label, colour, side) {
-  const [line, size] = [side / 260, Math.round(side / 36)];
-  for (const [style, thickness] of [["#fff", line + 2], [colour, line]]) {
-    Object.assign(pen, { strokeStyle: style, lineWidth: thickness });
-    pen.strokeRect(x0, y0, x1 - x0, y1 - y0);
+/** `file` is the picture's attachment. */
+export function overlay(file, { width, height, detections }) {
+  const byLabel = Map.groupBy(detections, (each) => each.label);
+  const labels = [...byLabel.keys()];
+  const colourOf = (label) => COLOURS[labels.indexOf(label) % COLOURS.length];
+  const shown = { labels: new Set(labels), layers: new Set(["boxes", "masks"]) };
+
+  async function drawnOn(canvas) {
+    const picture = await createImageBitmap(file.preview);
+    const chosen = detections.filter((each) => shown.labels.has(each.label)).map((each) => ({ ...each, colour: colourOf(each.label) }));
+    paint(canvas, picture, { width, height, detections: chosen }, { boxes: shown.layers.has("boxes"), masks: shown.layers.has("masks") });
+    picture.close();
+    return canvas;
   }
-  const text = label.length > 48 ? `${label.slice(0, 47)}…` : label;
-  if (!text) return;
-  Object.assign(pen, { font: `600 ${size}px system-ui, sans-serif`, textBaseline: "middle", fillStyle: colour });
-  const [width, height] = [pen.measureText(text).width + size * 0.7, size * 1.45];
-  const [left, top] = [Math.max(0, Math.min(x0 - line / 2, pen.canvas.width - width)), y0 >= height ? y0 - height : y0];
-  pen.fillRect(left, top, width, height);
-  pen.fillStyle = "#fff";
-  pen.fillText(text, left + size * 0.35, top + height / 2);
+
+  const newCanvas = (size) => element("canvas", { ...size, role: "img", ariaLabel: `Found: ${labels.join(", ")}` });
+  const canvas = newCanvas(screenSize({ width, height }));
+  const large = () => drawnOn(newCanvas(file.width > canvas.width ? { width: file.width, height: file.height } : screenSize(file)));
+  let drawing = 0;
+  async function redraw() {
+    canvas.ariaBusy = String(Boolean(++drawing));
+    await drawnOn(canvas);
+    canvas.ariaBusy = String(Boolean(--drawing));
+  }
+  redraw();
+
+  function toggle(set, name, ...content) {
+    const flip = () => {
+      if (!set.delete(name)) set.add(name);
+      control.ariaPressed = String(set.has(name));
+      redraw();
+    };
+    const control = Object.assign(button(content, flip, "chip"), { ariaPressed: "true" });
+    return control;
+  }
+
+  function labelToggle([label, found]) {
+    const swatch = element("span", { className: "swatch" });
+    swatch.style.color = colourOf(label);
+    return toggle(shown.labels, label, swatch, label || "unnamed", found.length > 1 && ` × ${found.length}`);
+  }
+
+  const stem = `${file.name.replace(/\.\w+$/, "")}-found`;
+  const savePicture = async () => (await large()).toBlob((blob) => download(`${stem}.png`, blob));
+  const saveJson = () => download(`${stem}.json`, new Blob([JSON.stringify({ width, height, detections })]));
+  return element(
+    "figure",
+    { className: "overlay" },
+    button(canvas, async () => view(file.name, await large()), "picture"),
+    element(
+      "figcaption",
+      { className: "row wrap" },
+      [...byLabel].map(labelToggle),
+      detections.some((each) => each.mask) && [toggle(shown.layers, "boxes", "Boxes"), toggle(shown.layers, "masks", "Masks")],
+      Object.assign(button([icon("download"), "PNG"], savePicture, "chip quiet"), { ariaLabel: "Download as PNG" }),
+      Object.assign(button([icon("download"), "JSON"], saveJson, "chip quiet"), { ariaLabel: "Download as JSON" }),
+    ),
+  );
 }

@@ -1,0 +1,23 @@
+// A block of code, highlighted, with its own Copy.
+import { element } from "./dom.js";
+import { copyButton } from "./handing_over.js";
+import hljs from "./vendor/highlight.js/highlight.min.js";
+
+const MAX_HIGHLIGHTED = 30_000; // characters; it is done again as the block grows
+
+/** From highlight.js's tree, since its public result is HTML. */
+function nodeOf(branch) {
+  if (typeof branch === "string") return branch;
+  return element("span", { className: branch.scope ? `code-${branch.scope.split(/[.:]/)[0]}` : "" }, branch.children.map(nodeOf));
+}
+
+export function codeBlock(text, language) {
+  const isKnown = language && text.length <= MAX_HIGHLIGHTED && hljs.getLanguage(language);
+  const content = isKnown ? nodeOf(hljs.highlight(text, { language, ignoreIllegals: true })._emitter.rootNode) : text;
+  return element(
+    "div",
+    { className: "code" },
+    element("div", { className: "row" }, element("span", {}, language), copyButton("Copy the code", () => text)),
+    element("pre", {}, element("code", {}, content)),
+  );
+}

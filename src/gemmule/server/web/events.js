@@ -1,0 +1,23 @@
+// News between the page's modules, and between tabs.
+const page = new EventTarget();
+const tabs = new BroadcastChannel("gemmule");
+
+/**
+ * "opened": another chat is shown. "changed" (chat): its messages or options. "listed": the list of chats.
+ * "models": the server's list. "locked" and "lost": the server wants a key, or cannot be reached.
+ * "reported": an action in the list of chats has left a notice.
+ * From other tabs: "saved elsewhere" (a chat's id), and "draft replaced" (drafts' ids).
+ */
+export function on(names, listener) {
+  for (const name of [names].flat()) page.addEventListener(name, (event) => listener(event.detail));
+}
+
+export function emit(name, detail) {
+  page.dispatchEvent(new CustomEvent(name, { detail }));
+}
+
+export function tellOtherTabs(name, detail) {
+  tabs.postMessage({ name, detail });
+}
+
+tabs.onmessage = ({ data }) => emit(data.name, data.detail);

@@ -1,0 +1,44 @@
+// Starts the page, and holds the keys that work everywhere.
+import "./composer.js";
+import "./options.js";
+import "./pulling.js";
+import { connect } from "./connection.js";
+import { opened } from "./database.js";
+import { setUpDialogs } from "./dialogs.js";
+import { byId, focusPrompt } from "./dom.js";
+import { icon } from "./icons.js";
+import { current, openAddressed } from "./library.js";
+import { warnOfStorage } from "./saving.js";
+import { closeDrawer, goTo, showSidebar } from "./sidebar.js";
+
+function search() {
+  showSidebar(true);
+  byId("search").focus();
+}
+
+function actionOf({ key, ctrlKey, metaKey, shiftKey, isComposing }) {
+  if (key === "Escape" && !isComposing) return () => closeDrawer() || current.stop();
+  if (!ctrlKey && !metaKey) return null;
+  return (shiftKey ? { o: () => goTo() } : { k: search })[key.toLowerCase()];
+}
+
+document.addEventListener("keydown", (event) => {
+  const action = !event.defaultPrevented && !document.querySelector("dialog[open]") && actionOf(event);
+  if (!action) return;
+  if (event.key !== "Escape") event.preventDefault();
+  action();
+});
+
+for (const control of document.querySelectorAll("[data-icon]")) {
+  control.prepend(icon(control.dataset.icon));
+  control.title = control.ariaLabel ?? "";
+}
+setUpDialogs();
+
+const fault = await opened;
+if (fault) warnOfStorage(fault);
+await openAddressed();
+// Until now, what was typed would have had no chat to be kept in.
+document.body.inert = false;
+focusPrompt();
+connect();

@@ -1,0 +1,80 @@
+// The messages of the chat that is shown, and following their end.
+import { AnswerView } from "./answer_view.js";
+import { byId, focusPrompt, keepingFocus, setChildren } from "./dom.js";
+import { on } from "./events.js";
+import { current } from "./library.js";
+import { can, modelOf, server, takesTasks } from "./models.js";
+import { QuestionView } from "./question_view.js";
+import { listed } from "./words.js";
+
+const NEAR_END = 48; // pixels
+const [scroller, list, toEnd] = ["scroller", "messages", "to-end"].map(byId);
+const views = new Map();
+let follows = true;
+let lastTop = 0;
+let lastAnswering = null;
+
+function viewOf(message) {
+  if (!views.has(message.id)) {
+    const editQuestion = () => views.get(message.parent).edit();
+    views.set(message.id, message.role === "user" ? new QuestionView(current, message) : new AnswerView(current, editQuestion));
+  }
+  return views.get(message.id);
+}
+
+function show() {
+  const path = current.path();
+  keepingFocus(list, () => {
+    for (const message of path) viewOf(message).show(message, message === path.at(-1));
+    setChildren(list, path.map((message) => viewOf(message).node));
+  });
+  showWelcome();
+  document.title = current.isBlank ? "gemmule" : `${current.record.title} · gemmule`;
+  if (current.answering && current.answering !== lastAnswering) goToEnd();
+  lastAnswering = current.answering;
+}
+
+function showWelcome() {
+  const model = modelOf(current);
+  const kinds = [can(model, "vision") && "pictures", can(model, "audio") && "sounds", can(model, "video") && "videos", "text files"];
+  byId("welcome").hidden = !current.isBlank || !server;
+  byId("welcome-title").textContent = model?.id ?? "No models yet";
+  byId("welcome-text").textContent = !model ? ""
+    : takesTasks(model) ? "Drop or paste a picture, then give a task."
+    : `Ask anything. You can drop or paste ${listed(kinds.filter(Boolean))}.`;
+}
+
+function goToEnd() {
+  follows = true;
+  toEnd.hidden = true;
+  scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+}
+
+export function editLastQuestion() {
+  const question = current.path().findLast((message) => message.role === "user");
+  if (question) viewOf(question).edit();
+}
+
+// Only the reader scrolls upwards; a growing answer must not count as leaving the end.
+scroller.addEventListener("scroll", () => {
+  const isNear = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
+  follows = isNear || (follows && scroller.scrollTop >= lastTop);
+  lastTop = scroller.scrollTop;
+  toEnd.hidden = follows;
+});
+const growth = new ResizeObserver(() => follows && goToEnd());
+growth.observe(list);
+growth.observe(scroller);
+
+toEnd.addEventListener("click", () => {
+  goToEnd();
+  focusPrompt();
+});
+on("changed", (chat) => chat === current && show());
+on("models", showWelcome);
+on("opened", () => {
+  views.clear();
+  show();
+  goToEnd();
+});

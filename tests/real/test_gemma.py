@@ -2,6 +2,8 @@
 
 import functools
 import os
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -111,3 +113,12 @@ print(peak_memory())
 """
     cache = 1024 * 18 * 2 * 256 * 2
     assert int(run_python(code, FILE)) < 1.1 * gemmule.inspect(FILE).weight_bytes + cache + 400e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit")
+def test_it_runs_within_two_gigabytes_of_addresses():
+    limited = ["sh", "-c", 'ulimit -v 2000000 && exec "$@"', "sh", sys.executable, "-m", "gemmule"]
+    question = ["run", FILE, "--raw", "The capital of France is", "--max-tokens", "12", "--temperature", "0"]
+    result = subprocess.run([*limited, *question], input=b"", capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr.decode()
+    assert result.stdout.decode() == run_cli(*question).stdout

@@ -9,6 +9,7 @@ import pytest
 from helpers import FIXTURE, run_python
 
 import gemmule
+from gemmule.backends.cpu import targets
 from gemmule.backends.cpu.compiler import Compiler
 from gemmule.backends.cpu.kernels import rows
 from gemmule.backends.cpu.kernels.kernel import Int, Ints, Kernel, Worker
@@ -170,3 +171,10 @@ def test_container_limits_are_honoured(tmp_path, monkeypatch, membership, files)
     monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(machine, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     assert (machine.default_threads(), machine.available_memory()) == (1, 7000)
+
+
+@pytest.mark.parametrize(("vendors_own", "default"), [((), "avx512bf16"), (("sse4a",), "avx512bf16amd")])
+def test_bfloat16_everywhere_runs_on_intel_but_is_the_default_on_amd_alone(monkeypatch, vendors_own, default):
+    monkeypatch.setattr(targets, "arm_features", lambda: {*TARGETS["avx512bf16amd"].features, *vendors_own})
+    names = [target.name for target in runnable_targets.__wrapped__()]
+    assert names[0] == default and "avx512bf16amd" in names

@@ -18,8 +18,10 @@ TARGETS = {target.name: target() for target in _BEST_FIRST}
 
 @cache
 def runnable_targets() -> tuple[Target, ...]:
+    """The default comes first."""
     present = arm_features() or _features_by_llvm()
-    return tuple(target for target in TARGETS.values() if present.issuperset(target.features))
+    runnable = [target for target in TARGETS.values() if present.issuperset(target.features)]
+    return tuple(sorted(runnable, key=lambda target: not (target.is_default and present >= set(target.default_with))))
 
 
 def _features_by_llvm() -> set[str]:
@@ -34,7 +36,7 @@ def choose_target() -> Target:
     runnable = runnable_targets()
     name = os.environ.get("GEMMULE_TARGET", "").strip().lower()
     if not name:
-        return next(target for target in runnable if target.is_default)
+        return runnable[0]
     target = TARGETS.get(name.replace("-", "").replace("_", ""))
     if target is None or target not in runnable:
         cause = "this CPU lacks those instructions" if target else "there is no such target"

@@ -11,6 +11,7 @@ class Target:
     name = "generic"
     features: tuple[str, ...] = ()
     is_default = True  # where it runs, and no better one does
+    default_with: tuple[str, ...] = ()  # features that mark the CPUs on which it pays
     lanes = 4  # 32-bit lanes in a register
     registers = 16
     integer_tile = (4, 2)  # panels and tokens

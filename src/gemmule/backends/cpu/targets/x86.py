@@ -108,5 +108,6 @@ class Avx512Bf16Amd(Avx512Bf16):
     """Zen 4 and later. Their bfloat16 dot product has twice the rate of float32, and Intel's has half of it."""
 
     name = "avx512bf16amd"
-    features = (*Avx512Bf16.features, "avx512vbmi", "sse4a")  # only AMD has SSE4a
+    features = (*Avx512Bf16.features, "avx512vbmi")
+    default_with = ("sse4a",)  # which only AMD has
     prefers_bf16 = True

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+import threading
 
 import filelock
 import pexpect
@@ -17,7 +18,8 @@ from helpers.vision import picture
 
 import gemmule
 from gemmule.batch.rows import Row
-from gemmule.batch.worker import IDLE_PAGES, JobConfig, Worker
+from gemmule.batch.worker import BYTES_AT_ONCE, IDLE_PAGES, JobConfig, Worker
+from gemmule.runtime.fingerprint import identify
 
 ROWS = [{"id": index, "prompt": f"question {index}"} for index in range(12)]
 
@@ -41,7 +43,8 @@ def test_the_command_answers_as_chat_does_and_counts_failures(model, tmp_path, o
     messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "5: good <start_of_turn>"}]
     expected, rows = model.chat(messages, temperature=0, json_schema={"enum": ["a", "b"]}), results(out)
     counts = {"prompt_tokens": expected.prompt_tokens, "completion_tokens": len(expected.tokens)}
-    assert rows["1"] == {"id": 1, "text": expected.text, "finish_reason": "stop", "error": None, **counts}
+    answer = {"text": expected.text, "parsed": json.loads(expected.text)}
+    assert rows["1"] == {"id": 1, **answer, "finish_reason": "stop", "error": None, **counts}
     assert "context" in rows["2"]["error"] and rows["3"]["error"] is None
     before, again = out.read_bytes(), run_cli("batch", FIXTURE, data, out, *options, "--temperature", 0)
     assert (again.returncode, out.read_bytes()) == (1, before)
@@ -114,7 +117,7 @@ def test_results_of_another_job_are_refused_and_kept(data, out, tmp_path):
         (data, {"prompt": "Say {prompt}"}, "another --prompt"),
         (data, {"system": "Hi"}, "another --system"),
         (data, {"load": {"quantize": "q8_0"}}, "another --quantize"),
-        (data, {"sampling": GREEDY | {"max_tokens": 7}}, r"another --max-tokens \(6\)"),
+        (data, {"sampling": GREEDY | {"max_tokens": 5}}, r"another --max-tokens \(6\)"),
         (write_lines(tmp_path / "b", [*ROWS[:11], {"id": 11, "prompt": "other"}]), {}, "row 11 has changed"),
         (write_lines(tmp_path / "c", ROWS[2:]), {}, "lacks 2 of its rows"),
         (out, {}, "is the input"),
@@ -169,3 +172,68 @@ def test_output_of_format_version_1_resumes(data, tmp_path):
     shutil.copytree(DATA / "batch-v1", tmp_path, dirs_exist_ok=True)
     assert run(data, tmp_path / "out.jsonl").resumed == 3
     assert len(results(tmp_path / "out.jsonl")) == 12
+
+
+def test_a_released_job_stays_jsonl_under_the_name_of_a_table(tmp_path):
+    """b2ea77c answered the first two rows, whose cells have spaces around them, a decomposed accent and an image."""
+    shutil.copytree(DATA / "batch-v1-csv", tmp_path, dirs_exist_ok=True)
+    shutil.copy(DATA / "b2ea77c" / "picture.png", tmp_path)
+    data, out = tmp_path / "in.csv", tmp_path / "out.csv"
+    options = ("--tuned", "--temperature", 0, "--max-tokens", 6, "--prompt", "Say {text}, as {a, b}.")
+    command = ("batch", DATA / "b2ea77c" / "gemma3-folder", data, out, *options)
+    before = out.read_bytes()
+    said = run_cli(*command).stderr
+    assert "3 rows, 0 failed, 2 from an earlier run" in said and "stays so" in said
+    assert out.read_bytes().startswith(before) and len(results(out)) == 3
+    assert "3 from an earlier run" in run_cli(*command).stderr
+
+
+def test_a_trial_of_the_first_rows_counts_towards_the_job(data, out):
+    assert (run(data, out, limit=3).beyond_limit, set(results(out))) == (9, {"0", "1", "2"})
+    assert (run(data, out, limit=99).resumed, len(results(out))) == (3, 12)
+    assert (run(data, out, limit=2).resumed, len(results(out))) == (2, 12)
+
+
+def test_a_higher_limit_of_tokens_redoes_the_answers_that_were_cut_off(data, out, tmp_path):
+    run(data, tmp_path / "free.jsonl")
+    stop = next(each for each in results(tmp_path / "free.jsonl")["0"]["text"][::-1] if each.isalpha())
+    low, high = ({"temperature": 0, "stop": stop, "max_tokens": limit} for limit in (6, 9))
+    cut_off = run(data, out, sampling=low).cut_off
+    assert 0 < cut_off < 12
+    assert run(data, out, sampling=high, limit=6).resumed < 6 == len(results(out)) - 6
+    assert 12 - cut_off < run(data, out, sampling=high).resumed < 12
+    run(data, tmp_path / "high.jsonl", sampling=high)
+    assert results(out) == results(tmp_path / "high.jsonl")
+    assert run(data, out, sampling=high).resumed == 12
+    with pytest.raises(gemmule.OutputError, match=r"another --max-tokens \(9\)"):
+        run(data, out, sampling=low)
+
+
+def test_a_change_is_noticed_wherever_it_lies(tmp_path):
+    folder = copy_of(FIXTURE, tmp_path / "model")
+    large = folder / "unused.safetensors"
+    content = bytearray(16 << 20)
+
+    def digests():
+        large.write_bytes(content)
+        return identify(str(folder), {}).fingerprint(), Row(1, images=(str(large),)).digest()
+
+    before = digests()
+    content[5000] = 1
+    assert not set(before) & set(digests())
+
+
+def test_rows_that_carry_their_images_are_read_a_few_at_a_time(monkeypatch):
+    worker = Worker(JobConfig(str(FIXTURE), {"threads": 1}, {}))
+    photo, read, running = bytes(BYTES_AT_ONCE // 4), [], threading.Event()
+    monkeypatch.setattr(worker, "_answer", lambda row: running.wait() and row)
+
+    def rows():
+        for index in range(40):
+            read.append(index)
+            if index == 4:
+                running.set()
+            yield Row(index, images=(photo,))
+
+    assert max(len(read) - done for done, _ in enumerate(worker.answers(rows()))) == 5
+    worker.close()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import pandas as pd
 import psutil
 import pytest
 from helpers import FIXTURE, run_cli
@@ -43,7 +44,7 @@ def actors_of(node):
     found = []
     for process in psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            found += [process] * ("MapBatches(_Actor)" in " ".join(process.cmdline()))
+            found += [process] * ("ray::_Actor" in " ".join(process.cmdline()))
     return found
 
 
@@ -67,6 +68,29 @@ def test_a_killed_worker_and_a_killed_driver_cost_no_row(cluster, tmp_path):
         assert "1 of 600 rows failed" in driver.stderr.read()
     run(data, tmp_path / "local.jsonl", load={"threads": 1})
     assert results(out) == results(tmp_path / "local.jsonl")
+
+
+def test_an_embedder_runs_on_the_cluster_with_one_load_for_each_actor(cluster, embedder, tmp_path, monkeypatch):
+    import ray
+
+    data = write_lines(tmp_path / "in.jsonl", [{"text": f"note {index}"} for index in range(40)])
+    options = {"source": embedder(1).folder, "sampling": {}, "load": {"tuned": None, "threads": 1}}
+    monkeypatch.setattr("gemmule.batch.cluster.TASK_ROWS", 2)
+    actors = []
+    shutdown = ray.shutdown
+
+    def count_and_shut_down():
+        job = ray.get_runtime_context().get_job_id()
+        actors.extend(each for each in ray._private.state.actors().values() if each["JobID"] == job)
+        shutdown()
+
+    monkeypatch.setattr(ray, "shutdown", count_and_shut_down)
+    run(data, tmp_path / "ray.parquet", ray=cluster.address, **options)
+    run(data, tmp_path / "local.parquet", **options)
+    pd.testing.assert_frame_equal(
+        pd.read_parquet(tmp_path / "ray.parquet"), pd.read_parquet(tmp_path / "local.parquet")
+    )
+    assert len(actors) == 2
 
 
 def test_errors_name_their_cause(cluster, tmp_path):

@@ -15,7 +15,7 @@ TEXT = "Café “naïve” costs 5 € — Grüße"
 def test_text_as_people_save_it(tmp_path, encoding):
     content = TEXT.encode(encoding)
     (tmp_path / "file").write_bytes(content)
-    with open_text(tmp_path / "file") as file:
+    with open_text((tmp_path / "file").open("rb")) as file:
         assert decode_text(content) == file.read() == TEXT
     assert is_unicode(io.BytesIO(content)) == (encoding != "cp1252")
 

@@ -12,10 +12,9 @@ from helpers.server import eventually
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
 
-def run(data, out, source=FIXTURE, sampling=GREEDY, system=None, load=None, **options):
-    task = JobConfig(str(source), {"tuned": True, **(load or {})}, sampling, system)
-    defaults = {"prompt": None, "ray": None, "retry_failed": False, "on_progress": lambda _: None}
-    return run_job(task, data, out, **defaults | options)
+def run(data, out, source=FIXTURE, sampling=GREEDY, system=None, load=None, labels=None, **options):
+    config = JobConfig(str(source), {"tuned": True, **(load or {})}, sampling, system, labels=labels)
+    return run_job(config, data, out, **options)
 
 
 def write_lines(path, rows):
@@ -39,6 +38,7 @@ def start(data, out, *options, until_lines):
     """Returns the process while it is at work."""
     command = [sys.executable, "-m", "gemmule", "batch", FIXTURE, data, out, "--tuned", "--temperature", 0, *options]
     process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True)
-    eventually(lambda: line_count(out) >= until_lines or process.poll() is not None, 240)
+    journal = out if out.suffix == ".jsonl" else out.with_name(f"{out.name}.results")
+    eventually(lambda: line_count(journal) >= until_lines or process.poll() is not None, 240)
     assert process.poll() is None, process.stderr.read()
     return process

@@ -1,12 +1,12 @@
-"""Rows through Ray Data, which schedules the actors and runs a lost task again."""
+"""Rows through Ray's actors, each of which keeps one engine for the whole job."""
 
 import contextlib
+import itertools
 import logging
 import os
-import pickle
 import socket
-import threading
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,85 +18,93 @@ from gemmule.core.errors import missing_extra
 from gemmule.core.machine import default_threads
 from gemmule.core.options.loading import LOAD_OPTIONS
 
-# The driver holds one wave of rows, and the actors load the model again for each.
-WAVE_ROWS = 100_000
-WAVE_BYTES = 256 << 20
 # A task's results come together, and a lost task is done again whole.
 TASK_ROWS = 48
 IMAGE_TASK_ROWS = 8
+TASK_BYTES = 16 << 20
 TASKS_AT_ONCE = 2  # in one actor, so that its engine stays full while a task ends
+LOSSES = 4  # of each actor, with no result between them, after which the job gives up
 CONNECT_SECONDS = 10
+
+Part = list[Row]
 
 
 class _Actor:
-    """One engine. An error of the whole job goes back as data, since Ray would try the task again."""
-
     def __init__(self, config: JobConfig, cpus: int) -> None:
         threads = config.load_options.get("threads") or min(cpus, default_threads())
         self._config = replace(config, load_options={**config.load_options, "threads": threads})
         self._worker: Worker | None = None
-        self._loading = threading.Lock()
         self._error: gemmule.GemmuleError | None = None
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
-        outcome: list[RowResult] | gemmule.GemmuleError
+    def answers(self, rows: Part) -> list[RowResult] | gemmule.GemmuleError:
+        """The first call has no rows, and loads the model. An error of the whole job goes back as data."""
         try:
-            with self._loading:
-                self._worker = self._worker or Worker(self._config)
-            outcome = list(self._worker.answers(row for rows in batch["rows"] for row in _unpacked(rows)))
+            self._worker = self._worker or Worker(self._config)
+            return list(self._worker.answers(rows))
         except gemmule.GemmuleError as error:
             self._error = self._error or type(error)(f"On the worker {socket.gethostname()}: {error}")
-            outcome = self._error
-        return {"answers": [_packed(outcome)]}
+            return self._error
 
 
-def _packed(value: object) -> str:
-    """As text: Arrow has no column for ids of mixed types, and NumPy cuts zeros off the end of bytes."""
-    return pickle.dumps(value).hex()
-
-
-def _unpacked(text: str) -> Any:
-    return pickle.loads(bytes.fromhex(text))
-
-
-def cluster_answers(config: JobConfig, rows: Iterable[Row], address: str) -> Iterator[RowResult]:
+def cluster_answers(config: JobConfig, rows: Iterable[Row], count: int, address: str) -> Iterator[RowResult]:
     with _connected(address) as ray:
         options = {
             name: _anywhere(value) if LOAD_OPTIONS[name].path else value for name, value in config.load_options.items()
         }
         config = replace(config, source=_anywhere(config.source), load_options=options)
-        for wave in _waves(rows):
-            actors, needs = _placement(ray.nodes(), config)
-            parts = [{"rows": _packed(part)} for part in _parts(wave, actors)]
-            actors = min(actors, len(parts))
-            pool = ray.data.ActorPoolStrategy(
-                min_size=1,  # so that it goes on without a node that is lost
-                max_size=actors,
-                initial_size=actors,
-                max_tasks_in_flight_per_actor=TASKS_AT_ONCE,
-                enable_true_multi_threading=True,
-            )
-            answered = ray.data.from_items(parts, override_num_blocks=len(parts)).map_batches(
-                _Actor,
-                fn_constructor_args=(config, needs["num_cpus"]),
-                batch_size=None,
-                compute=pool,
-                max_concurrency=TASKS_AT_ONCE,
-                scheduling_strategy="SPREAD",
-                **needs,
-            )
-            for batch in answered.iter_batches(batch_size=None, prefetch_batches=0):
-                for outcome in map(_unpacked, batch["answers"]):
-                    if isinstance(outcome, Exception):
-                        raise outcome
-                    yield from outcome
+        actors, needs = _placement(ray.nodes(), config)
+        remote = ray.remote(max_concurrency=TASKS_AT_ONCE, scheduling_strategy="SPREAD", **needs)(_Actor)
+        parts = _parts(rows, max(1, count // (2 * TASKS_AT_ONCE * actors)))
+        yield from _pooled(ray, lambda: remote.remote(config, needs["num_cpus"]), min(actors, count), parts)
+
+
+def _pooled(ray: Any, new_actor: Callable[[], Any], size: int, parts: Iterator[Part]) -> Iterator[RowResult]:
+    """An actor gets rows only once it has loaded, so the job goes on without one that finds no node."""
+    tasks: dict[Any, tuple[Any, Part]] = {}
+    free: deque[Any] = deque()  # an actor for each task that it has room for
+    waiting: deque[Part] = deque()
+    losses = 0
+
+    def start(actor: Any, part: Part) -> None:
+        tasks[actor.answers.remote(part)] = (actor, part)
+
+    for _ in range(size):
+        start(new_actor(), [])
+    while True:
+        if not waiting:
+            waiting.extend(itertools.islice(parts, 1))
+        if waiting and free:
+            start(free.popleft(), waiting.popleft())
+            continue
+        if not waiting and not any(part for _, part in tasks.values()):
+            return
+        (task,), _ = ray.wait(list(tasks))
+        actor, part = tasks[task]
+        try:
+            outcome = ray.get(task)
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError):
+            losses += 1
+            if losses >= LOSSES * size:
+                raise
+            ray.kill(actor)
+            lost = [tasks.pop(each)[1] for each in list(tasks) if tasks[each][0] is actor]
+            waiting.extend(filter(None, lost))
+            free = deque(each for each in free if each is not actor)
+            start(new_actor(), [])
+            continue
+        if isinstance(outcome, Exception):
+            raise outcome
+        del tasks[task]
+        free.extend([actor] * (1 if part else TASKS_AT_ONCE))
+        losses = 0 if part else losses
+        yield from outcome
 
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        import ray.data
+        import ray
     except ImportError as error:
         raise missing_extra("--ray", "ray", error.name) from None
     try:
@@ -111,9 +119,6 @@ def _connected(address: str) -> Iterator[Any]:
             f"No Ray cluster answers at {address!r}. Start one with `ray start --head`, or use --ray local."
         ) from error
     try:
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
         yield ray
     except ray.exceptions.RayError as error:
         raise gemmule.StateError(
@@ -130,24 +135,18 @@ def _anywhere(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
-def _waves(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    wave = []
+def _parts(rows: Iterable[Row], most: int) -> Iterator[Part]:
+    part = []
     size = 0
     for row in rows:
-        wave.append(row)
-        size += len(row.prompt) + sum(map(len, (*row.images, *row.sounds, *row.videos)))
-        if len(wave) == WAVE_ROWS or size > WAVE_BYTES:
-            yield wave
-            wave = []
+        part.append(row)
+        size += row.size
+        if len(part) >= min(most, IMAGE_TASK_ROWS if row.files else TASK_ROWS) or size > TASK_BYTES:
+            yield part
+            part = []
             size = 0
-    if wave:
-        yield wave
-
-
-def _parts(wave: list[Row], actors: int) -> list[list[Row]]:
-    most = IMAGE_TASK_ROWS if any(row.images or row.sounds or row.videos for row in wave) else TASK_ROWS
-    size = max(1, min(most, len(wave) // (2 * TASKS_AT_ONCE * actors)))
-    return [wave[start : start + size] for start in range(0, len(wave), size)]
+    if part:
+        yield part
 
 
 def _placement(nodes: list[dict[str, Any]], config: JobConfig) -> tuple[int, dict[str, int]]:

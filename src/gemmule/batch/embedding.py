@@ -1,6 +1,6 @@
 """A row's vector, from a model that embeds."""
 
-import threading
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +20,10 @@ class EmbeddingOptions:
 class RowEmbedder:
     """Many threads call it, and the model batches their rows."""
 
-    def __init__(self, model: gemmule.Model, options: EmbeddingOptions) -> None:
+    def __init__(self, model: gemmule.Model, options: EmbeddingOptions, decoder: Executor) -> None:
         self._embedder = embedder_of(model)
         self._options = options
-        self._preparing = threading.Lock()  # one row's decoded pictures and sounds are in memory at a time
+        self._decoder = decoder
 
     def result(self, row: Row) -> dict[str, Any]:
         embedder = self._embedder
@@ -32,9 +32,9 @@ class RowEmbedder:
         try:
             if row.fault:
                 raise gemmule.PromptError(row.fault)
-            with self._preparing:
-                prepared = embedder.prepare(item, options.prompt_name if row.prompt else None, options.truncate)
-        except (gemmule.PromptError, gemmule.UnsupportedError) as error:
+            prompt_name = options.prompt_name if row.prompt else None
+            prepared = self._decoder.submit(embedder.prepare, item, prompt_name, options.truncate).result()
+        except (gemmule.PromptError, gemmule.UnsupportedError, gemmule.OutOfMemoryError) as error:
             return {"id": row.id, "embedding": None, "prompt_tokens": 0, "truncated": False, "error": str(error)}
         (vector,) = embedder.finished(embedder.submit([prepared]).result(), options.dimensions)
         sizes = {"prompt_tokens": prepared.token_count, "truncated": prepared.was_cut}

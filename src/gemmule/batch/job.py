@@ -1,29 +1,37 @@
 """A whole job: check it, find what is missing, and answer that."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gemmule
 from gemmule.batch.journal import Journal
-from gemmule.batch.rows import DataSet, Row, key_of
+from gemmule.batch.readers.records import ReadOptions
+from gemmule.batch.resume import FORMATS, Output
+from gemmule.batch.rows import DataSet, Row
 from gemmule.batch.worker import JobConfig, RowResult, Worker
+from gemmule.batch.writers.table import TableWriter
 from gemmule.core.notices import notices
 from gemmule.core.options.loading import LOAD_OPTIONS
+from gemmule.runtime.choice import checked_labels
 from gemmule.runtime.embedding import check_options
 from gemmule.runtime.fingerprint import Identity, identify
 from gemmule.runtime.loading import check_load_options, check_sampling
 
+_MEDIA_CAPABILITIES = {"image": "vision", "audio": "audio", "video": "video"}
+
 
 @dataclass
 class JobStats:
-    rows: int
+    rows: int  # up to the limit
     finished: int
     failed: int
     resumed: int  # among the finished
-    embeds: bool = False
+    beyond_limit: int = 0
+    generates: bool = True
     prompt_tokens: int = 0  # these three count the new rows
     cached_tokens: int = 0
     tokens: int = 0
@@ -36,35 +44,55 @@ def run_job(
     source: Path,
     out: Path,
     *,
-    prompt: str | None,
-    ray: str | None,
-    retry_failed: bool,
-    on_progress: Callable[[JobStats], None],
+    prompt: str | None = None,
+    reading: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
+    limit: int | None = None,
+    ray: str | None = None,
+    retry_failed: bool = False,
+    on_progress: Callable[[JobStats], None] = lambda _: None,
 ) -> JobStats:
     check_load_options(config.load_options)
-    if out.exists() and source.exists() and out.samefile(source):
-        raise gemmule.OutputError(f"{out} is the input. Name another output.")
+    output = _output_at(out, source)
+    is_version_1 = output.header.version == 1
     model = identify(config.source, config.load_options)
     _check_options(config, model)
-    rows = DataSet(source, prompt, embeds=model.pooling is not None)
-    config = _settled(config, model, rows)
-    with Journal(out, _stored_settings(config, model.fingerprint, prompt)) as journal:
-        journal.resume(rows, retry_failed)
-        stats = JobStats(
-            rows.count, len(journal.finished), journal.failed, resumed=len(journal.finished), embeds=rows.embeds
-        )
-        if stats.finished == stats.rows:
-            return stats
-        on_progress(stats)
-        missing = (row for row in rows if key_of(row.id) not in journal.finished)
-        with closing(_answers(config, missing, ray)) as answers:
-            for answer in answers:
-                if journal.write(answer.result, answer.digest):
-                    _count(stats, answer)
-                    on_progress(stats)
-    if stats.finished != stats.rows:
-        raise gemmule.PromptError(f"{source} changed while it was read. Run the same command again.")
+    embeds = model.pooling is not None
+    media = [name for name, needed in _MEDIA_CAPABILITIES.items() if needed in model.capabilities]
+    media = media if embeds else [name for name in media if name == "image"]
+    rows = DataSet(source, prompt, reading, media=media, embeds=embeds, verbatim=is_version_1, output=out)
+    config = replace(_settled(config, model), is_version_1=is_version_1)
+    fingerprint = model.sampled_fingerprint() if is_version_1 else model.fingerprint()
+    del model  # with its open files and their vocabulary
+    with Journal(output, _stored_settings(config, fingerprint, prompt)) as journal:
+        schema = config.sampling.get("json_schema")
+        table = TableWriter(journal, rows, schema, config.labels) if output.is_table else None
+        wanted = min(rows.count, limit or rows.count)
+        finished, failed = journal.resume(rows, wanted, retry_failed)
+        stats = JobStats(wanted, finished, failed, finished, rows.count - wanted, not (embeds or config.labels))
+        if finished < wanted:
+            on_progress(stats)
+            missing = (row for row in itertools.islice(rows, wanted) if row.id not in journal)
+            with table or nullcontext(), closing(_answers(config, missing, wanted - finished, ray)) as answers:
+                for answer in answers:
+                    if journal.write(answer.result, answer.digest):
+                        _count(stats, answer)
+                        on_progress(stats)
+                        if table:
+                            table.refresh()
+        if stats.finished != wanted:
+            raise rows.changed()
+        if table:
+            table.write()
     return stats
+
+
+def _output_at(out: Path, source: Path) -> Output:
+    if out.exists() and source.exists() and out.samefile(source):
+        raise gemmule.OutputError(f"{out} is the input. Name another output.")
+    output = Output.at(out)
+    if out.suffix.lower() in FORMATS and not output.is_table:
+        notices.warning("%s was begun as JSONL, and stays so. A new job of that name would write a table.", out)
+    return output
 
 
 def _stored_settings(config: JobConfig, fingerprint: str, prompt: str | None) -> dict[str, Any]:
@@ -73,41 +101,44 @@ def _stored_settings(config: JobConfig, fingerprint: str, prompt: str | None) ->
     settings |= {name: config.load_options.get(name) for name, option in LOAD_OPTIONS.items() if option.shapes_answers}
     settings |= {name: value for name, value in config.sampling.items() if name != "speculate"}
     settings |= {name: value for name, value in asdict(config.embedding).items() if value}
-    return settings | {"thinking": config.thinking or None}
+    return settings | {"thinking": config.thinking or None, "labels": config.labels}
 
 
 def _check_options(config: JobConfig, model: Identity) -> None:
     check_sampling(config.sampling, model.vocabulary_size)
     embedding = config.embedding
-    unused = asdict(embedding)
+    generating = {**config.sampling, "thinking": config.thinking, "speculate": None}
     if model.pooling:
         size = model.pooling.size(model.hidden_size)
         check_options(dict(model.pooling.prompts), size, embedding.prompt_name, embedding.dimensions)
-        unused = {**config.sampling, "system": config.system, "raw": config.raw, "thinking": config.thinking}
-        unused.pop("speculate", None)
+        unused = {**generating, "system": config.system, "raw": config.raw, "labels": config.labels}
+        _refuse(unused, f"{config.source} is an embedding model")
+        return
+    _refuse(asdict(embedding), f"{config.source} is no embedding model")
+    if config.labels is not None:
+        checked_labels(config.labels)
+        _refuse(generating, "A job with --labels samples nothing")
+
+
+def _refuse(unused: dict[str, Any], cause: str) -> None:
     for name, value in unused.items():
         if value is not None and value is not False:
-            kind = "an embedding model" if model.pooling else "no embedding model"
-            raise gemmule.OptionError(f"{config.source} is {kind}, so it takes no --{name.replace('_', '-')}.")
+            raise gemmule.OptionError(f"{cause}, so it takes no --{name.replace('_', '-')}.")
 
 
-def _settled(config: JobConfig, model: Identity, rows: DataSet) -> JobConfig:
+def _settled(config: JobConfig, model: Identity) -> JobConfig:
     """With what the model's files decide."""
-    if rows.with_images == rows.count and not model.takes_images:
-        raise gemmule.UnsupportedError(
-            f"{config.source} takes no images, and every row has one. Use a vision model; a GGUF also needs --mmproj."
-        )
     if model.is_base and not (config.raw or config.thinking or config.system):
         notices.warning("%s is a base model, so it continues the text. --tuned applies a chat template.", config.source)
         config = replace(config, raw=True)
     return config
 
 
-def _answers(config: JobConfig, rows: Iterable[Row], ray: str | None) -> Generator[RowResult, None, None]:
+def _answers(config: JobConfig, rows: Iterable[Row], count: int, ray: str | None) -> Generator[RowResult, None, None]:
     if ray is not None:
         from gemmule.batch.cluster import cluster_answers
 
-        yield from cluster_answers(config, rows, ray)
+        yield from cluster_answers(config, rows, count, ray)
         return
     with closing(Worker(config)) as worker:
         yield from worker.answers(rows)

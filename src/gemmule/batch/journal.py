@@ -1,111 +1,162 @@
-"""The output, and beside it what a later run needs to go on with it.
-
-OUT.resume is a line of JSON with the job's settings, and then a line for each result: the key of its id and the digest
-of its question, in hexadecimal. That line is written before the result.
-"""
+"""A job's results as they come, in a file that a kill cannot spoil and a later run completes."""
 
 import json
 import os
-import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import filelock
 
-from gemmule.batch.rows import DataSet, key_of
+from gemmule.batch.index import Index, key_of
+from gemmule.batch.resume import Output, entry_line, table_line
+from gemmule.batch.rows import DataSet
 from gemmule.core.atomic import replacing
 from gemmule.core.errors import OutputError
 
-VERSION = 1
 SYNC_SECONDS = 5  # the most work that a power cut loses
 
-_ENTRY = re.compile(rb"([0-9a-f]{24}) ([0-9a-f]{16})\n")
+Result = dict[str, Any]
+
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers end a line at these
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror or error}. The same command resumes.") from error
+
+
 class Journal:
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self._path = path
-        self._settings = json.loads(json.dumps(settings))
-        self._resume = path.with_name(path.name + ".resume")
+    def __init__(self, output: Output, settings: Mapping[str, Any]) -> None:
+        self.output = output
+        self.count = 0  # of finished rows
+        self.fields: set[str] = set()  # that any result has
+        self._header = output.header_for(settings)
         self._open = ExitStack()
+        self._offsets = self._open.enter_context(closing(Index()))  # of the finished rows' lines
         self._synced = time.monotonic()
-        self._files: list[BinaryIO] = []
-        self.finished: set[bytes] = set()
-        self.failed = 0
+        self._files: list[FileIO] = []
 
     def __enter__(self) -> Self:
-        if self._path.exists() and not self._path.is_file():
-            raise OutputError(f"The output {self._path} is not a file. Name a JSONL file.")
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._open.enter_context(filelock.FileLock(f"{self._path}.lock", timeout=0))
-        except filelock.Timeout:
-            raise OutputError(f"Another job is writing {self._path}. Wait for it, or name another output.") from None
-        self._open.callback(self._remove_lock)
+        path = self.output.path
+        with self._open:
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._lock(path)
+            if Output.at(path) != self.output:
+                raise OutputError(f"Another job has just written {path}. Run the command again.")
+            self._open = self._open.pop_all()
         return self
+
+    def _lock(self, path: Path) -> None:
+        try:
+            self._open.enter_context(filelock.FileLock(f"{path}.lock", timeout=0))
+        except filelock.Timeout:
+            raise OutputError(f"Another job is writing {path}. Wait for it, or name another output.") from None
+        self._open.callback(self._remove_lock)
 
     def _remove_lock(self) -> None:
         with suppress(OSError):
-            Path(f"{self._path}.lock").unlink()
+            Path(f"{self.output.path}.lock").unlink()
 
     def __exit__(self, *_: object) -> None:
-        with self._open:
+        with writing(self.output.path), self._open:
             self._sync()
 
-    def resume(self, rows: DataSet, retry_failed: bool) -> None:
-        """Keep the results that are there, if this job would have asked the same. A mended row is asked again."""
-        if not self._path.exists() or not self._path.stat().st_size:
-            return
-        digests = self._read_resume()
-        unseen = {key: has_failed for key, has_failed, _ in self._results()}
-        for row in rows:
-            key = key_of(row.id)
-            has_failed = unseen.get(key)
-            if has_failed is None:
-                continue
-            is_same = key not in digests or digests[key] == row.digest()
-            if not (is_same or has_failed):
-                raise self._foreign(f"another input: the row {row.id!r:.100} has changed")
-            if is_same and not (has_failed and retry_failed):
-                self.finished.add(key)
-                self.failed += has_failed
-            del unseen[key]
-        gone = sum(not has_failed for has_failed in unseen.values())
-        if gone:
-            raise self._foreign(f"another input: {rows.path} lacks {gone:,} of its rows")
-        self._keep_finished()
+    def __contains__(self, row_id: Any) -> bool:
+        return key_of(row_id) in self._offsets
 
-    def write(self, result: Mapping[str, Any], digest: bytes) -> bool:
+    def resume(self, rows: DataSet, wanted: int, retry_failed: bool) -> tuple[int, int]:
+        """Keep the results that this job would have given. Returns how many of the first `wanted` have one, and failed.
+
+        A row is asked again if it failed and was mended, or if it met a limit of tokens that is now higher.
+        """
+        finished = failed = 0
+        if not self.output.is_begun:
+            return finished, failed
+        with closing(Index()) as digests, closing(Index()) as found:
+            for key, digest in self.output.entries():
+                digests[key] = digest
+            unseen, unseen_answers = self._find_results(found)
+            kept_bytes = 0
+            for number, row in enumerate(rows):
+                if not unseen:
+                    break
+                key = key_of(row.id)
+                if key not in found:
+                    continue
+                offset, size, has_failed, is_cut = found.get(key)
+                unseen -= 1
+                unseen_answers -= not has_failed
+                is_same = key not in digests or digests.get(key) == row.digest(self._header.version == 1)
+                if not (is_same or has_failed):
+                    raise self.output.foreign(f"another input: the row {row.id!r:.100} has changed")
+                is_wanted = number < wanted
+                if is_same and not (is_wanted and (is_cut or (has_failed and retry_failed))):
+                    self._offsets[key] = offset
+                    self.count += 1
+                    kept_bytes += size
+                    finished += is_wanted
+                    failed += is_wanted and has_failed
+        if unseen_answers:
+            raise self.output.foreign(f"another input: {rows.path} lacks {unseen_answers:,} of its rows")
+        if not self._is_clean(kept_bytes):
+            self._keep_finished()
+        return finished, failed
+
+    def write(self, result: Result, digest: bytes) -> bool:
         """Returns whether the row is new. A task that a cluster runs again may deliver one twice."""
         key = key_of(result["id"])
-        if key in self.finished:
+        if key in self._offsets:
             return False
         line = json.dumps(result, ensure_ascii=False).translate(_LINE_BREAKS).encode(errors="backslashreplace")
-        try:
-            for file, text in zip(self._appenders(), (f"{key.hex()} {digest.hex()}".encode(), line), strict=True):
-                file.write(text + b"\n")
-                file.flush()
+        with writing(self.output.path):
+            entries, results = self._appenders()
+            offset = results.tell()
+            _append(entries, entry_line(key, digest))
+            _append(results, line + b"\n")
             if time.monotonic() > self._synced + SYNC_SECONDS:
                 self._sync()
-        except OSError as error:
-            raise OutputError(f"Cannot write {self._path}: {error.strerror}. The same command resumes.") from error
-        self.finished.add(key)
-        self.failed += result["error"] is not None
+        self._offsets[key] = offset
+        self.count += 1
+        self.fields.update(result)
         return True
 
-    def _appenders(self) -> list[BinaryIO]:
+    def note_table(self, digest: bytes) -> None:
+        _append(self._appenders()[0], table_line(digest))
+        self._sync()
+
+    def answered(self, rows: DataSet) -> Iterator[tuple[Mapping[str, Any], Result]]:
+        """Each finished row's values with its result, in the input's order."""
+        left = self.count
+        with self.output.results.open("rb") as file:
+            for row_id, record in rows.records(whole=True):
+                if not left:
+                    return
+                offset = self._offsets.get(key_of(row_id))
+                if offset is not None:
+                    left -= 1
+                    file.seek(offset)
+                    yield record.values, json.loads(file.readline())
+
+    def _appenders(self) -> list[FileIO]:
         """Opened at the first result, so that a job which cannot start leaves nothing behind."""
         if not self._files:
-            if not self.finished:
-                with replacing(self._resume) as partial:
-                    partial.write_text(json.dumps({"version": VERSION, "settings": self._settings}) + "\n")
-            self._files = [self._open.enter_context(path.open("ab")) for path in (self._resume, self._path)]
-            if self.finished:
-                self._files[0].write(b"\n")  # ends a torn entry
+            output = self.output
+            if not output.is_begun:
+                output.results.write_bytes(b"")
+            if self._header != output.header:
+                output.write_header(self._header)
+            # With a buffer, closing a file on a full disk would fail anew.
+            self._files = [self._open.enter_context(FileIO(path, "ab")) for path in (output.resume, output.results)]
+            if output.is_begun:
+                _append(self._files[0], b"\n")  # ends a torn entry
         return self._files
 
     def _sync(self) -> None:
@@ -113,49 +164,52 @@ class Journal:
         for file in self._files:
             os.fsync(file.fileno())
 
-    def _read_resume(self) -> dict[bytes, bytes]:
-        try:
-            with self._resume.open("rb") as file:
-                header = json.loads(file.readline())
-                if header["version"] > VERSION:
-                    raise OutputError(f"{self._resume} was written by a later gemmule. Upgrade to resume it.")
-                for name in dict.fromkeys([*self._settings, *header["settings"]]):
-                    was = header["settings"].get(name)
-                    if was != self._settings.get(name):
-                        shown = "not set" if was is None else f"{was!r:.200}"
-                        option = f"--{name.replace('_', '-')} ({shown})"
-                        raise self._foreign("another model" if name == "model" else f"another {option}")
-                entries = filter(None, map(_ENTRY.fullmatch, file))
-                return {bytes.fromhex(entry[1].decode()): bytes.fromhex(entry[2].decode()) for entry in entries}
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-            raise OutputError(
-                f"{self._path} exists, and {self._resume.name} beside it is missing or damaged, so it cannot be "
-                "resumed. Name another output, or delete this one."
-            ) from None
+    def _find_results(self, found: Index) -> tuple[int, int]:
+        """Returns how many rows have one, and how many of those are answers."""
+        count = answers = 0
+        for key, offset, line, result in self._results():
+            if key not in found:
+                has_failed = result.get("error") is not None
+                at_limit = result.get("completion_tokens") in self._header.earlier_limits
+                found[key] = (offset, len(line), has_failed, at_limit and result.get("finish_reason") == "length")
+                count += 1
+                answers += not has_failed
+                self.fields.update(result)
+        return count, answers
 
-    def _results(self) -> Iterator[tuple[bytes, bool, bytes]]:
-        """Each whole line, with its key and whether it failed."""
-        with self._path.open("rb") as file:
+    def _results(self) -> Iterator[tuple[bytes, int, bytes, Result]]:
+        """Each whole line, with its key and its offset."""
+        path = self.output.results
+        offset = 0
+        with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
                     result = json.loads(line)
-                    yield key_of(result["id"]), result.get("error") is not None, line.rstrip(b"\r\n") + b"\n"
+                    key = key_of(result["id"])
                 except (ValueError, KeyError, TypeError, RecursionError):
                     if line.strip() and file.peek(1):  # only the last can be torn
                         raise OutputError(
-                            f"Line {number} of {self._path} is no result. Delete that line, and its row is done again."
+                            f"Line {number} of {path} is no result. Delete that line, and its row is done again."
                         ) from None
+                else:
+                    yield key, offset, line, result
+                offset += len(line)
+
+    def _is_clean(self, kept_bytes: int) -> bool:
+        """Whether the file holds the finished rows alone, and ends its last line."""
+        with self.output.results.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 1))
+            return size == kept_bytes and file.read() in (b"", b"\n")
 
     def _keep_finished(self) -> None:
-        kept = [len(line) for key, _, line in self._results() if key in self.finished]
-        if (sum(kept), len(kept)) == (self._path.stat().st_size, len(self.finished)):
-            return
-        unwritten = set(self.finished)
-        with replacing(self._path) as partial, partial.open("wb") as file:
-            for key, _, line in self._results():
-                if key in unwritten:
-                    unwritten.remove(key)
-                    file.write(line)
+        with writing(self.output.path), replacing(self.output.results) as partial, partial.open("wb") as file:
+            for key, offset, line, _ in self._results():
+                if self._offsets.get(key) == offset:
+                    self._offsets[key] = file.tell()
+                    file.write(line.rstrip(b"\r\n") + b"\n")
 
-    def _foreign(self, cause: str) -> OutputError:
-        return OutputError(f"{self._path} holds results of {cause}. Name another output, or delete this one.")
+
+def _append(file: FileIO, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]

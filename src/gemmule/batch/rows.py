@@ -2,25 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gemmule.batch.records import Record, open_records
+from gemmule.batch.index import Index, key_of
+from gemmule.batch.readers.opening import open_table
+from gemmule.batch.readers.records import Cells, ReadOptions, Record, Wanted, column_name
+from gemmule.batch.readers.text_file import is_undecoded
 from gemmule.batch.template import Template
-from gemmule.batch.text_tables import is_undecoded
-from gemmule.core.errors import OptionError, PromptError
+from gemmule.core.errors import OptionError, PromptError, UnsupportedError
 from gemmule.core.notices import notices
-from gemmule.runtime.fingerprint import sample_of
+from gemmule.runtime.fingerprint import digest_of, sample_of
 
-IMAGE_SAMPLES = 4  # a resume reads this many blocks of every finished image
+MAX_COLUMNS = 16_384  # as in Excel
 MEDIA = {"image": "images", "audio": "sounds", "video": "videos"}  # each column's field of a row
 
-
-def key_of(row_id: Any) -> bytes:
-    """What stands for an id in memory. 1 and "1" differ."""
-    return hashlib.blake2b(json.dumps(row_id, sort_keys=True).encode(), digest_size=12).digest()
+_VERSION_1_SAMPLES = 4  # blocks of an image
+_HALF_AN_EMOJI = re.compile("[\ud800-\udfff]")  # as JavaScript leaves in JSON when it cuts a string
 
 
 @dataclass(frozen=True)
@@ -32,94 +35,200 @@ class Row:
     sounds: tuple[str | bytes, ...] = ()  # only an embedder's rows have these two
     videos: tuple[str | bytes, ...] = ()
 
-    def digest(self) -> bytes:
+    @property
+    def files(self) -> tuple[str | bytes, ...]:
+        return (*self.images, *self.sounds, *self.videos)
+
+    @property
+    def size(self) -> int:
+        """About its bytes in memory."""
+        return len(self.prompt) + sum(map(len, self.files))
+
+    def digest(self, is_version_1: bool = False) -> bytes:
         """Of what the model is asked. It stays the same when the files move."""
         digest = hashlib.blake2b(json.dumps([self.prompt, bool(self.fault)]).encode(), digest_size=8)
-        for file in (*self.images, *self.sounds, *self.videos):
-            is_data = isinstance(file, bytes) or file.startswith("data:")
-            digest.update(repr(file).encode() if is_data else sample_of(Path(str(file)), IMAGE_SAMPLES))
+        for file in self.files:
+            if isinstance(file, str) and not file.startswith("data:"):
+                digest.update(sample_of(Path(file), _VERSION_1_SAMPLES) if is_version_1 else digest_of(Path(file)))
+            elif is_version_1 or isinstance(file, str):
+                digest.update(repr(file).encode())
+            else:
+                digest.update(hashlib.sha256(file).digest())
         return digest.digest()
 
 
 class DataSet:
-    """Making one reads the whole input once, so that what is wrong with it is known before any work."""
+    """Making one reads the whole input once, so that what is wrong with it is known before any work.
 
-    def __init__(self, path: Path, prompt: str | None, embeds: bool = False) -> None:
-        if prompt is None and path.is_dir() and not embeds:
-            raise OptionError('A folder of images needs --prompt, such as --prompt "caption en".')
+    `media` are the columns of files that the model takes. `verbatim` leaves cells as they are, for jobs begun so.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        prompt: str | None,
+        options: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
+        *,
+        media: Collection[str] = ("image",),
+        embeds: bool = False,
+        verbatim: bool = False,
+        output: Path | None = None,
+    ) -> None:
         self.path = path
         self.embeds = embeds
-        self._media = list(MEDIA) if embeds else ["image"]
-        self._needs_text = prompt is not None or not embeds  # a picture alone can be embedded
-        self._template = Template(("{text}" if embeds else "{prompt}") if prompt is None else prompt)
-        self._folder = (path if path.is_dir() else path.parent).absolute()
-        self._records = open_records(path, self._template.columns, ("id", *self._media))
-        self.count = self.with_images = 0
-        self._numbers_clash = False
+        self.count = 0
+        self._media = media
+        self._verbatim = verbatim
         self._has_prompt = prompt is not None
+        self._needs_text = prompt is not None or not embeds
+        self._template = Template(("{text}" if embeds else "{prompt}") if prompt is None else prompt, verbatim)
+        self._folder = (path if path.is_dir() else path.parent).absolute()
+        optional = ("id", *(MEDIA if embeds else ["image"]), *self._template.doubtful)
+        self._wanted = Wanted(tuple(self._template.columns), optional, media, text_is_optional=not self._needs_text)
+        if verbatim and options.quotes is None:
+            options = replace(options, quotes=True)
+        self._table = open_table(path, self._wanted, options, output)
+        self.columns: dict[str, str] = {}  # each one's own name, by `column_name`
+        self.arrow_types = self._table.arrow_types
+        self._stamps = self._stamps_now()
+        self._with_images = 0
+        self._with_gaps = 0  # rows in which a cell that the prompt needs is empty
+        self._first_gap = ""
+        self._numbers_clash = False
         self._survey()
+        self._order_columns()
+        self._check_columns()
 
     def __iter__(self) -> Iterator[Row]:
-        for number, record in enumerate(self._records(), 1):
-            row_id = _own_id(record)
-            if row_id is None:
-                row_id = f"row {number}" if self._numbers_clash else number
+        for row_id, record in self.records(whole=False):
             try:
                 yield self._row(row_id, record)
             except PromptError as error:
                 yield Row(row_id, fault=f"{self.path.name}, {record.place}: {error}")
 
-    def _survey(self) -> None:
-        ids: set[bytes] = set()
-        numbered: list[int] = []
-        columns: dict[str, None] = {}
-        first_fault = ""
-        for self.count, record in enumerate(self._records(), 1):  # noqa: B020
+    def records(self, whole: bool) -> Iterator[tuple[Any, Record]]:
+        """Each with its id. Unless they are `whole`, the columns that the model has no use for may be empty."""
+        for number, record in enumerate(self._table.records(whole), 1):
             row_id = _own_id(record)
             if row_id is None:
-                numbered.append(self.count)
-            elif key_of(row_id) in ids:
-                raise PromptError(
-                    f"{self.path}, {record.place}: the id {row_id!r:.100} is used twice, so its answers could not be "
-                    "told apart. Correct it, or rename the column to get row numbers."
-                )
-            else:
-                ids.add(key_of(row_id))
-            columns |= dict.fromkeys(
-                name for name in record.cells if len(columns) < 100 or name in self._template.columns
-            )
-            self.with_images += bool(record.cells.get("image"))
-            if record.fault and not first_fault:
-                first_fault = f"{record.place}: {record.fault}"
-        self._numbers_clash = bool(ids) and any(key_of(number) in ids for number in numbered)
+                row_id = f"row {number}" if self._numbers_clash else number
+            yield row_id, record
 
+    def check_unchanged(self) -> None:
+        if self._stamps != self._stamps_now():
+            raise self.changed()
+
+    def changed(self) -> PromptError:
+        return PromptError(f"{self.path} changed while it was read. Run the same command again.")
+
+    def _stamps_now(self) -> list[tuple[int, int]]:
+        return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self._table.files)]
+
+    def _survey(self) -> None:
+        first_fault = ""
+        numbered = 0
+        with closing(Index()) as ids:
+            for self.count, record in enumerate(self._table.records(False), 1):  # noqa: B020
+                row_id = _own_id(record)
+                if row_id is None:
+                    numbered += 1
+                elif key_of(row_id) in ids:
+                    raise PromptError(
+                        f"{self.path}, {record.place}: the id {row_id!r:.100} is used twice, so its answers could not "
+                        "be told apart. Correct it, or rename the column to get row numbers."
+                    )
+                else:
+                    ids[key_of(row_id)] = True
+                self._survey_cells(record)
+                if record.fault and not first_fault:
+                    first_fault = f"{record.place}: {record.fault}"
+            if 0 < numbered < self.count:
+                own_ids = enumerate(map(_own_id, self._table.records(False)), 1)
+                self._numbers_clash = any(key_of(number) in ids for number, own in own_ids if own is None)
         if not self.count:
-            raise PromptError(f"{self.path} has no {'images' if self.path.is_dir() else 'rows'}. Check the path.")
-        if not columns and first_fault:
+            what = "images, texts or tables" if self.path.is_dir() else "rows"
+            raise PromptError(f"{self.path} has no {what}. Check the path.")
+        if not self.columns and first_fault:
             raise PromptError(f"No row of {self.path} can be read; {first_fault}")
-        missing = [name for name in self._template.columns if name not in columns]
-        if missing and (self._needs_text or not columns.keys() & self._media):
+
+    def _survey_cells(self, record: Record) -> None:
+        gap = None
+        for name, value in record.values.items():
+            plain = column_name(name)
+            first = self.columns.setdefault(plain, name)
+            if first != name and first in record.values:  # another column, and no other spelling
+                self.columns[f"{name} "] = name
+            self._with_images += plain == "image" and bool(value)
+            if plain in self._wanted.needed and isinstance(value, str) and not value.strip():
+                gap = gap or f"{name!r} on {record.place}"
+        if gap:
+            self._with_gaps += 1
+            self._first_gap = self._first_gap or gap
+        if len(self.columns) > MAX_COLUMNS:
+            raise PromptError(f"{self.path} has over {MAX_COLUMNS:,} columns, the limit. Put the rest in one object.")
+
+    def _order_columns(self) -> None:
+        """As in a header, though rows may lack its last columns, and one without a name may begin empty."""
+        header = self._table.header
+        if header:
+            kept = (name for name, is_given in header.items() if is_given or column_name(name) in self.columns)
+            self.columns = {column_name(name): name for name in kept}
+
+    def _check_columns(self) -> None:
+        template = self._template
+        template.settle(self.columns, has_files=self._with_images > 0)
+        is_pictures = self._table.is_pictures
+        if self._with_images and "image" not in self._media:
+            if is_pictures or not template.columns:
+                cure = "Use a vision model; a GGUF also needs --mmproj"
+                raise UnsupportedError(f"The model takes no images, and the rows hold nothing else to ask. {cure}.")
+            if "image" not in template.columns:
+                notices.warning("The model takes no images, so it does not get those of the column 'image'.")
+        if is_pictures and not (self._has_prompt or self.embeds):
+            raise OptionError('A folder of images needs --prompt, such as --prompt "caption en".')
+        missing = [name for name in template.columns if name not in self.columns]
+        if missing and (self._needs_text or not self.columns.keys() & self._media):
             cure = "Correct --prompt; {{ and }} give braces" if self._has_prompt else 'Name one: --prompt "{column}"'
-            names = ", ".join(filter(None, columns))[:500]
+            names = ", ".join(self.columns.values())[:500]
             raise PromptError(f"{self.path} has no column {missing[0]!r}. Its columns are: {names}. {cure}.")
-        if not (self._template.columns or self.with_images):
+        if self._with_gaps and self._has_prompt:
+            notices.warning(
+                "%s: a cell of the prompt is empty in %s of its rows, such as %s. Delete rows of totals or units.",
+                self.path,
+                f"{self._with_gaps:,}",
+                self._first_gap,
+            )
+        if not (template.columns or self._with_images):
             notices.warning("--prompt names no column in braces, and there are no images, so all rows are alike.")
 
     def _row(self, row_id: Any, record: Record) -> Row:
-        cells = record.cells
         if record.fault:
             raise PromptError(record.fault)
+        cells = self._cells(record)
         if not (self._has_prompt or self.embeds) and isinstance(cells.get("prompt"), list | dict):
             raise PromptError("Its prompt must be text, and no list of messages or ids.")
-        prompt = self._template.fill(cells) if self._needs_text or _is_set(cells.get("text")) else ""
+        prompt = ""
+        if self._needs_text or _is_set(cells.get("text")):
+            texts = {name: _tidy(cells.get(name), record.is_typed) for name in self._template.columns}
+            prompt = self._template.fill(cells if self._verbatim else texts)
         files: dict[str, Any] = {MEDIA[column]: self._files(column, cells.get(column)) for column in self._media}
         if is_undecoded(prompt):
             raise PromptError("It has bytes that are not text. Save the file as UTF-8.")
         if not (any(files.values()) or prompt.strip()):
             raise PromptError(f"Its {'prompt' if self._needs_text else 'text'} is empty.")
-        if not (any(files.values()) or self._template.columns) and self.with_images:
+        if not (any(files.values()) or self._template.columns) and self._with_images:
             raise PromptError("It has no image.")
         return Row(row_id, prompt, **files)
+
+    def _cells(self, record: Record) -> Cells:
+        cells: Cells = {}
+        for given, value in record.values.items():
+            name = column_name(given)
+            if name in cells:
+                raise PromptError(f"It has two columns named {name!r}. Rename one.")
+            if name in self._wanted:
+                cells[name] = None if value != value else value  # pandas writes NaN for an empty cell
+        return cells
 
     def _files(self, column: str, given: Any) -> tuple[str | bytes, ...]:
         return tuple(
@@ -141,16 +250,25 @@ class DataSet:
             raise PromptError(f"Its {column} {value!r:.100} cannot be opened: {error}"[:400]) from None
 
 
+def _tidy(value: Any, is_typed: bool) -> Any:
+    """Without the differences that a reader cannot see and a tokenizer can."""
+    if not isinstance(value, str):
+        return value
+    text = _HALF_AN_EMOJI.sub("\ufffd", value)
+    return unicodedata.normalize("NFC", text.strip(" ") if is_typed and "\n" not in text else text)
+
+
 def _is_set(value: Any) -> bool:
     return value is not None and not (isinstance(value, str) and not value.strip())
 
 
 def _own_id(record: Record) -> Any:
-    """Parquet's dates and decimals, which JSON lacks, become text."""
-    value = record.cells.get("id")
+    """Dates and decimals, which JSON lacks, become text."""
+    value = next((value for name, value in record.values.items() if column_name(name) == "id"), None)
     if not _is_set(value):
         return None
-    try:
-        return value if type(value) in (str, int) else json.loads(json.dumps(value, default=str, allow_nan=False))
-    except (ValueError, RecursionError):
-        return None
+    if type(value) in (str, int):
+        return value.strip() if record.is_typed and isinstance(value, str) else value
+    with suppress(ValueError, RecursionError):
+        return json.loads(json.dumps(value, default=str, allow_nan=False))
+    return None

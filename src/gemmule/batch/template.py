@@ -1,31 +1,58 @@
 """`--prompt`, which may name columns."""
 
-import json
+import difflib
 import re
+from collections.abc import Collection, Mapping
 
-from gemmule.batch.text_tables import Cells, column_name
+from gemmule.batch.readers.records import Cells, as_text, column_name
 from gemmule.core.errors import PromptError
+from gemmule.core.notices import notices
 
-# Quotes, colons and commas mark JSON, which prompts often hold as an example.
-_COLUMN = r"""\{(\s*[^{}"':,\s][^{}"':,\n]*)\}"""
+LIKENESS = 0.8  # of a misspelt name to its column
+
+_BRACES = r"\{(\s*[^{}\s][^{}\n]*)\}"
+# Prompts often hold JSON or a set as an example, and so these are placeholders only if a column has that name.
+_MAYBE_TEXT = re.compile(r"""^\s*'|[":,]""")
+_JSON = re.compile(r"""\s*["']""")
 
 
 class Template:
-    def __init__(self, text: str) -> None:
+    """`verbatim` leaves all braces with a quote, a colon or a comma alone, for jobs begun so."""
+
+    def __init__(self, text: str, verbatim: bool = False) -> None:
         self._text = text
         # Nested JSON ends in }} too, so that is an escape only where {{ is used.
-        self._pattern = re.compile(rf"\{{\{{|\}}\}}|{_COLUMN}" if "{{" in text else _COLUMN)
-        self.columns = list(dict.fromkeys(column_name(name) for name in self._pattern.findall(text) if name))
+        self._pattern = re.compile(rf"\{{\{{|\}}\}}|{_BRACES}" if "{{" in text else _BRACES)
+        names = [name for name in self._pattern.findall(text) if name]
+        if verbatim:
+            names = [name for name in names if not re.search("[\"':,]", name)]
+        self.columns = list(dict.fromkeys(column_name(name) for name in names if not _MAYBE_TEXT.search(name)))
+        self.doubtful = {column_name(name): name for name in names if _MAYBE_TEXT.search(name)}
+
+    def settle(self, columns: Collection[str], has_files: bool) -> None:
+        """Decides what the doubtful braces are.
+
+        One is a placeholder, and missing, if it is nearly a column's name, or if all rows would else be alike.
+        """
+        rows_differ = has_files or self.columns or any(name in columns for name in self.doubtful)
+        for name, typed in self.doubtful.items():
+            is_json = _JSON.match(typed)
+            is_meant = not rows_differ or difflib.get_close_matches(name, columns, 1, LIKENESS)
+            if name in columns or (is_meant and not is_json):
+                self.columns.append(name)
+            elif not is_json:
+                notices.warning("{%s} in --prompt names no column, so it stays as it is.", typed)
 
     def fill(self, cells: Cells) -> str:
         """In one pass, so that braces in a cell stay text."""
-        return self._pattern.sub(lambda match: _text(cells, match[1]) if match[1] else match[0][0], self._text)
+        return self._pattern.sub(lambda match: self._filling(match, cells), self._text)
 
-
-def _text(cells: Cells, column: str) -> str:
-    value = cells.get(column_name(column))
-    if value is None:
-        raise PromptError(f"It has no value for {column!r}.")
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
+    def _filling(self, match: re.Match[str], cells: Mapping[str, object]) -> str:
+        if not match[1]:
+            return match[0][0]
+        name = column_name(match[1])
+        if name not in self.columns:
+            return match[0]
+        if cells.get(name) is None:
+            raise PromptError(f"It has no value for {match[1]!r}.")
+        return as_text(cells[name])

@@ -1,5 +1,6 @@
 """`gemmule batch`."""
 
+import csv
 import sys
 import time
 from contextlib import ExitStack
@@ -23,10 +24,28 @@ LOG_SECONDS = 30  # between lines of progress, where stderr is no terminal
 @with_flags
 def batch(
     source: options.Source,
-    data: Annotated[Path, Argument(metavar="INPUT", help="A folder of images, or a JSONL, CSV or Parquet table.")],
-    out: Annotated[Path, Argument(metavar="OUT", help="A JSONL file. The same command completes it after a kill.")],
+    data: Annotated[
+        Path,
+        Argument(
+            metavar="INPUT",
+            help="A table (CSV, TSV, Excel, JSON, JSONL, Parquet), a list of prompts, or a folder of images or texts.",
+        ),
+    ],
+    out: Annotated[
+        Path,
+        Argument(metavar="OUT", help="A .jsonl, .csv, .tsv or .parquet. The same command completes it after a kill."),
+    ],
     prompt: Annotated[
         str | None, Option(help='May name columns: "Classify: {text}". Default: "{prompt}", or "{text}" to embed.')
+    ] = None,
+    labels: Annotated[
+        str | None, Option(metavar="A,B,...", help="Choose one of these for each row, with each one's probability.")
+    ] = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Do only the first rows, to try a prompt.")] = None,
+    encoding: Annotated[str | None, Option(help="Of the input, if it is not Unicode: cp1251, gbk, ...")] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook. Default: the first with the prompt's columns.")] = None,
+    quotes: Annotated[
+        bool | None, Option("--quotes/--no-quotes", help="Whether quotes enclose the cells of a CSV or TSV.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster: auto, local or HOST:PORT.")] = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Also do the rows again that failed.")] = False,
@@ -46,19 +65,40 @@ def batch(
 
     from gemmule.batch.embedding import EmbeddingOptions
     from gemmule.batch.job import run_job
+    from gemmule.batch.readers.records import ReadOptions
     from gemmule.batch.worker import JobConfig
 
     embedding = EmbeddingOptions(prompt_name, dimensions, truncate)
-    config = JobConfig(source, without_unset(load_options), without_unset(sampling), system, raw, thinking, embedding)
+    load_options, sampling = without_unset(load_options), without_unset(sampling)
+    config = JobConfig(source, load_options, sampling, system, raw, thinking, embedding, _read_labels(labels))
     try:
         with _Progress() as progress:
             stats = run_job(
-                config, data, out, prompt=prompt, ray=ray, retry_failed=retry_failed, on_progress=progress.show
+                config,
+                data,
+                out,
+                prompt=prompt,
+                reading=ReadOptions(encoding, sheet, quotes),
+                limit=limit,
+                ray=ray,
+                retry_failed=retry_failed,
+                on_progress=progress.show,
             )
     except KeyboardInterrupt:
         note("Interrupted. The same command resumes.")
         sys.exit(130)
     _summarise(stats, progress.seconds, out)
+
+
+def _read_labels(argument: str | None) -> tuple[str, ...] | None:
+    """As CSV, so that a label in quotes may hold a comma."""
+    if argument is None:
+        return None
+    rows = csv.reader(argument.splitlines(), skipinitialspace=True)
+    labels = tuple(label.strip() for row in rows for label in row if label.strip())
+    if len(labels) < 2:
+        fail(f'--labels takes two or more labels with commas between them, such as "yes,no", not {argument!r}.')
+    return labels
 
 
 class _Progress(ExitStack):
@@ -104,10 +144,13 @@ def _summarise(stats: "JobStats", seconds: float, out: Path) -> None:
         summary += f", {stats.resumed:,} from an earlier run"
     if new:
         summary += f"; {new:,} in {seconds:.1f} s, {new / seconds:.3g} rows/s; {stats.prompt_tokens:,} prompt tokens"
-        if not stats.embeds:
+        if stats.generates:
             summary += f" ({stats.cached_tokens:,} cached), {stats.tokens:,} generated"
     if stats.cut_off:
-        summary += f"; {stats.cut_off:,} {'texts' if stats.embeds else 'answers'} were cut off"
+        cut = "answers were cut off, which a higher --max-tokens redoes" if stats.generates else "texts were cut off"
+        summary += f"; {stats.cut_off:,} {cut}"
+    if stats.beyond_limit:
+        summary += f"; {stats.beyond_limit:,} more lie beyond --limit"
     note(summary)
     if stats.failed:
         example = f" For example, {stats.first_error}" if stats.first_error else ""

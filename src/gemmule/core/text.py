@@ -6,9 +6,9 @@ for its character in Windows-1252. That reads what Windows tools save, and one b
 
 import codecs
 import io
+import itertools
 import json
 import re
-from pathlib import Path
 from typing import BinaryIO, TextIO
 
 _AS_WINDOWS_1252 = "gemmule.windows-1252"
@@ -40,20 +40,19 @@ def with_whole_escapes(json_text: str) -> str:
     return _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], json_text)
 
 
-def open_text(path: Path) -> TextIO:
+def open_text(file: io.BufferedReader) -> TextIO:
     """The same as a stream. Damaged UTF-16 raises a UnicodeError, since all that follows a lost byte is wrong."""
-    file = path.open("rb")
     encoding = json.detect_encoding(file.peek(4)[:4])
     return io.TextIOWrapper(file, encoding, _AS_WINDOWS_1252 if encoding.startswith("utf-8") else "strict")
 
 
 def is_unicode(file: BinaryIO) -> bool:
     """Whether it needs no Windows-1252. That is a guess, of which users should be told."""
-    if not json.detect_encoding(file.read(4)).startswith("utf-8"):
+    head = file.read(4)
+    if not json.detect_encoding(head).startswith("utf-8"):
         return True
-    file.seek(0)
     try:
-        for _ in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8"):
+        for _ in codecs.iterdecode(itertools.chain([head], iter(lambda: file.read(1 << 20), b"")), "utf-8"):
             pass
     except UnicodeError:
         return False

@@ -1,0 +1,1 @@
+"""A job's input as records, whatever its format."""

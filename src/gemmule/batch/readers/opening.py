@@ -1,0 +1,64 @@
+"""Picking a reader. The content decides, and the suffix only where that says nothing."""
+
+import codecs
+import io
+import re
+from pathlib import Path
+
+from gemmule.batch.readers.csv_file import open_csv
+from gemmule.batch.readers.folder import Folder
+from gemmule.batch.readers.json_file import LINES_SUFFIXES, open_json
+from gemmule.batch.readers.parquet_file import open_parquet
+from gemmule.batch.readers.records import ReadOptions, Table, Wanted
+from gemmule.batch.readers.text_file import TextFile, suffix_of
+from gemmule.batch.readers.workbook import is_workbook, open_workbook
+from gemmule.core.errors import OptionError, PromptError
+
+_NO_TABLES = {
+    b"\xff\xd8\xff": "one image. Name its folder",
+    b"\x89PNG": "one image. Name its folder",
+    b"%PDF-": "a PDF. Save its text, or its pages as images, in a folder",
+    b"PAR1": "compressed Parquet. Unpack it",
+    b"PK\x03\x04": "an archive within an archive. Unpack it",
+}
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"])')
+
+
+def open_table(path: Path, wanted: Wanted, options: ReadOptions, output: Path | None = None) -> Table:
+    """`output` may lie in an input folder, and is no part of it."""
+    _check_encoding(options.encoding)
+    if path.is_dir():
+        return Folder(path, output).open(wanted, options.encoding, lambda file: _open_file(file, wanted, options))
+    return _open_file(path, wanted, options)
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), codecs.lookup(encoding or "utf-8").name)
+    except (LookupError, ValueError):
+        raise OptionError(f"--encoding takes a name such as cp1251, gbk or shift_jis, not {encoding!r}.") from None
+
+
+def _open_file(path: Path, wanted: Wanted, options: ReadOptions) -> Table:
+    if not path.is_file():
+        cause = "is a pipe or a device, which cannot be read again to resume" if path.exists() else "does not exist"
+        raise PromptError(f"The input {path} {cause}. Name a table, a list of prompts, or a folder.")
+    with path.open("rb") as raw:
+        head = raw.read(8)
+    if is_workbook(path, head):
+        return open_workbook(path, wanted, options.sheet)
+    if options.sheet is not None:
+        raise OptionError(f"{path} is no workbook, so it takes no --sheet.")
+    if head.startswith(b"PAR1"):
+        return open_parquet(path, wanted)
+    file = TextFile(path, options.encoding)
+    head = file.head()
+    for magic, cure in _NO_TABLES.items():
+        if head.startswith(magic):
+            raise PromptError(f"{path} is {cure}.")
+    file.note_encoding()
+    with file.text() as text:
+        start = text.read(4096).removeprefix("\ufeff")
+    if _JSON_START.match(start) or suffix_of(path) in (".json", *LINES_SUFFIXES):
+        return open_json(file, wanted)
+    return open_csv(file, wanted, options.quotes)

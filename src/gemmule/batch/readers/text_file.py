@@ -1,0 +1,122 @@
+"""A text file as a stream, compressed or not."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from gemmule.core.errors import PromptError, missing_extra
+from gemmule.core.notices import notices
+from gemmule.core.text import is_unicode, open_text
+
+MAX_LINE_CHARACTERS = 64 << 20
+PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def is_undecoded(text: str) -> bool:
+    return bool(_UNDECODED.search(text))
+
+
+def suffix_of(path: Path) -> str:
+    """That of the content, as in rows.jsonl.gz."""
+    is_packed = path.suffix.lower() in PACKED_SUFFIXES
+    return Path(path.stem if is_packed else path.name).suffix.lower()
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str | None = None
+
+    def _open(self) -> Any:
+        """Its bytes, unpacked."""
+        with self.path.open("rb") as file:
+            head = file.read(10)
+        unpack = next((unpack for magic, unpack in _UNPACKERS if re.match(magic, head)), None)
+        return unpack(self.path) if unpack else self.path.open("rb")
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        with self._named_errors(), self._open() as raw:
+            with io.TextIOWrapper(raw, self.encoding) if self.encoding else open_text(raw) as file:
+                yield file
+
+    def lines(self) -> Iterator[str]:
+        with self.text() as file:
+            for line in iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise PromptError(f"{self.path} has a line of over {MAX_LINE_CHARACTERS:,} characters, the limit.")
+                yield line.removeprefix("\ufeff")
+
+    def whole(self, limit: int, cure: str) -> str:
+        with self.text() as file:
+            text = file.read(limit + 1)
+        if len(text) > limit:
+            raise PromptError(f"{self.path} has over {limit:,} characters, the limit. {cure}")
+        return text.removeprefix("\ufeff")
+
+    def head(self) -> bytes:
+        with self._named_errors(), self._open() as file:
+            return bytes(file.read(8))
+
+    def note_encoding(self) -> bool:
+        """Returns whether there was anything to say."""
+        if self.encoding:
+            return False
+        with self._named_errors(), self._open() as file:
+            if is_unicode(file):
+                return False
+        cure = "If it has another encoding, such as cp1251 or gbk, name that with --encoding."
+        notices.warning("%s is not all UTF-8; reading the other bytes as Windows-1252. %s", self.path, cure)
+        return True
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            encoding = self.encoding or getattr(error, "encoding", "text")
+            cure = "Name another --encoding" if self.encoding else "Save it again"
+            raise PromptError(f"{self.path} is cut off or damaged, or it is not all {encoding}. {cure}.") from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+            if getattr(error, "errno", None):  # the system's own, which says more
+                raise
+            raise PromptError(f"{self.path} is a damaged or cut-off archive: {error}. Copy it again.") from error
+
+
+def _open_zip(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", name)]
+        if len(names) != 1:
+            raise PromptError(f"{path} is a zip archive of {len(names):,} files. Unpack it, and name the folder.")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # a password, or a rare method
+            raise PromptError(f"{path} cannot be unpacked here: {error}. Unpack it first.") from None
+
+
+def _open_zstandard(path: Path) -> Any:
+    try:
+        import pyarrow
+    except ImportError as error:
+        raise missing_extra("Reading Zstandard", "parquet", error.name) from None
+    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+
+
+_UNPACKERS: list[tuple[bytes, Any]] = [
+    (rb"\x1f\x8b", gzip.open),
+    (rb"BZh[1-9]1AY&SY", bz2.open),
+    (rb"\xfd7zXZ\x00", lzma.open),
+    (rb"PK\x03\x04", _open_zip),
+    (rb"\x28\xb5\x2f\xfd", _open_zstandard),
+]

@@ -1,0 +1,1 @@
+"""A job's results as a table, beside the input's columns."""

@@ -136,7 +136,7 @@ class LoadOptions(TypedDict, total=False):
     ]
     memory: Annotated[
         int | str | None,
-        Option("The most to use, such as 6GB. Default: what is available.", check=_size, metavar="SIZE"),
+        Option("The most to use at any time, such as 6GB. Default: what is available.", check=_size, metavar="SIZE"),
     ]
 
 

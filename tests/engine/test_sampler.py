@@ -98,7 +98,15 @@ def test_presence_frequency_and_bias(sampler):
     assert five(presence_penalty=2) == [0, 1, 0, 0, 0]
     assert five(frequency_penalty=1) == [0, 0, 1, 0, 1]
     assert five(logit_bias={0: -np.inf, "2": 1.5}) == [2] * 5
+    assert five(logit_bias={token: -20 for token in reversed(range(SIZE)) if token != 7}) == [7] * 5
     assert logits[:3].tolist() == pytest.approx([3, 1.4, 0])
+
+
+def test_a_ban_overrides_a_bias_and_spares_the_other_answers():
+    sampling = Sampling.resolve({"logit_bias": {5: 9, 2: 3}, "temperature": 0}, {}, SIZE)
+    one, other, logits = Sampler(sampling, []), Sampler(sampling, []), HostLogits(np.zeros(SIZE, np.float32))
+    one.ban(5)
+    assert (one.sample(logits), other.sample(logits)) == (2, 5)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 2}, {"temperature": 1, "top_p": 0.999}])

@@ -6,10 +6,30 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gemmule.core.errors import OptionError
 from gemmule.core.options.checks import number as number
 from gemmule.core.options.checks import whole_number as whole_number
 from gemmule.core.options.sampling import SAMPLING_OPTIONS
+from gemmule.core.turns import pausing
+
+
+@dataclass(frozen=True, eq=False)
+class Biases:
+    """As arrays, since they may cover the vocabulary, and the whole batch waits while they are applied."""
+
+    ids: NDArray[np.intp]
+    values: NDArray[np.float64]
+
+    @staticmethod
+    def of(biases: Mapping[int, float]) -> "Biases":
+        return Biases(np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float64))
+
+    def banning(self, token: int) -> "Biases":
+        others = self.ids != token
+        return Biases(np.append(self.ids[others], token), np.append(self.values[others], -np.inf))
 
 
 @dataclass(frozen=True)
@@ -28,7 +48,7 @@ class Sampling:
     repeat_last_n: int
     presence_penalty: float
     frequency_penalty: float
-    logit_bias: Mapping[int, float]
+    logit_bias: Biases
     logprobs: int | None
     prompt_logprobs: int | None
     json_schema: Any
@@ -53,7 +73,7 @@ class Sampling:
         values = {name: option.default for name, option in SAMPLING_OPTIONS.items()}
         values |= {name: SAMPLING_OPTIONS[name].checked(value) for name, value in without_unset(given).items()}
         bans = _biases(defaults.get("logit_bias", {}), vocabulary_size)  # they hold beside the caller's biases
-        values["logit_bias"] = bans | _biases(values["logit_bias"], vocabulary_size)
+        values["logit_bias"] = Biases.of(bans | _biases(values["logit_bias"], vocabulary_size))
         return Sampling(**values)
 
 
@@ -65,7 +85,7 @@ def _biases(value: Any, vocabulary_size: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise OptionError(f"logit_bias must map token ids to numbers, not be {value!r}.")
     biases = {}
-    for key, bias in value.items():
+    for key, bias in pausing(value.items()):
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key  # as in JSON
         token = whole_number("A token id in logit_bias", token, 0, vocabulary_size - 1)
         biases[token] = number(f"logit_bias[{token}]", bias, -math.inf, 1e30)

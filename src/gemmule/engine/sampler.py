@@ -50,19 +50,22 @@ class Sampler:
         return token
 
     def ban(self, token: int) -> None:
-        self._biases = {**self._biases, token: -np.inf}
+        self._biases = self._biases.banning(token)
 
     def _adjusted(self, logits: Logits) -> Logits:
         options = self._options
         recent = self._history if options.repeat_last_n < 0 else self._history[: -options.repeat_last_n - 1 : -1]
+        biases = self._biases
         repeats = options.repetition_penalty != 1 and recent
         counts = (options.presence_penalty or options.frequency_penalty) and self._generated
-        if not (self._biases or repeats or counts):
+        if not (len(biases.ids) or repeats or counts):
             return logits
-        ids = np.unique([*self._biases, *(recent if repeats else ()), *(self._generated if counts else ())])
+        is_adjusted = np.zeros(len(logits), bool)
+        for tokens in (biases.ids, recent if repeats else [], list(self._generated) if counts else []):
+            is_adjusted[tokens] = True
+        ids = np.flatnonzero(is_adjusted)
         values = logits.take(ids)
-        if self._biases:
-            values[ids.searchsorted(list(self._biases))] += np.array(list(self._biases.values()))
+        values[ids.searchsorted(biases.ids)] += biases.values
         if repeats:
             seen = ids.searchsorted(recent)
             penalty = options.repetition_penalty

@@ -15,6 +15,7 @@ from gemmule.core.errors import ContextError, OptionError, PromptError, Unsuppor
 from gemmule.core.sampling import whole_number
 from gemmule.core.spec import ModelSpec
 from gemmule.core.step import EMBEDDED, Block
+from gemmule.core.turns import pausing
 from gemmule.engine.request import Input
 from gemmule.families import registry
 from gemmule.runtime.images import ImageEncoder
@@ -34,7 +35,7 @@ def token_list(ids: Any, size: int) -> list[int]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise PromptError(f"Expected text or a list of token ids, not {type(ids).__name__}.")
     tokens = list(values)
-    for index, token in enumerate(tokens):
+    for index, token in enumerate(pausing(tokens)):
         if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
             raise PromptError(f"Token ids must be whole numbers, but item {index} is a {type(token).__name__}.")
         if not 0 <= int(token) < size:

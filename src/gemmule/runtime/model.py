@@ -18,6 +18,7 @@ from gemmule.core.files import PathLike, as_path
 from gemmule.core.notices import notices
 from gemmule.core.options.sampling import SamplingOptions
 from gemmule.core.step import EMBEDDED
+from gemmule.core.turns import pausing
 from gemmule.engine.engine import Engine
 from gemmule.families import registry
 from gemmule.runtime.awaiting import completion_of, pieces_of
@@ -45,6 +46,8 @@ from gemmule.runtime.stream import Stream
 from gemmule.runtime.tool_loop import Functions, ToolRun, run_tools
 from gemmule.runtime.transcription import Transcript, Transcription, run_transcription
 from gemmule.tokenizer.base import TextSetup
+
+_DECODED_AT_ONCE = 4096  # tokens, each of which is a string of its own meanwhile
 
 
 class Model(Runner):
@@ -92,7 +95,8 @@ class Model(Runner):
         tokenizer = self._text.tokenizer
         tokens = token_list(ids, max(self.vocabulary_size, tokenizer.size))
         decoder = TextDecoder(tokenizer, frozenset() if control_tokens else self._hidden_tokens, starts_text=True)
-        return "".join(map(decoder.add, tokens)) + decoder.finish()
+        runs = (tokens[start : start + _DECODED_AT_ONCE] for start in range(0, len(tokens), _DECODED_AT_ONCE))
+        return "".join("".join(map(decoder.add, run)) for run in pausing(runs)) + decoder.finish()
 
     def logits(
         self,

@@ -29,7 +29,7 @@ def test_claims_are_granted_in_order():
 
 @given(st.lists(st.lists(st.integers(1, 150), min_size=1, max_size=4), min_size=1, max_size=12), st.integers())
 def test_growing_accounts_all_end_and_only_one_overdraws(plans, seed):
-    budget = Budget(100, check_overdraft=lambda _: None)
+    budget = Budget(100, check_overdraft=lambda *_: None)
     users = [(budget.account(), list(plan), []) for plan in plans]
     choice = random.Random(seed).choice
     while users:
@@ -49,8 +49,10 @@ def test_an_overdraft_needs_room_in_the_process():
     workspace.limit = 1 << 20
     workspace.ceiling = own_memory() + (500 << 20)
     with workspace.account() as account:
-        account.ask(2 << 20).result()
         with pytest.raises(gemmule.OutOfMemoryError, match=r"needs 1000 MB.*raise --memory"):
+            account.ask(10**9).result()
+        account.ask(2 << 20).result()
+        with pytest.raises(gemmule.OutOfMemoryError, match=r"needs more memory.*raise --memory"):
             account.ask(10**9).result()
     assert workspace.used == 0
 

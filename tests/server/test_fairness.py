@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import FIXTURE, copy_of
 from helpers.server import HI, Server, eventually, unread_request
+from helpers.sounds import sound_file
 from helpers.vision import photo, picture
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +24,10 @@ from gemmule.server import bodies
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and ulimit")
 CHAT = "/v1/chat/completions"
+
+
+def peak(server):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
 
 def chat_about(photos):
@@ -45,8 +51,25 @@ def test_many_large_photos_at_once_stay_within_the_memory(vision):
 
         refused = server.http.post(CHAT, json=chat_about(map(photo, range(43))))
         assert refused.status_code == 400 and "pixels together" in refused.text
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        assert 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < limit
+        assert peak(server) < limit
+
+
+@on_linux
+def test_long_sounds_take_turns_and_one_that_can_never_fit_is_refused(hearing):
+    limit = 600_000_000
+    options = {"GEMMULE_CHECKED": "0", "MALLOC_ARENA_MAX": "32"}
+    with Server(hearing("unified").folder, "--tuned", "--memory", limit, "--threads", 1, **options) as server:
+
+        def transcribe(seconds):
+            """Each second takes 64 kB once it is decoded."""
+            silence = sound_file(np.zeros(1000 * seconds), 1000, "flac", "flac")
+            return server.http.post("/v1/audio/transcriptions", files={"file": silence})
+
+        refused = transcribe(7100)
+        assert refused.status_code == 503 and "raise --memory" in refused.text
+        with ThreadPoolExecutor(3) as clients:
+            assert [each.status_code for each in clients.map(transcribe, [2500] * 3)] == [200] * 3
+        assert peak(server) < limit
 
 
 def test_the_answers_to_one_prompt_share_its_preparation(paligemma, monkeypatch):

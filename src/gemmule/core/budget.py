@@ -20,11 +20,12 @@ class _Claim:
 class Budget:
     """A claim that is small beside the limit passes those that wait, if it fits.
 
-    Waiting cannot help a claim that is larger than the limit, or holders that all wait for more. With a
-    `check_overdraft` that does not raise, one account then overdraws, once the others hold next to nothing.
+    Waiting cannot help a claim that is larger than the limit, or holders that all wait for more. Unless
+    `check_overdraft(held, asked)` raises, one account then overdraws, once the others hold next to nothing.
+    Without that check, nobody does.
     """
 
-    def __init__(self, limit: int, check_overdraft: Callable[[int], None] | None = None) -> None:
+    def __init__(self, limit: int, check_overdraft: Callable[[int, int], None] | None = None) -> None:
         self.limit = limit
         self.used = 0
         self._check_overdraft = check_overdraft
@@ -61,7 +62,7 @@ class Budget:
                 continue
             try:
                 if self._check_overdraft and self.used + claim.amount > self.limit:
-                    self._check_overdraft(claim.amount)
+                    self._check_overdraft(claim.account.held, claim.amount)
             except Exception as error:
                 claim.granted.set_exception(error)
                 continue

@@ -16,6 +16,7 @@ from gemmule.core.cores import performance_cores
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _M_ARENA_MAX = -8
+_CODE_BYTES = 256 << 20  # of the pages of files, at most these are the libraries'
 
 
 def default_threads() -> int:
@@ -76,9 +77,9 @@ def _left_by_ulimit() -> Iterator[int]:
 
 
 def own_memory() -> int:
-    """What this process has in memory now, less the pages of files, which the system can take back."""
+    """What this process has in memory now, less the pages of a model's mapped files, which the system can take back."""
     memory = psutil.Process().memory_info()
-    return int(memory.rss - getattr(memory, "shared", 0))
+    return int(memory.rss - max(0, getattr(memory, "shared", 0) - _CODE_BYTES))
 
 
 def peak_memory() -> int:

@@ -8,6 +8,7 @@ workspace, a turn. A job gives up its place for any wait.
 """
 
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -49,6 +50,9 @@ class Job:
             if self._place.is_closed:
                 raise StateError(_ENDED)
             return work()
+        except BaseException as error:
+            _free_locals(error)
+            raise
         finally:
             _job.reset(tokens[0])
             _memory.reset(tokens[1])
@@ -80,6 +84,13 @@ class Job:
         yield
         self._wait(self._place.ask(1))
         self._since = time.perf_counter()
+
+
+def _free_locals(error: BaseException | None) -> None:
+    """An error's frames would keep what the work had decoded, uncounted, until the next full collection."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 _job: ContextVar[Job | None] = ContextVar("gemmule.job", default=None)

@@ -5,6 +5,7 @@ from gemmule.core.errors import OutOfMemoryError
 from gemmule.core.machine import available_memory, own_memory
 
 DEFAULT_BYTES = 256 << 20
+MARGIN_BYTES = 32 << 20  # under the ceiling, for the small requests that go on beside a large one
 UNCOUNTED_BYTES = 256 << 10  # less than this never waits
 
 
@@ -13,15 +14,17 @@ class Workspace(Budget):
         super().__init__(DEFAULT_BYTES, self.check_room)
         self.ceiling: int | None = None  # of the whole process
 
-    def check_room(self, byte_count: int) -> None:
+    def check_room(self, held: int, asked: int) -> None:
         room = available_memory()
+        left = None if self.ceiling is None else max(0, self.ceiling - MARGIN_BYTES - own_memory())
         cure = "Send less at once, or free memory."
-        if self.ceiling is not None and self.ceiling - own_memory() < room:
-            room = max(0, self.ceiling - own_memory())
+        if left is not None and left < room:
+            room = left
             cure = "Send less at once, or raise --memory."
-        if byte_count > room:
-            needed = f"{byte_count / 1e6:.0f} MB of memory"
-            raise OutOfMemoryError(f"This input needs {needed}, but {room / 1e6:.0f} MB is left. {cure}")
+        if asked > room:
+            needed = "more" if held else f"{asked / 1e6:.0f} MB of"  # one that grows does not know its end
+            left_for_it = f"{(held + room) / 1e6:.0f} MB"
+            raise OutOfMemoryError(f"This input needs {needed} memory, but only {left_for_it} is left. {cure}")
 
 
 WORKSPACE = Workspace()

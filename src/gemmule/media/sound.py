@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmule.core.errors import AudioError
-from gemmule.core.turns import borrowing, keep, pause
+from gemmule.core.turns import keep, pause
 from gemmule.media.containers import Recording, open_container, open_file, pyav
 
 MAX_BYTES = 2 << 30
@@ -155,15 +155,14 @@ def _stated_seconds(container: Any, stream: Any) -> float:
 
 def _at_rate(stretches: Iterable[Stretch], rate: int) -> Samples:
     """A stream may change its rate on the way."""
-    parts = [np.zeros(0, np.float32)]
+    joined = bytearray()  # it grows in place, where joining a list would hold the sound twice
     for own_rate, alike in itertools.groupby(stretches, lambda stretch: stretch[0]):
         pieces = (samples for _, samples in alike)
         for piece in pieces if own_rate == rate else _resampled(pieces, own_rate, rate):
             pause()
             keep(piece.nbytes)
-            parts.append(piece)
-    with borrowing(sum(part.nbytes for part in parts)):
-        return np.concatenate(parts)
+            joined += np.ascontiguousarray(piece, np.float32).data
+    return np.frombuffer(joined, np.float32)
 
 
 def _resampled(pieces: Iterable[Samples], old: int, new: int) -> Iterator[Samples]:

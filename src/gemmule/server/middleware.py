@@ -46,13 +46,12 @@ class RequestMiddleware:
 
         try:
             with state.body_memory, state.memory, state.cleanup:
+                state.cleanup.callback(_release_if_large, state)
                 await self._answer(scope, receive, patient_send, state)
         except (TimeoutError, ConnectionError):
             pass
         finally:
             self._record(scope, state)
-            if state.body_bytes > RELEASED_BYTES:
-                asyncio.get_running_loop().call_later(1, release_freed_memory)  # its objects are still referred to
         return None
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, state: RequestState) -> None:
@@ -107,3 +106,8 @@ def _replay(body: bytearray) -> Receive:
         return {"type": "http.request", "body": piece, "more_body": has_more}
 
     return receive
+
+
+def _release_if_large(state: RequestState) -> None:
+    if max(state.body_bytes, state.memory.held) > RELEASED_BYTES:
+        asyncio.get_running_loop().call_later(1, release_freed_memory)  # its objects are still referred to

@@ -5,6 +5,8 @@ import sys
 import pytest
 from helpers import FIXTURE, copy_of, run_cli
 from helpers.ggufs import write_gguf
+from helpers.vision import photo
+from PIL import Image
 from safetensors.torch import load_file
 
 import gemmule
@@ -124,3 +126,12 @@ def test_the_profile_accounts_for_all_of_the_time():
         assert sum(op["share"] + op["wait_share"] for op in ops) == pytest.approx(1, abs=0.01)
         limited = {op["op"].partition(" (")[0] for op in ops if op["bound_by"] and op["share_of_limit"] > 0}
         assert {"matmul gate and up", "matmul embedding", "attend"} <= limited
+
+
+def test_run_decodes_its_pictures_small_and_within_the_memory(vision, tmp_path):
+    for number in range(20):
+        (tmp_path / f"{number}.jpg").write_bytes(photo(number))
+    Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
+    command = ["run", vision("gemma3").folder, "Hi", "--max-tokens", 1, "--memory", "500MB", "--context", 4096]
+    assert run_cli(*command, *(f"--image={number}.jpg" for number in range(20)), cwd=tmp_path).returncode == 0
+    assert "raise --memory" in run_cli(*command, "--image", "huge.png", cwd=tmp_path).stderr

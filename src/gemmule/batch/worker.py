@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from queue import SimpleQueue
 from typing import Any
@@ -10,10 +11,8 @@ from typing import Any
 import gemmule
 from gemmule.batch.embedding import EmbeddingOptions, RowEmbedder
 from gemmule.batch.rows import Row
-from gemmule.core.workspace import WORKSPACE
+from gemmule.runtime.ceiling import process_ceiling
 from gemmule.runtime.detection import GEOMETRY_SAMPLING, read_detections
-from gemmule.runtime.devices import AUTO, usable_gpus
-from gemmule.runtime.footprint import granted_memory, memory_of
 from gemmule.runtime.images import MAX_IMAGES
 from gemmule.runtime.loading import keep_few_pages
 
@@ -21,7 +20,6 @@ ROWS_AT_ONCE = 96  # more than a step takes, so that a row is ready whenever ano
 BYTES_AT_ONCE = 64 << 20  # of rows that carry their images, as those of Parquet may
 IMAGE_GROUP = 8
 FEATURE_BYTES = 2 << 30  # of the running rows' encoded images, within an eighth of the memory
-UNCHECKED_BYTES = 32 << 20  # work on an input that takes more must fit under --memory
 IDLE_PAGES = 256  # for a prefix that rows share. The rest of a finished row is of no more use
 
 
@@ -52,11 +50,8 @@ class Worker:
         self._config = config
         self._model = gemmule.load(config.source, **config.load_options)
         keep_few_pages(self._model, IDLE_PAGES)
-        self._workspace_before = WORKSPACE.ceiling, WORKSPACE.limit
-        limit = _limit_of_own_memory(config.load_options)
-        memory = granted_memory(limit)
-        if limit is not None:
-            WORKSPACE.ceiling, WORKSPACE.limit = memory, UNCHECKED_BYTES
+        self._limits = ExitStack()
+        memory = self._limits.enter_context(process_ceiling(config.load_options))
         self._feature_room = min(FEATURE_BYTES, memory // 8)
         self._feature_bytes = 0  # the most that an image has taken
         # One decoded file is in memory at a time. On many threads, each one's heap would keep the room for it.
@@ -102,7 +97,7 @@ class Worker:
     def close(self) -> None:
         self._is_closed = True
         self._model.close()
-        WORKSPACE.ceiling, WORKSPACE.limit = self._workspace_before
+        self._limits.close()
 
     def _images_at_once(self) -> int:
         """A row holds its features, and its prompt a copy."""
@@ -198,13 +193,6 @@ class Worker:
     def _messages(self, row: Row) -> list[dict[str, str]]:
         system = [{"role": "system", "content": self._config.system}] if self._config.system else []
         return [*system, {"role": "user", "content": row.prompt}]
-
-
-def _limit_of_own_memory(options: Mapping[str, Any]) -> Any:
-    """On a GPU, --memory is the GPU's."""
-    device = options.get("device", "cpu")
-    devices = usable_gpus()[0] if device == AUTO else [device]
-    return options.get("memory") if all(memory_of(each) == "cpu" for each in devices) else None
 
 
 def _parsed(completion: gemmule.Completion) -> Any:

@@ -10,6 +10,7 @@ from gemmule.cli import options
 from gemmule.cli.file_names import note_prompt_file
 from gemmule.cli.flags import all_load_flags, with_flags
 from gemmule.cli.run import read_prompt
+from gemmule.runtime.ceiling import process_ceiling
 from gemmule.runtime.embedding import as_numbers
 
 _UNUSED_OPTIONS = ("draft", "tuned", "pan_and_scan")
@@ -37,7 +38,7 @@ def embed(
         note_prompt_file(text)
     if not (texts or media):
         texts = [_piped()]
-    with gemmule.load(source, **load_options) as model:
+    with gemmule.load(source, **load_options) as model, process_ceiling(load_options):
         # The model's prompts are for text.
         vectors = [
             *model.encode(texts or [], prompt_name=prompt_name, dimensions=dimensions, truncate=truncate),

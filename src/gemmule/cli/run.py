@@ -18,6 +18,7 @@ from gemmule.cli.flags import with_flags
 from gemmule.cli.output import note, prefill_progress, print_figures, print_json
 from gemmule.core.capabilities import runs_raw
 from gemmule.core.text import decode_text, is_unicode, with_newlines
+from gemmule.runtime.ceiling import process_ceiling
 
 MAX_INPUT_BYTES = 64 << 20
 
@@ -61,11 +62,13 @@ def run(
         if not any(media.values()) and suffix is None:
             raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
         text = ""
-    if text is not None:  # a chat keeps their files
-        media["images"] = [gemmule.open_image(path) for path in media["images"]]
+    if text is not None and images:  # a chat keeps their files
+        from gemmule.media.pictures import Picture  # Pillow is slow to import
+
+        media["images"] = [Picture.of(path) for path in images]
     options.check_files([path for paths in media.values() for path in paths if isinstance(path, str)])
 
-    with gemmule.load(source, **load_options) as model:
+    with gemmule.load(source, **load_options) as model, process_ceiling(load_options):
         if (source_language or target_language) and "translation" not in model.capabilities:
             raise gemmule.UnsupportedError(f"{source} takes no --source-lang or --target-lang. Use a TranslateGemma.")
         is_base = runs_raw(model.tuned, model.capabilities) and not (raw or needs_template)

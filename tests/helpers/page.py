@@ -10,6 +10,7 @@ import threading
 from urllib.parse import urlsplit
 
 import numpy as np
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -20,6 +21,7 @@ SCREENS = {
     "desktop": {"viewport": {"width": 1100, "height": 700}},
     "phone": {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True},
 }
+on_both_screens = pytest.mark.parametrize("screen", SCREENS)
 
 _SEND_FILES = """([kind, files]) => {
     const transfer = new DataTransfer();

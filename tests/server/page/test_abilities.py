@@ -8,18 +8,19 @@ import re
 import threading
 
 import numpy as np
-import pytest
 from helpers.masks import CAT_BOX, IMAGE
-from helpers.page import SCREENS, file_of, reddish
-from helpers.server import encoded
+from helpers.page import file_of, on_both_screens, reddish
+from helpers.server import encoded, eventually
 from helpers.sounds import babble, moving_frames, sound_file, video_file
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
-on_both_screens = pytest.mark.parametrize("screen", SCREENS)
+from gemmule.media.sound import open_sound
+
 GREY = Image.new("RGB", IMAGE.size, "grey")
 
 
+@on_both_screens
 def test_a_bad_file_does_not_hold_up_the_others(tab):
     files = {"1.png": file_of(GREY), "2.png": b"no picture", "3": file_of(GREY, "BMP"), "4.zip": b"PK\3\4\0\0\0\0\1"}
     tab.drop(files | {"5.pdf": b"%PDF-1.4", "6.txt": b"", "7.ts": b"let a;"})
@@ -51,19 +52,44 @@ def test_sound_and_video_reach_the_model(unlocked):
     expect(tab.questions.locator("audio")).to_have_js_property("duration", 1.5)
 
     tab.drop({"more.wav": sound})
-    tab.button("Transcribe").click()
+    tab.prompt.fill("Typed before")
     with tab.page.expect_response("**/audio/transcriptions") as response:
-        tab.button("Send").click()
+        tab.button("Transcribe").click()
     tab.answered(2).get_by_label("Copy").click()
     assert tab.copied() == response.value.json()["text"] != ""
+    expect(tab.prompt).to_have_value("Typed before")
+
+
+def test_the_microphone_records_where_the_browser_allows_it(unlocked):
+    tab = unlocked
+    tab.choose("translator:latest")
+    expect(tab.button("Record")).to_be_hidden()
+    tab.choose("ears:latest")
+    tab.page.evaluate("Object.defineProperty(navigator, 'mediaDevices', {value: undefined, configurable: true})")
+    tab.button("Record").click()
+    expect(tab.notices).to_contain_text("only at localhost, or over HTTPS")
+
+    tab.page.evaluate("delete navigator.mediaDevices")
+    tab.button("Record").click()
+    expect(tab.button("Record")).to_have_text(re.compile(r"[1-9]\d* s"))
+    heard = tab.ask("Sent while it records")["messages"][0]["content"][1]
+    assert len(open_sound(base64.b64decode(heard["audio_url"]["url"]), 16_000).samples)
+    expect(tab.answers).to_contain_text("ears:latest · 2 tokens")
+    expect(tab.questions).to_contain_text("Recording at")
+    expect(tab.button("Record")).to_have_attribute("aria-pressed", "false")
 
 
 def test_a_large_photo_goes_scaled_down(tab):
     photo = Image.frombytes("L", (2600, 2000), random.Random(0).randbytes(2600 * 2000))
     tab.choose("seeing:4b")
     file = {"name": "photo.bmp", "mimeType": "image/bmp", "buffer": file_of(photo, "BMP")}
-    tab.page.locator("#files").set_input_files(file)
-    url = tab.ask("Sent before it has been read")["messages"][0]["content"][0]["image_url"]["url"]
+    held = []
+    tab.page.route("**/page/picture", lambda route: held.append(route), times=1)
+    tab.page.locator("#files").set_input_files([file, {"name": "bad.png", "mimeType": "image/png", "buffer": b"?"}])
+    tab.say("Sent before they have been read")
+    eventually(lambda: tab.questions.count() == 0 and held)
+    url = tab.sent_by(held[0].continue_)["messages"][0]["content"][0]["image_url"]["url"]
+    expect(tab.notices).to_contain_text("bad.png was not attached")
     assert Image.open(io.BytesIO(base64.b64decode(url))).size == (2280, 1754)
 
 
@@ -71,9 +97,12 @@ def test_a_large_photo_goes_scaled_down(tab):
 def test_boxes_and_masks_are_drawn_switched_and_downloaded(new_tab, server):
     tab = new_tab().ready()
     tab.choose("finder")
+    expect(tab.button("Segment…")).to_be_hidden()
     tab.drop({"cat.png": file_of(GREY)})
-    tab.button("Segment…").click()
+    tab.button("Detect…").click()
     tab.page.keyboard.type("cat")
+    tab.button("Segment…").click()
+    expect(tab.prompt).to_have_value("segment cat")
     tab.button("Send").click()
     expect(tab.page.get_by_role("img", name="Found: cat, <b>dog</b>")).to_be_visible()
     expect(tab.answers).to_contain_text("finder · 2 found")
@@ -87,10 +116,17 @@ def test_boxes_and_masks_are_drawn_switched_and_downloaded(new_tab, server):
     assert (reddish(tab.drawing(), IMAGE.size) == mask).mean() > 0.97 and 0.1 < mask.mean() < 0.4
     assert (reddish(Image.open(io.BytesIO(tab.download("Download as PNG"))), IMAGE.size) == mask).mean() > 0.97
     assert json.loads(tab.download("Download as JSON"))["detections"] == found["detections"]
-    tab.button("cat").click()
-    assert not reddish(tab.drawing(), IMAGE.size).any()
+    cut_out = np.asarray(Image.open(io.BytesIO(tab.download("Download the cut-out"))))
+    assert (cut_out[mask] == (128, 128, 128, 255)).all() and not cut_out[~mask, 3].any()
+
+    tab.tab_to(tab.button("cat"), "Shift+Tab")
+    lit = np.asarray(tab.drawing().convert("L").resize(IMAGE.size, Image.NEAREST))
+    assert lit[:20].max() < 64 and np.median(lit[mask]) == 128
+    tab.page.keyboard.press("Space")
+    assert not reddish(tab.drawing(), IMAGE.size).any() and tab.drawing().getpixel((9, 9)) == (128, 128, 128)
 
 
+@on_both_screens
 def test_boxes_lie_on_the_picture_that_the_model_saw(new_tab):
     upright = GREY.copy()
     upright.paste("green", CAT_BOX)
@@ -153,7 +189,10 @@ def test_a_model_is_pulled_with_progress(unlocked, locked, screen, tiny_gguf):
     tab.page.keyboard.press("Enter")
     expect(dialog).to_contain_text(re.compile(rf"{name}: .* of [\d.]+ [kM]B"))
     assert 0 <= dialog.get_by_role("progressbar").evaluate("(bar) => bar.position") <= 0.5
+    tab.button("Pause").click()
+    expect(dialog).to_contain_text("Paused.")
     seen.set()
+    tab.button("Pull").click()
     expect(tab.model).to_have_text(name)
     tab.set_options(max_tokens=2)
     tab.ask("hi")

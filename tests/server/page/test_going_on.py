@@ -5,11 +5,9 @@ import re
 
 import numpy as np
 import pytest
-from helpers.page import SCREENS, Line, file_of
+from helpers.page import Line, file_of, on_both_screens
 from PIL import Image
 from playwright.sync_api import expect
-
-on_both_screens = pytest.mark.parametrize("screen", SCREENS)
 
 
 def texts(request):
@@ -34,7 +32,8 @@ def test_editing_and_regenerating_keep_the_earlier_versions(tab):
     expect(tab.page.locator(".bubble")).to_have_text(["One", "Two"])
 
 
-def test_a_double_click_sends_and_the_stream_shows_its_speed_until_stopped(new_tab, server):
+@on_both_screens
+def test_a_double_click_sends_and_the_stream_shows_its_speed_until_stopped(new_tab, server, screen):
     tab = new_tab().ready()
     tab.choose("endless")
     tab.prompt.fill("hi")
@@ -43,7 +42,8 @@ def test_a_double_click_sends_and_the_stream_shows_its_speed_until_stopped(new_t
     expect(tab.answers).to_have_attribute("aria-busy", "true")
     tab.button("Stop").click()
     expect(tab.answers).to_contain_text("Stopped.")
-    expect(tab.prompt).to_be_focused()
+    # On a phone, focus would open the keyboard over the answer.
+    assert tab.prompt.evaluate("(box) => box === document.activeElement") == (screen == "desktop")
     server.wait_until_idle()
 
 
@@ -106,6 +106,7 @@ def test_a_text_model_after_a_picture(tab):
     assert "image_url" in str(tab.sent_by(tab.button("Regenerate").last.click))
 
 
+@on_both_screens
 def test_a_key_in_curly_quotes_is_asked_for_again_and_the_model_stays(new_tab, locked):
     tab = new_tab(locked.url)
     key = tab.page.get_by_label("API key")
@@ -170,6 +171,9 @@ def test_by_keyboard_alone(new_tab, width):
     assert texts(tab.sent_by(lambda: keys.type(" more\n"))) == ["One more"]
     expect(tab.prompt).to_be_focused()
 
+    press(tab.button("Copy").first)
+    assert tab.copied() == "One more"
+
     keys.press("Control+Shift+O")
     expect(tab.questions).to_have_count(0)
     keys.press("Control+k")
@@ -185,6 +189,25 @@ def test_by_keyboard_alone(new_tab, width):
     expect(tab.page.get_by_label("Title")).to_be_focused()
     press(tab.button("Delete"), "Tab")
     expect(tab.titles).to_have_count(0)
+
+
+def test_a_wait_says_what_for_and_escape_ends_it(tab):
+    # A model that takes its time, once.
+    tab.page.evaluate("""() => {
+        const real = fetch;
+        window.fetch = (path, request) => {
+            if (!path.endsWith("completions")) return real(path, request);
+            window.fetch = real;
+            return new Promise((_, reject) => request.signal.addEventListener("abort", reject));
+        };
+    }""")
+    tab.drop({"a.txt": b"a", "b.txt": b"b"})
+    tab.say("Compare")
+    expect(tab.answers).to_contain_text(re.compile(r"Reading 2 text files…Tiny · \d+ s"))
+    tab.page.keyboard.press("Escape")
+    expect(tab.answered(1)).to_contain_text("Stopped.")
+    tab.sent_by(tab.button("Retry").click)
+    expect(tab.answers).to_contain_text(re.compile(r"Tiny · \d tokens? · [\d.]+ tokens/s"))
 
 
 @pytest.mark.parametrize("screen", ["phone"])

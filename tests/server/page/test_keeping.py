@@ -6,7 +6,7 @@ import random
 import re
 
 import pytest
-from helpers.page import SAVED_CHATS, SCREENS, file_of, reddish
+from helpers.page import SAVED_CHATS, file_of, on_both_screens, reddish
 from helpers.server import eventually
 from PIL import Image
 from playwright.sync_api import expect
@@ -58,7 +58,7 @@ def wait_until_saved(tab, count):
     eventually(is_saved)
 
 
-@pytest.mark.parametrize("screen", SCREENS)
+@on_both_screens
 def test_a_reload_keeps_the_chat_the_draft_the_model_and_the_options(tab):
     tab.choose("seeing:4b")
     tab.set_options(system="Be brief.", temperature=0.5)
@@ -84,7 +84,7 @@ def test_a_reload_keeps_the_chat_the_draft_the_model_and_the_options(tab):
     assert tab.ask("Anew")["messages"][0] == {"role": "system", "content": "Be brief."} and drafts(tab) == []
 
 
-@pytest.mark.parametrize("screen", SCREENS)
+@on_both_screens
 def test_chats_are_listed_searched_renamed_exported_and_deleted(tab):
     tab.drop({"notes.txt": b"Buy milk."})
     tab.ask("Apples")
@@ -268,12 +268,18 @@ def test_a_full_storage_says_so_and_loses_nothing(new_tab, server):
     tab.ask("Saved")
     wait_until_saved(tab, 2)
     before = tab.stored()
+    tab.button("New chat").click()
+    expect(tab.questions).to_have_count(0)
+    tab.ask("Spare")
+    wait_until_saved(tab, 4)
 
     tab.button("New chat").click()
     expect(tab.questions).to_have_count(0)
     tab.drop({"second.png": noise})
     expect(tab.notices).to_contain_text("storage is full")
     tab.ask("Too much")
+    tab.manage("Spare")
+    tab.button("Delete").click()
     expect(tab.titles).to_have_text(["Too much", "Saved"])
     rescued = json.loads(tab.download("Export the chats"))
     assert [base64.b64decode(each["content"]) for each in rescued["files"]] == [noise, GREY]

@@ -4,8 +4,7 @@ import random
 import re
 from html.parser import HTMLParser
 
-import pytest
-from helpers.page import SCREENS
+from helpers.page import on_both_screens
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect
 
@@ -118,7 +117,7 @@ def test_output_is_never_live_html_and_loads_nothing(tab, server):
     assert tab.page.title() == "<i>hi</i> · gemmule" and "/lure" not in server.log
 
 
-@pytest.mark.parametrize("screen", SCREENS)
+@on_both_screens
 def test_code_and_formulas_are_drawn_and_copied(tab):
     code = "def f(x):\n    return x ** 2  # " + "long " * 40
     text = f"**Bold** {'word' * 90}\n\n```python\n{code}\n```\n\n```nonesuch\nsecond\n```\n\n$$\\frac{{a}}{{b}}$$"

@@ -8,7 +8,7 @@ import { chooseModel } from "./model_picker.js";
 import { boxesIn, overlay } from "./overlay.js";
 import { isRefused, latestFiles } from "./prompt.js";
 import { Versions } from "./versions.js";
-import { counted } from "./words.js";
+import { counted, countedFiles } from "./words.js";
 
 const ENDINGS = new Map([
   ["stopped", "Stopped."],
@@ -17,10 +17,11 @@ const ENDINGS = new Map([
   ["context", "Cut off: the model's context is full."],
 ]);
 
-function figuresOf({ model, tokens, rate, seconds, found, error }) {
+function figuresOf({ model, tokens, rate, seconds, found, error }, isWriting) {
   const work = found ? `${found.detections.length} found` : tokens && counted(tokens, "token");
-  const time = seconds && (work || !error) && `${seconds.toFixed(1)} s`;
-  return [model, work, rate && `${rate.toFixed(1)} tokens/s`, time].filter(Boolean).join(" · ");
+  const time = seconds && (work || !error) && `${seconds.toFixed(isWriting ? 0 : 1)} s`;
+  const figures = [work, rate && `${rate.toFixed(1)} tokens/s`, time].filter(Boolean);
+  return [model ?? "", ...figures.flatMap((figure) => [" · ", element("span", {}, figure)])];
 }
 
 export class AnswerView {
@@ -36,6 +37,7 @@ export class AnswerView {
   #foot = element("div", { className: "foot row" });
   #markdown = { thought: new Markdown(), text: new Markdown() };
   #overlay = null;
+  #waiting = null;
   #hadText = null;
   #chat;
   #editQuestion;
@@ -57,8 +59,9 @@ export class AnswerView {
     this.node.ariaBusy = String(isWriting);
     this.#showThought(isWriting && !message.text);
     if (!isWriting) this.#overlay ??= this.#drawn();
-    setChildren(this.#body, this.#textNodes());
-    this.#figures.textContent = figuresOf(message);
+    const isWaiting = isWriting && !message.text && !message.thought;
+    setChildren(this.#body, isWaiting ? [(this.#waiting ??= this.#waitingNote())] : this.#textNodes());
+    this.#figures.replaceChildren(...figuresOf(message, isWriting));
     setChildren(this.#foot, [this.#versions.node, !isWriting && message.text && this.#copy, !isWriting && this.#again, this.#figures]);
     const notes = (message.notes ?? []).map((text) => element("p", { className: "note" }, text));
     setChildren(this.node, [message.thought && this.#thought, this.#overlay, this.#body, ...notes, !isWriting && this.#ending(isLast), this.#foot]);
@@ -72,6 +75,12 @@ export class AnswerView {
     this.#hadText = hasText;
     this.#thoughtTitle.textContent = isThinking ? "Thinking…" : "Thought";
     setChildren(this.#thoughtText, this.#markdown.thought.nodes(this.#message.thought));
+  }
+
+  /** A CPU may take a minute over a picture. */
+  #waitingNote() {
+    const files = this.#chat.filesOf(this.#chat.messages.get(this.#message.parent));
+    return element("p", { className: "waiting" }, files.length ? `Reading ${countedFiles(files)}…` : "Working…");
   }
 
   #textNodes() {

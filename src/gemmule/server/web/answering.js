@@ -9,6 +9,7 @@ const LOCATING = /^\s*(detect|segment)\s+(\S.*)$/is;
 const TRANSCRIBING = /^\s*transcribe\s*$/i;
 const SHOW_MS = 50; // the browser shares the CPU with the model
 const SAVE_MS = 1000;
+const BURST_MS = 20; // tokens that arrive within this came in one packet, and their spacing says nothing
 
 /** Adds an answer to `question`, beside any that it has. It goes on from the text of `begun`, if that is given. */
 export async function answer(chat, question, begun = null) {
@@ -27,8 +28,11 @@ export async function answer(chat, question, begun = null) {
   const reply = { ...start };
   const started = performance.now();
   const show = () => chat.revise({ ...reply });
-  const hasGrown = () => ["text", "thought", "notes"].some((name) => reply[name] !== chat.messages.get(id)[name]);
-  const showing = setInterval(() => hasGrown() && show(), SHOW_MS);
+  const hasGrown = () => ["text", "thought", "notes", "seconds"].some((name) => reply[name] !== chat.messages.get(id)[name]);
+  const showing = setInterval(() => {
+    reply.seconds = Math.floor((performance.now() - started) / 1000);
+    if (hasGrown()) show();
+  }, SHOW_MS);
   const saving = setInterval(() => chat.hasUnsavedMessages && chat.save(), SAVE_MS);
   const { promise: ended, resolve: end } = Promise.withResolvers();
   chat.answering = { id, controller, ended };
@@ -91,13 +95,12 @@ async function converse({ messages, notes }, { model, reply, signal, options }) 
     request.reasoning_effort = "high";
   }
   Object.assign(reply, { notes, plain: takesTasks(model), tokens: 0 });
-  const onDropped = (count) => {
-    const note = `The chat has outgrown the context: the model no longer sees its first ${counted(count, "message")}.`;
-    if (count) reply.notes = [...notes, note];
-  };
+  const { dropped, chunks } = await streamChat(request, signal);
+  if (dropped) reply.notes = [...notes, `The chat has outgrown the context: the model no longer sees its first ${counted(dropped, "message")}.`];
 
+  const begun = performance.now();
   let [first, last, reason] = [0, 0, "stop"];
-  for await (const { choices: [choice], usage } of streamChat(request, signal, onDropped)) {
+  for await (const { choices: [choice], usage } of chunks) {
     const { content, reasoning_content: thought } = choice?.delta ?? {};
     if (content || thought) {
       reply.text += content ?? "";
@@ -107,8 +110,9 @@ async function converse({ messages, notes }, { model, reply, signal, options }) 
       first ||= last;
     }
     if (usage) Object.assign(reply, { tokens: usage.completion_tokens, used: usage.total_tokens });
-    if (last > first) reply.rate = ((reply.tokens - 1) * 1000) / (last - first);
+    if (last - first > BURST_MS) reply.rate = ((reply.tokens - 1) * 1000) / (last - first);
     reason = choice?.finish_reason ?? reason;
   }
+  if (reply.tokens) reply.rate ||= (reply.tokens * 1000) / Math.max(BURST_MS, performance.now() - begun);
   return reason === "length" && reply.used >= model.context_length ? "context" : reason;
 }

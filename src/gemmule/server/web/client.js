@@ -70,11 +70,14 @@ export const asText = async (file) => (await call("page/text", file)).blob();
 export const locate = async (task, request, signal) => (await call(`v1/${task}`, request, signal)).json();
 export const transcribe = async (form, signal) => (await call("v1/audio/transcriptions", form, signal)).json();
 
-/** Yields the chunks of a chat completion. `onDropped` hears how many old messages no longer fit the context. */
-export async function* streamChat(request, signal, onDropped) {
+/** Gives the chunks of a chat completion, and how many old messages no longer fit the context. */
+export async function streamChat(request, signal) {
   const body = { ...request, truncation: "auto", stream: true, stream_options: { include_usage: true } };
   const response = await call("v1/chat/completions", body, signal);
-  onDropped(Number(response.headers.get("X-Gemmule-Dropped-Messages")));
+  return { chunks: events(response, signal), dropped: Number(response.headers.get("X-Gemmule-Dropped-Messages")) };
+}
+
+async function* events(response, signal) {
   for await (const line of lines(response, signal)) {
     if (line === "data: [DONE]") return;
     if (line.startsWith("data: ")) yield parsed(line.slice("data: ".length));

@@ -6,20 +6,33 @@ import { current, setUp } from "./library.js";
 import { chooseModel } from "./model_picker.js";
 import { can, modelOf, server, takesTasks } from "./models.js";
 import { dismiss } from "./notices.js";
+import { latestFiles } from "./prompt.js";
+import { endRecording } from "./recording.js";
 import { editLastQuestion } from "./transcript.js";
 import { filesRead } from "./tray.js";
 import { number } from "./words.js";
 
 const [form, prompt, think, tasks] = ["composer", "prompt", "think", "tasks"].map(byId);
+const OPEN_TASK = /^\s*(answer en|detect|segment)\b\s*/i;
 
-const task = (name, text) => button(name, () => (type(text), prompt.focus()), "chip");
-const PICTURE_TASKS = [task("Caption", "caption en"), task("Read the text", "ocr"), task("Ask…", "answer en ")];
-const LOCATING_TASKS = [task("Detect…", "detect "), task("Segment…", "segment ")];
-const SOUND_TASKS = [task("Transcribe", "transcribe")];
+// Neither kind loses what has been typed: one is sent without it, and the other goes in front of it.
+const wholeTask = (name, text) => button(name, () => send(text), "chip");
+const openTask = (name, start) => button(`${name}…`, () => begin(start), "chip");
+const PICTURE_TASKS = [wholeTask("Caption", "caption en"), wholeTask("Read the text", "ocr"), openTask("Ask", "answer en")];
+const LOCATING_TASKS = [openTask("Detect", "detect"), openTask("Segment", "segment")];
+const SOUND_TASKS = [wholeTask("Transcribe", "transcribe")];
 
-function type(text) {
-  current.draft.set({ text });
+function begin(start) {
+  current.draft.set({ text: `${start} ${current.draft.text.replace(OPEN_TASK, "")}` });
   show();
+  prompt.focus();
+}
+
+function tasksOf(model) {
+  const drafted = (kind) => current.draft.files.some((file) => file.kind === kind);
+  const hasPicture = takesTasks(model) && (drafted("image") || latestFiles(current, current.record.leaf, "image").length > 0);
+  const hasSound = can(model, "audio") && drafted("audio");
+  return [hasPicture && can(model, "detection") && LOCATING_TASKS, hasPicture && PICTURE_TASKS, hasSound && SOUND_TASKS].flat();
 }
 
 function show() {
@@ -38,24 +51,26 @@ function show() {
 
   const latest = current.path().findLast((message) => message.used && message.model === model?.id);
   byId("context").textContent = latest ? `Context: ${number(latest.used)} of ${number(model.context_length)}` : "";
-  const hasSound = can(model, "audio") && draft.files.some((file) => file.kind === "audio");
-  setChildren(tasks, [takesTasks(model) && PICTURE_TASKS, can(model, "detection") && LOCATING_TASKS, hasSound && SOUND_TASKS].flat());
+  keepingFocus(tasks, () => setChildren(tasks, tasksOf(model)));
 }
 
-async function send() {
+/** With a `task`, that goes in place of the draft's text. */
+async function send(task = "") {
   const chat = current;
+  dismiss("files"); // now, so that a file that is refused meanwhile is still told of
+  await endRecording();
   await filesRead;
-  if (chat !== current || chat.answering || !(chat.draft.text.trim() || chat.draft.files.length)) return;
+  if (chat !== current || chat.answering || !(task || chat.draft.text.trim() || chat.draft.files.length)) return;
   if (chat.isBlank) {
     const model = modelOf(chat)?.id ?? (!server && chat.record.model);
     if (!model) return chooseModel();
     chat.set({ model });
   }
-  dismiss("files");
   dismiss("chat");
   const parent = chat.path().findLast((message) => message.role === "assistant")?.id ?? null;
   const taken = chat.draft.take();
-  answer(chat, chat.ask(parent, { ...taken, text: taken.text.trimEnd() }));
+  if (task) chat.draft.set({ text: taken.text });
+  answer(chat, chat.ask(parent, { ...taken, text: task || taken.text.trimEnd() }));
   focusPrompt();
 }
 

@@ -12,6 +12,7 @@ const PATHS = {
   file: "M6 3h8l4 4v14H6zM9.5 12h5M9.5 16h5",
   left: "M14.5 6l-6 6 6 6",
   menu: "M4 7h16M4 12h16M4 17h16",
+  microphone: "M9 6a3 3 0 0 1 6 0v5a3 3 0 0 1-6 0zM5.5 11a6.5 6.5 0 0 0 13 0M12 17.5V21",
   more: "M5.5 12h.6M11.7 12h.6M17.9 12h.6",
   pen: "M4 20l1-5L16 4l4 4L9 19zM13.5 6.5l4 4",
   plus: "M12 5v14M5 12h14",

@@ -40,5 +40,6 @@ if (fault) warnOfStorage(fault);
 await openAddressed();
 // Until now, what was typed would have had no chat to be kept in.
 document.body.inert = false;
+byId("unloaded").remove();
 focusPrompt();
 connect();

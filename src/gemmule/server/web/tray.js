@@ -20,8 +20,7 @@ function setFiles(chat, files) {
 }
 
 /** A file that is refused does not hold up the others. */
-function attach(given) {
-  const chat = current;
+export function attach(given, chat = current) {
   const files = [...given];
   const room = Math.max(0, MAX_FILES - chat.draft.files.length - waiting.size);
   const refusals = files.length > room ? [`A message takes ${MAX_FILES} files, so ${files[room].name} and those after it were not attached.`] : [];

@@ -87,6 +87,8 @@ class RequestMiddleware:
         route = getattr(scope.get("route"), "path", "other")  # a label must not grow with what clients send
         self._metrics.requests.labels(route, status).inc()
         work = f" model={state.model} prompt={state.prompt_tokens} answer={state.tokens}" if state.model else ""
+        if scope["path"].startswith("/web/") and status in (200, 304):  # the page has dozens of files
+            return
         client = (scope.get("client") or "-")[0]
         seconds = time.perf_counter() - state.started
         log.info("%s %s %s %d %.3fs%s", client, scope["method"], quote(scope["path"][:200]), status, seconds, work)

@@ -9,7 +9,7 @@ Checked code is not optimised. So each target that the CPU has also runs as user
 from llvmlite import ir
 
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.lang import F32, I8, I16, I32, U8, Vec, const, maximum, minimum, select
+from gemmule.backends.cpu.lang import F32, I8, I16, I32, U8, Vec, const, loop, maximum, minimum, select
 from gemmule.backends.cpu.lang.function import Emission, _emission, builder
 from gemmule.backends.cpu.targets import TARGETS, Target, runnable_targets
 
@@ -79,13 +79,47 @@ class _Emulation:
         return total
 
 
+class _EmulatedTiles:
+    """AMX's registers, in memory."""
+
+    scratch_words = 8 * 256
+
+    def __init__(self, scratch):
+        self._registers = [scratch.at(256 * register) for register in range(8)]
+
+    def configure(self, rows):
+        self._rows = rows
+
+    def load(self, register, memory, stride):
+        with loop(0, self._rows[register]) as row:
+            self._registers[register].store(16 * row, memory.view(U8).at(row * stride).view(I32).load(0, 16))
+
+    def store(self, register, memory, stride):
+        with loop(0, self._rows[register]) as row:
+            memory.view(U8).at(row * stride).view(I32).store(0, self._registers[register].load(16 * row, 16))
+
+    def bf16_dot(self, sums, x, weights):
+        totals, factors, columns = (self._registers[register].view(F32) for register in (sums, x, weights))
+        with loop(0, self._rows[sums]) as row, loop(0, 16) as pair:
+            operands = factors.load(16 * row + pair).splat(16), columns.load(16 * pair, 16), totals.load(16 * row, 16)
+            totals.store(16 * row, emulated(TARGETS["amx"]).bf16_dot(*operands))
+
+    def release(self):
+        pass
+
+
+def emulated(target):
+    own = {"name": f"{target.name}-emulated", "tile_registers": target.tile_registers and _EmulatedTiles}
+    return type("Emulated", (_Emulation, type(target)), own)()
+
+
 def _runnable(target):
-    if target in runnable_targets():
-        return target
-    return type("Emulated", (_Emulation, type(target)), {"name": f"{target.name}-emulated"})()
+    return target if target in runnable_targets() else emulated(target)
 
 
 _TESTED = [target for target in TARGETS.values() if not target.name.startswith("neon") or target in runnable_targets()]
 CHECKED = {target.name: Compiler(target, checked=True) for target in map(_runnable, _TESTED)}
 SHIPPED = {f"{target.name}-shipped": Compiler(target, checked=False) for target in runnable_targets()}
 COMPILERS = CHECKED | SHIPPED
+if TARGETS["amx"] in runnable_targets():  # so that the emulation that other CPUs rely on is tried here too
+    COMPILERS["amx-emulated"] = Compiler(emulated(TARGETS["amx"]), checked=True)

@@ -1,4 +1,4 @@
-"""The target that multiplies attention and F16 weights in bfloat16, emulated where the CPU is not AMD's."""
+"""The targets that multiply F16 weights in bfloat16, and on AMD's CPUs attention too."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,9 @@ from helpers.tiny import Tiny, load_reference
 
 import gemmule
 
-COMPILER = next(compiler for compiler in CHECKED.values() if compiler.target.prefers_bf16)
+pytestmark = pytest.mark.parametrize(
+    "compiler", [pytest.param(each, id=name) for name, each in CHECKED.items() if each.target.multiplies_in_bf16]
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,38 +22,38 @@ def reference(tmp_path_factory):
     return Tiny(tiny.folder, load_reference(tiny.folder))
 
 
-def test_it_stays_close_and_keeps_its_bits_in_any_chunks(reference):
+def test_it_stays_close_and_keeps_its_bits_in_any_chunks(compiler, reference):
     prompt = random_ids(141)
-    with load_with(reference.folder, compiler=COMPILER) as model:
+    with load_with(reference.folder, compiler=compiler) as model:
         logits = model.logits(prompt)
         assert model._engine.backend()._weights.matrices["embedding"].layout.name == "bf16"
     assert mean_kl(reference.logits(prompt), logits) < 1e-3
     for step_tokens in (1, 7):
-        with load_with(reference.folder, compiler=COMPILER, step_tokens=step_tokens, step_outputs=step_tokens) as model:
+        with load_with(reference.folder, compiler=compiler, step_tokens=step_tokens, step_outputs=step_tokens) as model:
             assert np.array_equal(model.logits(prompt), logits)
 
 
-def test_float32_precision_rounds_nothing(reference):
+def test_float32_precision_rounds_nothing(compiler, reference):
     prompt = random_ids(50)
-    with load_with(reference.folder, compiler=COMPILER, precision="float32") as model:
+    with load_with(reference.folder, compiler=compiler, precision="float32") as model:
         np.testing.assert_allclose(model.logits(prompt), reference.logits(prompt), rtol=0, atol=1e-3)
 
 
-def test_nans_left_in_a_page_reach_no_later_request(reference):
+def test_nans_left_in_a_page_reach_no_later_request(compiler, reference):
     prompts = [random_ids(length, length) for length in (5, 6, 33)]
     options = {"max_tokens": 6, "temperature": 0, "logprobs": 1, "ignore_eos": True}
     answers = []
     for bits in (0, 0xFF):
-        with load_with(reference.folder, compiler=COMPILER, pages=lambda pool: 8, context=64) as model:
+        with load_with(reference.folder, compiler=compiler, pages=lambda pool: 8, context=64) as model:
             for cache in model._engine.backend()._caches:
                 cache.memory[:] = bits
             answers.append([each.logprobs for each in model.generate_many(prompts, **options)])
     assert all(answers[0]) and answers[0] == answers[1]
 
 
-def test_an_image_encoder_stays_close(vision):
+def test_an_image_encoder_stays_close(compiler, vision):
     picture = np.random.default_rng(0).random((30, 40, 3))
     with gemmule.load(vision("paligemma2").folder, precision="float32") as model:
         expected = model.encode_image(picture).embeddings
-    with load_with(vision("paligemma2").folder, compiler=COMPILER) as model:
+    with load_with(vision("paligemma2").folder, compiler=compiler) as model:
         assert np.abs(model.encode_image(picture).embeddings - expected).max() < 0.01 * np.abs(expected).max()

@@ -16,7 +16,11 @@ NATIVE = next(name for name in COMPILERS if "emulated" not in name)
 NAMES = ["int1_g32_f16", "int2_g256_f32", "uint3_g128_bf16", "uint4_g64_bf16", "int4_g32_bf16", "uint5_g16_f16"]
 NAMES += ["uint6_g32_f32", "int7_g32_bf16", "uint8_g64_bf16", "int8_g128_f32", "nf4_g64_f32", "e2m1_g16_bf16"]
 CASES = [(NATIVE, name) for name in NAMES]
-CASES += [(target, "uint8_g64_bf16") for target in COMPILERS if target != NATIVE and "bf16" not in target]
+CASES += [
+    (target, "uint8_g64_bf16")
+    for target in COMPILERS
+    if target != NATIVE and "bf16" not in target and "amx" not in target
+]
 
 
 def random_matrix(name):

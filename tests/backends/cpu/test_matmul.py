@@ -1,5 +1,7 @@
 """Every number format, in both precisions, on every target, against the gguf package and NumPy."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -34,6 +36,7 @@ def every_target_with(names):
     kinds |= {
         target: ("bf16", "sfp") if "amd" in target else ("bf16",) for target in COMPILERS if "bf16" in target
     }  # all else is VNNI's
+    kinds |= {target: ("bf16", "sfp", "q4_0") for target in COMPILERS if "amx" in target}
     kinds |= {target: ("bf16", "q4_0", "q4_k", "q8_0", "q6_k") for target in COMPILERS if "i8mm" in target}
     cases = [(target, name) for target in COMPILERS for name in names if name in kinds.get(target, names)]
     return pytest.mark.parametrize(
@@ -56,14 +59,18 @@ def test_matches_dequantize_and_numpy(compiler, name):
         if rounded:
             seen = rounded_to_bf16(x) if name in ("bf16", "sfp") else rounded_to_int8(x, compiler, matrix)
         assert_product(out, seen, weights, bias)
-        for count in (1, 2, 7, 8, 15, 17, activations.BATCH_TOKENS + 1):
+        for count in (1, 2, 7, 8, 15, 16, 17, 48, activations.BATCH_TOKENS + 1):
             assert np.array_equal(multiply(compiler, matrix, x[-count:], rounded, bias), out[-count:])
 
 
 def rare_cases():
     """Gathers are slow to compile. So the best target gets every format, and the others one of each kind."""
     best = f"{runnable_targets()[0].name}-shipped"
-    kinds = {target: ("iq1_m", "iq2_xs", "iq3_xxs", "nvfp4", "tq1_0") for target in CHECKED if "bf16" not in target}
+    kinds = {
+        target: ("iq1_m", "iq2_xs", "iq3_xxs", "nvfp4", "tq1_0")
+        for target in CHECKED
+        if not re.search("bf16|amx", target)
+    }
     kinds |= {
         target: ("iq2_xs",) for target in kinds if "vnni" in target or "i8mm" in target
     }  # only the dot product differs

@@ -107,6 +107,9 @@ def kernels_for(target):
     """A target that only adds a dot product to another gets the kernels that use it."""
     layouts = (LAYOUTS[name] for name in ("q8_0", "q4_k", "q6_k", "iq4_xs", "iq2_xs"))  # one for each way of unpacking
     rounded = [rounded_matmul(target, layout) for layout in layouts if rounding_for(target, layout)]
+    if target.tile_registers:
+        gate = Gate("gelu_tanh", Bfloats(by_strip=True))
+        return [rounded_matmul(target, LAYOUTS["sfp"]), rounded_matmul(target, LAYOUTS["bf16"], gate)]
     if target.prefers_bf16:
         heads = Heads(8, 4, 256, half_cache=True, paired=True)
         caching = Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True)

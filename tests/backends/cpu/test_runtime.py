@@ -15,7 +15,7 @@ from gemmule.backends.cpu.kernels import rows
 from gemmule.backends.cpu.kernels.kernel import Int, Ints, Kernel, Worker
 from gemmule.backends.cpu.lang import repeat_while
 from gemmule.backends.cpu.plan import Call, Plan
-from gemmule.backends.cpu.targets import TARGETS, choose_target, runnable_targets
+from gemmule.backends.cpu.targets import TARGETS, amx, choose_target, runnable_targets
 from gemmule.core import machine
 
 
@@ -173,8 +173,17 @@ def test_container_limits_are_honoured(tmp_path, monkeypatch, membership, files)
     assert (machine.default_threads(), machine.available_memory()) == (1, 7000)
 
 
-@pytest.mark.parametrize(("vendors_own", "default"), [((), "avx512bf16"), (("sse4a",), "avx512bf16amd")])
-def test_bfloat16_everywhere_runs_on_intel_but_is_the_default_on_amd_alone(monkeypatch, vendors_own, default):
-    monkeypatch.setattr(targets, "arm_features", lambda: {*TARGETS["avx512bf16amd"].features, *vendors_own})
+@pytest.mark.parametrize(
+    ("more", "is_permitted", "default"),
+    [
+        (("sse4a",), False, "avx512bf16amd"),
+        ((), False, "avx512vnni"),
+        (amx.FEATURES, False, "avx512vnni"),
+        (amx.FEATURES, True, "amx"),
+    ],
+)
+def test_bfloat16_is_the_default_only_where_it_pays(monkeypatch, more, is_permitted, default):
+    monkeypatch.setattr(targets, "arm_features", lambda: {*TARGETS["avx512bf16amd"].features, *more})
+    monkeypatch.setattr(amx, "is_permitted", lambda: is_permitted)
     names = [target.name for target in runnable_targets.__wrapped__()]
-    assert names[0] == default and "avx512bf16amd" in names
+    assert names[0] == default and "avx512bf16amd" in names and ("amx" in names) == is_permitted

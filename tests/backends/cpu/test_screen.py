@@ -24,7 +24,7 @@ from gemmule.codecs.tensor import Tensor
 ROWS, COLUMNS = 300, 256
 NATIVE = next(name for name in COMPILERS if "shipped" in name)
 CASES = [
-    *((target, "bf16" if "bf16" in target else "q8_0", "q4_0") for target in COMPILERS),
+    *((target, "bf16" if "bf16" in target or "amx" in target else "q8_0", "q4_0") for target in COMPILERS),
     (NATIVE, "bf16", "q5_0"),
     (NATIVE, "f16", "q8_0"),
     (NATIVE, "sfp", "q4_0"),

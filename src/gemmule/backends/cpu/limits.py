@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 
 from gemmule.backends.cpu.compiler import Compiler
-from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Int, Ints, Kernel, Worker
-from gemmule.backends.cpu.kernels.matmul import PREFETCH_BYTES
+from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, PREFETCH_BYTES, Int, Ints, Kernel, Worker
 from gemmule.backends.cpu.lang import F32, I32, Var, const, loop
 from gemmule.backends.cpu.memory import allocate
 from gemmule.backends.cpu.plan import Call, Plan
+from gemmule.backends.cpu.targets import amx
 
 Arithmetic = Literal["float32", "bfloat16", "int8"]
 
@@ -51,6 +51,19 @@ def _multiply(worker: Worker, words: Ints, tiles: Int, *, kind: Arithmetic) -> N
             words.store((CHAINS + chain) * lanes, total.value)
 
 
+def _multiply_tiles(worker: Worker, tiles: Int) -> None:
+    """The same for tile registers, which start as zeros. Four hold sums."""
+    kind = worker.target.tile_registers
+    assert kind
+    registers = kind(worker.scratch(I32, kind.scratch_words))
+    with worker.tiles(tiles):
+        registers.configure([amx.ROWS] * 6)
+        with loop(0, TURNS // 4):
+            for sums in range(4):
+                registers.bf16_dot(sums, 4, 5)
+        registers.release()
+
+
 def read_bandwidth(threads: int, byte_count: int) -> float:
     """Bytes a second, in whichever way of reading suits this CPU best."""
     tiles = max(1, byte_count // (4 * TILE_WORDS))
@@ -63,8 +76,12 @@ def read_bandwidth(threads: int, byte_count: int) -> float:
 
 def arithmetic_limit(threads: int, kind: Arithmetic) -> float:
     """Multiplications a second."""
-    lanes = Compiler.from_environment().target.lanes
+    target = Compiler.from_environment().target
+    lanes = target.lanes
     tiles = 256 * threads
+    if kind == "bfloat16" and target.tile_registers:
+        per_turn = amx.ROWS * lanes * amx.ROW_BYTES // 2
+        return tiles * TURNS * per_turn / _best_seconds(threads, Call(Kernel.of(_multiply_tiles), (tiles,)))
     call = Call(Kernel.of(_multiply, kind=kind), (np.zeros(2 * CHAINS * lanes, np.int32), tiles))
     per_lane = {"float32": 1, "bfloat16": 2, "int8": 4}[kind]
     return tiles * TURNS * CHAINS * lanes * per_lane / _best_seconds(threads, call)

@@ -45,7 +45,7 @@ class Machine:
 
     def load(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> Weights:
         """`formats` names the matrices to convert, and to what."""
-        if self.prefers_bf16:
+        if self.compiler.target.multiplies_in_bf16 and not self.exact:
             halves = (
                 name for name, tensor in tensors.items() if tensor.format.name == "f16" and len(tensor.shape) == 2
             )

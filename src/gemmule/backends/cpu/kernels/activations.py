@@ -22,6 +22,12 @@ class Place:
     strip: Vec
     strips: Vec
 
+    @property
+    def by_strip(self) -> Vec:
+        """Its number, where they lie as [batch][strip][token]."""
+        first = self.token // BATCH_TOKENS * BATCH_TOKENS
+        return first * self.strips + self.strip * minimum(self.tokens - first, BATCH_TOKENS) + self.token - first
+
 
 @dataclass(frozen=True)
 class Record:
@@ -55,9 +61,7 @@ class Record:
 
     def store(self, records: Buffer, place: Place, values: list[Vec]) -> None:
         lanes = values[0].lanes
-        first = place.token // BATCH_TOKENS * BATCH_TOKENS
-        batch_size = minimum(place.tokens - first, BATCH_TOKENS)
-        out = records.at((first * place.strips + place.strip * batch_size + place.token - first) * self.size)
+        out = records.at(place.by_strip * self.size)
         codes, scale = self._int8(values)
         for index, code in enumerate(codes):
             out.view(I8).store(index * lanes, code.to(I8))
@@ -87,15 +91,15 @@ class Record:
 
 @dataclass(frozen=True)
 class Bfloats:
-    """Plain rows of bfloat16."""
+    """Plain rows of bfloat16, or else strips that lie as records do."""
 
+    by_strip: bool = False
     size: int = 2 * STRIP
 
     def store(self, rows: Buffer, place: Place, values: list[Vec]) -> None:
+        number = place.by_strip if self.by_strip else place.token * place.strips + place.strip
         for index, value in enumerate(values):
-            rows.view(U16).store(
-                (place.token * place.strips + place.strip) * STRIP + index * value.lanes, nearest_bf16(value)
-            )
+            rows.view(U16).store(number * STRIP + index * value.lanes, nearest_bf16(value))
 
     def rounded(self, values: list[Vec]) -> list[Vec]:
         return [(nearest_bf16(value).to(I32) << 16).view(F32) for value in values]
@@ -108,8 +112,8 @@ def rounding_for(target: Target, layout: Layout) -> Rounding | None:
     """What the fastest matmul with this layout takes; None is float32."""
     if isinstance(layout, IntegerLayout):
         return Record.of(target, layout)
-    takes_bf16 = {"bf16": target.has_bf16_dot, "sfp": target.prefers_bf16}
-    return Bfloats() if takes_bf16.get(layout.name) else None
+    takes_bf16 = {"bf16": target.has_bf16_dot, "sfp": target.multiplies_in_bf16}
+    return Bfloats(by_strip=target.tile_registers is not None) if takes_bf16.get(layout.name) else None
 
 
 def quantize(worker: Worker, x: Floats, out: Bytes, tokens: Count, strips: Int, *, rounding: Rounding) -> None:

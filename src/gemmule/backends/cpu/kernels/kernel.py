@@ -26,6 +26,7 @@ Count = Annotated[Vec, "count"]  # passed as an int64 array of one element, so t
 ARGUMENT_WORDS = 2  # a buffer's address and byte count; or a number and nothing
 SCRATCH_BYTES = 2 << 20
 CACHE_LINE = 64
+PREFETCH_BYTES = 2048  # ahead, in each stream of weights
 
 
 class ThreadState(IntEnum):

@@ -11,15 +11,25 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from gemmule.backends.cpu.kernels import maths
-from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, Place, Record, Rounding
+from gemmule.backends.cpu.kernels.activations import BATCH_TOKENS, Bfloats, Place, Record, Rounding
+from gemmule.backends.cpu.kernels.amx_tile import TileProducts
 from gemmule.backends.cpu.kernels.float_tile import accumulate
 from gemmule.backends.cpu.kernels.integer_tile import IntegerStrips
-from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Ints, Worker
+from gemmule.backends.cpu.kernels.kernel import (
+    CACHE_LINE,
+    PREFETCH_BYTES,
+    Bytes,
+    Count,
+    Float,
+    Floats,
+    Int,
+    Ints,
+    Worker,
+)
 from gemmule.backends.cpu.kernels.layouts import BAND, STRIP, FloatLayout, IntegerLayout, Layout, Panel
 from gemmule.backends.cpu.lang import F32, Buffer, Index, Vec, const, either, loop, minimum, select
 from gemmule.core.spec import Activation
 
-PREFETCH_BYTES = 2048  # in each of the two streams
 FLOAT_DEPTH = 128  # words of each row in the piece of a band, 16 KB, that all tokens use while it is in cache
 INTEGER_STRIPS = 16  # of one band in a row, so that only its own sums need room in the first-level cache
 FEW_TOKENS = 8  # unpack their weights where they use them
@@ -168,6 +178,10 @@ def _multiply(
         if isinstance(rounding, Record):
             assert isinstance(layout, IntegerLayout)
             _integers(worker, layout, tile, x.at(tile.first_token * strips * rounding.size), strips)
+        elif isinstance(rounding, Bfloats) and rounding.by_strip:
+            assert isinstance(layout, FloatLayout)
+            own_x, sums = x.at(tile.first_token * strips * rounding.size), [tile.sums_of(side) for side in range(2)]
+            TileProducts(worker, layout, own_x, tile.tokens, sums).add(tile.bands, strips)
         else:
             _floats(worker, layout, tile, x.view(F32), strips, bf16_pairs=rounding is not None)
 

@@ -80,7 +80,11 @@ class Buffer:
         before = builder().atomic_rmw(operation, self._access(offset), const(operand, self.dtype).value, "seq_cst")
         return Vec(before, self.dtype)
 
-    def _access(self, offset: Index, lanes: int = 1) -> Any:
+    def pointer_to(self, byte_count: Index) -> Any:
+        """For an instruction that stays within so many bytes from here."""
+        return self.view(U8)._access(0, byte_count)
+
+    def _access(self, offset: Index, lanes: Index = 1) -> Any:
         place = self.at(offset)
         fault_block = current().fault_block
         if fault_block is not None:

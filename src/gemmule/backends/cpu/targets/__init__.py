@@ -5,14 +5,15 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from gemmule.backends.cpu.targets import amx
 from gemmule.backends.cpu.targets.arm import Neon, NeonI8mm, arm_features
 from gemmule.backends.cpu.targets.generic import Target
-from gemmule.backends.cpu.targets.x86 import Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Bf16Amd, Avx512Vnni
+from gemmule.backends.cpu.targets.x86 import Amx, Avx2, Avx2Vnni, Avx512, Avx512Bf16, Avx512Bf16Amd, Avx512Vnni
 from gemmule.core.errors import OptionError
 
 __all__ = ["TARGETS", "Target", "choose_target", "runnable_targets"]
 
-_BEST_FIRST = (Avx512Bf16Amd, Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, NeonI8mm, Neon, Target)
+_BEST_FIRST = (Amx, Avx512Bf16Amd, Avx512Bf16, Avx512Vnni, Avx512, Avx2Vnni, Avx2, NeonI8mm, Neon, Target)
 TARGETS = {target.name: target() for target in _BEST_FIRST}
 
 
@@ -20,6 +21,8 @@ TARGETS = {target.name: target() for target in _BEST_FIRST}
 def runnable_targets() -> tuple[Target, ...]:
     """The default comes first."""
     present = arm_features() or _features_by_llvm()
+    if present.issuperset(amx.FEATURES) and not amx.is_permitted():
+        present -= {*amx.FEATURES}
     runnable = [target for target in TARGETS.values() if present.issuperset(target.features)]
     return tuple(sorted(runnable, key=lambda target: not (target.is_default and present >= set(target.default_with))))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gemmule.backends.cpu.lang import F16, F32, I8, I16, I32, U8, U16, Vec, const, gather, intrinsic, minimum, select
+from gemmule.backends.cpu.targets.amx import TileRegisters
 
 INT16_MAX = 32767
 
@@ -20,7 +21,13 @@ class Target:
     signed_byte_dot = False  # its codes are signed instead
     has_byte_matmul = False  # one instruction multiplies two tokens by two rows
     has_bf16_dot = False
+    tile_registers: type[TileRegisters] | None = None  # which then do the matmuls of bfloat16
     prefers_bf16 = False  # its dot product so outruns float32 that other numbers are worth rounding to it
+
+    @property
+    def multiplies_in_bf16(self) -> bool:
+        """SFP and F16 weights too."""
+        return self.prefers_bf16 or self.tile_registers is not None
 
     def fma(self, a: Vec, b: Vec, c: Vec) -> Vec:
         """a · b + c. Not fused here: without the instruction, LLVM would call the C library."""

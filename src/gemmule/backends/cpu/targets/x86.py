@@ -1,10 +1,11 @@
-"""AVX2 and AVX-512, each with and without VNNI, and AVX-512 with bfloat16."""
+"""AVX2 and AVX-512, each with and without VNNI, and AVX-512 with bfloat16 or AMX."""
 
 import operator
 from collections.abc import Sequence
 from functools import reduce
 
 from gemmule.backends.cpu.lang import F32, I8, I16, I32, Vec, assembly, const, intrinsic, select
+from gemmule.backends.cpu.targets import amx
 from gemmule.backends.cpu.targets.generic import NativeFloats, Target
 
 MOST_PERMUTED = 512  # entries of a table; in a longer one, a load for each lane is faster
@@ -97,6 +98,7 @@ class Avx512Vnni(_Vnni, Avx512):
 class Avx512Bf16(Avx512Vnni):
     name = "avx512bf16"
     features = (*Avx512Vnni.features, "avx512bf16")
+    default_with: tuple[str, ...] = ("sse4a",)  # which only AMD has. Intel's dot product is slower than its float32
     has_bf16_dot = True
 
     def bf16_dot(self, a: Vec, b: Vec, total: Vec) -> Vec:
@@ -105,9 +107,17 @@ class Avx512Bf16(Avx512Vnni):
 
 
 class Avx512Bf16Amd(Avx512Bf16):
-    """Zen 4 and later. Their bfloat16 dot product has twice the rate of float32, and Intel's has half of it."""
+    """Zen 4 and later. Their bfloat16 dot product has twice the rate of float32."""
 
     name = "avx512bf16amd"
     features = (*Avx512Bf16.features, "avx512vbmi")
-    default_with = ("sse4a",)  # which only AMD has
     prefers_bf16 = True
+
+
+class Amx(Avx512Bf16):
+    """Xeons since Sapphire Rapids. Integer matmuls stay with VNNI, since their scales change every 32 columns."""
+
+    name = "amx"
+    features = (*Avx512Bf16.features, "avx512vbmi", *amx.FEATURES)
+    default_with = ()
+    tile_registers = amx.TileRegisters

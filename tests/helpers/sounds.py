@@ -59,7 +59,7 @@ def video_file(frames, fps=10, container="mp4", codec="libx264", prepare=None, *
 def encoder_of(kind, source, device="cpu", precision="float32", **files):
     """A SoundEncoder or a VideoEncoder, on a loaded model's backend."""
     model = gemmule.load(source, device=device, precision=precision, context=256, **files)
-    return kind.of(str(source), open_checkpoint(source, **files), lambda: model._engine.backend())
+    return kind.of(str(source), open_checkpoint(source, **files), model._engine)
 
 
 def rows_of(samples, source, **options):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from huggingface_hub import snapshot_download
+from helpers.downloads import download
 from PIL import Image, ImageDraw
 
 
@@ -34,9 +34,9 @@ def test_labelling_a_table(tmp_path):
 
 
 def test_captioning_a_folder(tmp_path):
-    hub = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    hub = download("HuggingFaceTB/SmolVLM-256M-Instruct")
     (model := tmp_path / "model").mkdir()
-    for path in Path(hub).iterdir():
+    for path in hub.iterdir():
         (model / path.name).symlink_to(path)
     # The checkpoint's own 2048 pixels make up to seventeen views, too many for a quick test.
     settings = json.loads((path := model / "preprocessor_config.json").read_text())

@@ -2,12 +2,11 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from helpers.downloads import download
 from PIL import Image, ImageDraw, ImageFont
 
 import gemmule
@@ -24,10 +23,6 @@ from gemmule.formats.hf.names import usual_spelling
 from gemmule.formats.hf.safetensors import read_safetensors
 from gemmule.media.views import views_of
 from gemmule.nn import siglip
-
-
-def download(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def drawn(kind, size=(640, 480)):

@@ -38,6 +38,13 @@ def hearing(tmp_path_factory):
     return functools.cache(lambda name: TinyGemma4.build(name, tmp_path_factory.mktemp("sound") / name, sound=True))
 
 
+@pytest.fixture(scope="module")
+def engine(hearing):
+    """For encoders that only open their input."""
+    with gemmule.load(hearing("e2b").folder, context=256) as model:
+        yield model._engine
+
+
 def assert_hears(tiny, source, atol=1e-3, **options):
     np.testing.assert_allclose(rows_of(SOUND, source, **options), tiny.sound_rows(SOUND), rtol=0, atol=atol)
 
@@ -132,7 +139,7 @@ def test_why_a_model_does_not_hear(hearing, gemma4, tmp_path):
             rows_of(SOUND, source)
 
 
-def test_a_cache_from_before_sound_says_how_to_get_it(gemma4, tmp_path):
+def test_a_cache_from_before_sound_says_how_to_get_it(engine, gemma4, tmp_path):
     from gemmule.checkpoints import cache
 
     gemmule.load(gemma4("e2b").folder, weights_cache=tmp_path / "cache").close()
@@ -141,11 +148,11 @@ def test_a_cache_from_before_sound_says_how_to_get_it(gemma4, tmp_path):
     checkpoint = cache.read(file, index, check=True)
     assert checkpoint.videos.token_budget == 70
     with pytest.raises(gemmule.UnsupportedError, match="Delete the cache"):
-        SoundEncoder.of("old", checkpoint, None).open([SOUND])
+        SoundEncoder.of("old", checkpoint, engine).open([SOUND])
 
 
-def test_a_sound_that_is_too_long_or_too_short(hearing):
-    sounds = SoundEncoder.of("tiny", open_checkpoint(hearing("e2b").folder), None)
+def test_a_sound_that_is_too_long_or_too_short(engine, hearing):
+    sounds = SoundEncoder.of("tiny", open_checkpoint(hearing("e2b").folder), engine)
     for length, cause in ((30 * RATE + 16, r"30\.001 seconds, and the limit is 30"), (160, "too short")):
         with pytest.raises(gemmule.AudioError, match=cause):
             sounds.open([np.zeros(length)])
@@ -165,14 +172,14 @@ def test_a_videos_frames_are_images_with_a_budget_of_their_own(hearing, tmp_path
     np.testing.assert_allclose(videos.encode(video), expected, rtol=0, atol=1e-3)
 
 
-def test_prompts_are_those_of_transformers_processor(hearing):
+def test_prompts_are_those_of_transformers_processor(engine, hearing):
     from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
     from transformers.video_utils import VideoMetadata
 
     tiny = hearing("e2b")
     checkpoint = open_checkpoint(tiny.folder)
     tokenizer = checkpoint.load_text().tokenizer
-    (video,) = VideoEncoder.of("tiny", checkpoint, None).open([{"frames": moving_frames(3), "fps": 0.023}])
+    (video,) = VideoEncoder.of("tiny", checkpoint, engine).open([{"frames": moving_frames(3), "fps": 0.023}])
     inputs, count = tiny.sound_inputs(SOUND)
     sampled = {"num_soft_tokens_per_video": [video.frame_tokens]}
     sampled["video_metadata"] = [VideoMetadata(3, 0.023, frames_indices=[0, 1, 2])]

@@ -1,11 +1,14 @@
 """The targets that multiply F16 weights in bfloat16, and on AMD's CPUs attention too."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from helpers import mean_kl, random_ids
 from helpers.engines import load_with
 from helpers.targets import CHECKED
 from helpers.tiny import Tiny, load_reference
+from helpers.vision import TOWER, TinyVision
 
 import gemmule
 
@@ -51,9 +54,13 @@ def test_nans_left_in_a_page_reach_no_later_request(compiler, reference):
     assert all(answers[0]) and answers[0] == answers[1]
 
 
-def test_an_image_encoder_stays_close(compiler, vision):
+@pytest.mark.parametrize("tower", [{}, {"hidden_size": 144, "num_attention_heads": 2, "patch_size": 4}], ids=str)
+def test_an_image_encoder_stays_close(compiler, tower, tmp_path):
+    """The second has SigLIP's heads of 72, and 196 patches: neither fills its last tile."""
+    with mock.patch.dict(TOWER, tower):
+        folder = TinyVision.build("paligemma2", tmp_path).folder
     picture = np.random.default_rng(0).random((30, 40, 3))
-    with gemmule.load(vision("paligemma2").folder, precision="float32") as model:
+    with gemmule.load(folder, precision="float32") as model:
         expected = model.encode_image(picture).embeddings
-    with load_with(vision("paligemma2").folder, compiler=compiler) as model:
+    with load_with(folder, compiler=compiler) as model:
         assert np.abs(model.encode_image(picture).embeddings - expected).max() < 0.01 * np.abs(expected).max()

@@ -109,7 +109,8 @@ def kernels_for(target):
     rounded = [rounded_matmul(target, layout) for layout in layouts if rounding_for(target, layout)]
     if target.tile_registers:
         gate = Gate("gelu_tanh", Bfloats(by_strip=True))
-        return [rounded_matmul(target, LAYOUTS["sfp"]), rounded_matmul(target, LAYOUTS["bf16"], gate)]
+        attend = Kernel.of(attention.attend, heads=Heads(16, 16, 72, half_cache=True, paired=True), capped=False)
+        return [rounded_matmul(target, LAYOUTS["sfp"]), rounded_matmul(target, LAYOUTS["bf16"], gate), attend]
     if target.prefers_bf16:
         heads = Heads(8, 4, 256, half_cache=True, paired=True)
         caching = Kernel.of(rope.rotate_and_cache, heads=heads, normalise=True, turn=True)

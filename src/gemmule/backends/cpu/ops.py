@@ -36,12 +36,11 @@ class Machine:
     threads: int
     exact: bool = False  # float32 activations and cache
 
-    @property
-    def prefers_bf16(self) -> bool:
-        return self.compiler.target.prefers_bf16 and not self.exact
-
-    def heads(self, queries: int, keys: int, size: int) -> Heads:
-        return Heads(queries, keys, size, half_cache=not self.exact, paired=self.prefers_bf16)
+    def heads(self, queries: int, keys: int, size: int, is_encoder: bool = False) -> Heads:
+        """Tile registers pay only with many queries at once, which an encoder always has."""
+        target = self.compiler.target
+        in_bf16 = target.multiplies_in_bf16 if is_encoder else target.prefers_bf16
+        return Heads(queries, keys, size, half_cache=not self.exact, paired=in_bf16 and not self.exact)
 
     def load(self, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> Weights:
         """`formats` names the matrices to convert, and to what."""

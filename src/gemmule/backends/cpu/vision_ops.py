@@ -70,7 +70,7 @@ class RecordingVisionOps(RecordingOps, VisionOps[Rows]):
 
     def _attend_all(self, query: Rows, key: Rows, value: Rows, scale: float, **options: Any) -> Rows:
         size = query.width // self._spec.heads
-        heads = self._machine.heads(self._spec.heads, key.width // size, size)
+        heads = self._machine.heads(self._spec.heads, key.width // size, size, is_encoder=True)
         memory = Temporary(pages_for(len(self._order)) * heads.page_bytes)
         return self._attend(query, key, value, Pages(heads, self._pool, memory, heads.page_bytes), scale, **options)
 

@@ -1,14 +1,15 @@
-"""The bfloat16 matmul in AMX's registers: up to 16 tokens against two bands.
+"""Products of bfloat16 in AMX's registers: the matmul's, of 16 tokens and two bands, and an encoder's attention.
 
 A strip of a band is two registers as it lies in memory, and a strip of 16 tokens is one. Sums pass through memory
 unchanged, so an output has the same bits however many tokens there are, and wherever the pieces end.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, PREFETCH_BYTES, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, FloatLayout, Panel
-from gemmule.backends.cpu.lang import F32, I32, U8, Buffer, Vec, loop, maximum, minimum, select, when
+from gemmule.backends.cpu.lang import F32, I32, U8, Buffer, Index, Vec, loop, maximum, minimum, select, when
 from gemmule.backends.cpu.targets.amx import ROW_BYTES, ROWS
 
 PIECE_STRIPS = 8  # of both bands, 32 KB, that all tokens use while it is in cache
@@ -86,3 +87,38 @@ class TileProducts:
                 for row in range(0, BAND, target.lanes):
                     expanded.view(F32).store(pair * BAND + row, layout.pair(Panel(target, piece, row), pair))
         return self._expanded
+
+
+class PageProducts:
+    """Attention's products with a page of a paired cache, for all rows of a task at once."""
+
+    MOST_ROWS = 3 * ROWS
+
+    def __init__(self, worker: Worker) -> None:
+        kind = worker.target.tile_registers
+        assert kind
+        self._registers = kind(worker.scratch(I32, kind.scratch_words))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._registers.configure([ROWS] * 8)
+        yield
+        self._registers.release()
+
+    def add(self, sums: Buffer, sums_stride: int, x: Buffer, x_stride: int, lines: Index, stored: Buffer) -> Index:
+        """As `accumulate` does with pairs, for MOST_ROWS rows. Returns the lines that it took: whole registers only."""
+        registers, whole = self._registers, lines // ROWS * ROWS
+        groups, halves = range(self.MOST_ROWS // ROWS), range(2)
+        factors, weights = 6, 7
+        places = [sums.at(group * ROWS * sums_stride + half * BAND // 2) for half in halves for group in groups]
+        for register, place in enumerate(places):
+            registers.load(register, place, 4 * sums_stride)
+        with loop(0, whole, ROWS) as line:
+            for half in halves:
+                registers.load(weights, stored.view(U8).at(line * LINE_BYTES + half * ROW_BYTES), LINE_BYTES)
+                for group in groups:
+                    registers.load(factors, x.at(group * ROWS * x_stride + line), 4 * x_stride)
+                    registers.bf16_dot(half * len(groups) + group, factors, weights)
+        for register, place in enumerate(places):
+            registers.store(register, place, 4 * sums_stride)
+        return whole

@@ -6,9 +6,11 @@ may go to a different thread and be merged afterwards: the arithmetic is the sam
 """
 
 import functools
+from contextlib import nullcontext
 from enum import IntEnum
 
 from gemmule.backends.cpu.kernels import maths
+from gemmule.backends.cpu.kernels.amx_tile import PageProducts
 from gemmule.backends.cpu.kernels.float_tile import accumulate
 from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, Bytes, Count, Float, Floats, Int, Ints, Worker
 from gemmule.backends.cpu.kernels.kv_page import Heads
@@ -63,6 +65,9 @@ def attend(
     """`visible` holds, for each row, the start and stop of the positions that it sees. Neither ever decreases."""
     target, size, group = worker.target, heads.size, heads.group
     most = rows_per_task(group) * group
+    has_tiles = heads.paired and target.tile_registers and most <= PageProducts.MOST_ROWS
+    products = PageProducts(worker) if has_tiles else None
+    most = PageProducts.MOST_ROWS if products else most
     record = partial_floats(heads)
     # The odd line keeps neighbouring rows out of each other's cache sets.
     query_stride, score_stride = heads.padded_size + 16, SPAN + 16
@@ -70,7 +75,7 @@ def attend(
     scores = worker.scratch(F32, most * score_stride)
     fresh = worker.scratch(F32, most * record)
 
-    with worker.tiles(task_count * heads.keys) as tile:
+    with worker.tiles(task_count * heads.keys) as tile, products.in_use() if products else nullcontext():
         head = tile // task_count
         task = tasks.at(tile % task_count * Task.SIZE.value)
         first_row, rows = task.index(Task.FIRST_ROW.value), task.index(Task.ROWS.value)
@@ -109,9 +114,14 @@ def attend(
                         upcoming.view(U8).prefetch(k * step_bytes + line)
 
                 steps = (depth + 1) // 2 if heads.paired else depth
+                rows_left = count
+                if products:  # the dot product takes the lines that fill no register
+                    done = products.add(*sums, *x, steps, stored)
+                    x, stored, steps = (x[0].at(done), x[1]), stored.at(2 * STRIP * done), steps - done
+                    rows_left = select(const(steps) > 0, count, 0)
                 weights = functools.partial(heads.factors, target, stored)
                 accumulate(
-                    target, *sums, *x, count, steps, weights, prefetch=prefetch, repeat=2, bf16_pairs=heads.paired
+                    target, *sums, *x, rows_left, steps, weights, prefetch=prefetch, repeat=2, bf16_pairs=heads.paired
                 )
 
             with loop(0, count) as query:

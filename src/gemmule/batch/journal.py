@@ -89,12 +89,14 @@ class Journal:
                 if not unseen:
                     break
                 key = key_of(row.id)
-                if key not in found:
+                entry = found.get(key)
+                if entry is None:
                     continue
-                offset, size, has_failed, is_cut = found.get(key)
+                offset, size, has_failed, is_cut = entry
                 unseen -= 1
                 unseen_answers -= not has_failed
-                is_same = key not in digests or digests.get(key) == row.digest(self._header.version == 1)
+                stored = digests.get(key)
+                is_same = stored is None or stored == row.digest(self._header.version == 1)
                 if not (is_same or has_failed):
                     raise self.output.foreign(f"another input: the row {row.id!r:.100} has changed")
                 is_wanted = number < wanted

@@ -19,6 +19,7 @@ from gemmule.cli.output import note, prefill_progress, print_figures, print_json
 from gemmule.core.capabilities import runs_raw
 from gemmule.core.text import decode_text, is_unicode, with_newlines
 from gemmule.runtime.ceiling import process_ceiling
+from gemmule.runtime.images import image_header
 
 MAX_INPUT_BYTES = 64 << 20
 
@@ -62,10 +63,8 @@ def run(
         if not any(media.values()) and suffix is None:
             raise gemmule.PromptError("There is no prompt. Give one after MODEL, or pipe text in.")
         text = ""
-    if text is not None and images:  # a chat keeps their files
-        from gemmule.media.pictures import Picture  # Pillow is slow to import
-
-        media["images"] = [Picture.of(path) for path in images]
+    if text is not None:  # a chat keeps their files
+        media["images"] = [image_header(path) for path in media["images"]]
     options.check_files([path for paths in media.values() for path in paths if isinstance(path, str)])
 
     with gemmule.load(source, **load_options) as model, process_ceiling(load_options):

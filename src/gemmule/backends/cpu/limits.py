@@ -53,9 +53,7 @@ def _multiply(worker: Worker, words: Ints, tiles: Int, *, kind: Arithmetic) -> N
 
 def _multiply_tiles(worker: Worker, tiles: Int) -> None:
     """The same for tile registers, which start as zeros. Four hold sums."""
-    kind = worker.target.tile_registers
-    assert kind
-    registers = kind(worker.scratch(I32, kind.scratch_words))
+    registers = worker.tile_registers()
     with worker.tiles(tiles):
         registers.configure([amx.ROWS] * 6)
         with loop(0, TURNS // 4):

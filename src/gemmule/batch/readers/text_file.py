@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from gemmule.core.errors import PromptError, missing_extra
+from gemmule.batch.readers.parquet_file import import_pyarrow
+from gemmule.core.errors import PromptError
 from gemmule.core.notices import notices
 from gemmule.core.text import is_unicode, open_text
 
@@ -106,10 +107,7 @@ def _open_zip(path: Path) -> Any:
 
 
 def _open_zstandard(path: Path) -> Any:
-    try:
-        import pyarrow
-    except ImportError as error:
-        raise missing_extra("Reading Zstandard", "parquet", error.name) from None
+    pyarrow = import_pyarrow("Reading Zstandard")
     return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
 
 

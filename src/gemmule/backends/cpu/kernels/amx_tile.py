@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from gemmule.backends.cpu.kernels.kernel import CACHE_LINE, PREFETCH_BYTES, Worker
 from gemmule.backends.cpu.kernels.layouts import BAND, FloatLayout, Panel
-from gemmule.backends.cpu.lang import F32, I32, U8, Buffer, Index, Vec, loop, maximum, minimum, select, when
+from gemmule.backends.cpu.lang import F32, U8, Buffer, Index, Vec, loop, maximum, minimum, select, when
 from gemmule.backends.cpu.targets.amx import ROW_BYTES, ROWS
 
 PIECE_STRIPS = 8  # of both bands, 32 KB, that all tokens use while it is in cache
@@ -24,14 +24,12 @@ class TileProducts:
     """Adds two bands, times the tokens' bfloat16, to their sums."""
 
     def __init__(self, worker: Worker, layout: FloatLayout, x: Buffer, tokens: Vec, sums: Sequence[Buffer]) -> None:
-        kind = worker.target.tile_registers
-        assert kind
         self._target = worker.target
         self._layout = layout
         self._x = x
         self._tokens = tokens
         self._sums = sums
-        self._registers = kind(worker.scratch(I32, kind.scratch_words))
+        self._registers = worker.tile_registers()
         self._expanded = [worker.scratch(U8, PIECE_STRIPS * STRIP_BYTES) for _ in sums if layout.name != "bf16"]
 
     def add(self, bands: Sequence[Buffer], strips: Vec) -> None:
@@ -95,9 +93,7 @@ class PageProducts:
     MOST_ROWS = 3 * ROWS
 
     def __init__(self, worker: Worker) -> None:
-        kind = worker.target.tile_registers
-        assert kind
-        self._registers = kind(worker.scratch(I32, kind.scratch_words))
+        self._registers = worker.tile_registers()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from typing import Annotated, Any, get_args
 from gemmule.backends.cpu.lang import F32, F64, I32, I64, U8, Buffer, DType, Index, Var, Vec, const, repeat_while, when
 from gemmule.backends.cpu.lang.function import check_bounds, function
 from gemmule.backends.cpu.targets import Target
+from gemmule.backends.cpu.targets.amx import TileRegisters
 
 Bytes = Annotated[Buffer, U8]
 Floats = Annotated[Buffer, F32]
@@ -73,6 +74,12 @@ class Worker:
         if self._scratch_used > SCRATCH_BYTES:
             raise ValueError(f"a kernel needs {self._scratch_used} bytes of scratch memory")
         return Buffer.from_address(self._state.load(ThreadState.SCRATCH.value) + start, size, dtype)
+
+    def tile_registers(self) -> TileRegisters:
+        """Of a target that has them."""
+        kind = self.target.tile_registers
+        assert kind
+        return kind(self.scratch(I32, kind.scratch_words))
 
     @contextmanager
     def tiles(self, count: Index) -> Iterator[Vec]:

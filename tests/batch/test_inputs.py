@@ -397,3 +397,17 @@ def test_a_folder(tmp_path, caplog):
 )
 def test_templates_leave_json_and_cells_alone(template, expected):
     assert Template(template).fill({"my text": "{n}", "n": [1, True]}) == expected
+
+
+def test_a_prompt_that_names_no_column_is_refused_unless_the_job_has_begun(tmp_path):
+    with pytest.raises(gemmule.OptionError, match=r"every row would get the same prompt. The columns are: id, text"):
+        read(tmp_path, CLEAN, "Summarise $text")
+    assert [row.prompt for row in read(tmp_path, CLEAN, "Hello", is_older_job=True)] == ["Hello"] * 2
+
+
+def test_a_text_model_gets_prompts_without_their_images_only_when_asked(tmp_path):
+    (path := tmp_path / "data.csv").write_text("prompt,image\nWhat is this?,a.png\n")
+    with pytest.raises(gemmule.UnsupportedError, match=r'does not accept images.* add --prompt "{prompt}"'):
+        DataSet(path, None, media=())
+    for rows in (DataSet(path, "{prompt}", media=()), DataSet(path, None, ReadOptions(is_older_job=True), media=())):
+        assert [(row.prompt, row.images) for row in rows] == [("What is this?", ())]

@@ -97,7 +97,7 @@ class DataSet:
         self._media = media
         self._answers = answers
         self._verbatim = verbatim
-        self._answers_empty_rows = options.is_older_job
+        self._is_older_job = options.is_older_job
         self._has_prompt = prompt is not None
         self._needs_text = prompt is not None or not embeds
         self._template = Template(("{text}" if embeds else "{prompt}") if prompt is None else prompt, verbatim)
@@ -213,10 +213,15 @@ class DataSet:
         template.settle(self.columns, has_files=self._with_images > 0)
         is_images = self._table.is_images
         if self._with_images and "image" not in self._media:
+            cure = "Use a vision model; a GGUF also needs --mmproj"
             if is_images or not template.columns:
-                cure = "Use a vision model; a GGUF also needs --mmproj"
                 raise UnsupportedError(
                     f"The model does not accept images, and the rows have no text for the prompt. {cure}."
+                )
+            if "prompt" in self.columns and not (self._has_prompt or self.embeds or self._is_older_job):
+                raise UnsupportedError(
+                    f"The model does not accept images, and the prompts of {self.path} come with some. {cure}. "
+                    'To send only the text, add --prompt "{prompt}".'
                 )
             if "image" not in template.columns:
                 notices.warning("The model does not accept images, so the column 'image' is ignored.")
@@ -235,10 +240,14 @@ class DataSet:
                 f"{self._with_gaps:,}",
                 self._first_gap,
             )
-        if not (template.columns or self._with_images):
-            notices.warning(
-                "--prompt names no column in braces, and there are no images, so every row gets the same prompt."
+        if not (template.columns or self._has_files() or self._is_older_job):
+            names = ", ".join(self.columns.values())[:500]
+            raise OptionError(
+                f"--prompt names no column in braces, so every row would get the same prompt. The columns are: {names}."
             )
+
+    def _has_files(self) -> bool:
+        return self._with_images > 0 or any(name in self.columns for name in self._media if name != "image")
 
     def _row(self, row_id: Any, record: Record) -> Row:
         if record.fault:
@@ -256,7 +265,7 @@ class DataSet:
         if not (any(files.values()) or prompt.strip()):
             raise PromptError(f"Its {'prompt' if self._needs_text else 'text'} is empty.")
         has_cells = not self._template.columns or any(_is_set(cells.get(name)) for name in self._template.columns)
-        if not (has_cells or any(files.values()) or self._answers_empty_rows):
+        if not (has_cells or any(files.values()) or self._is_older_job):
             raise PromptError("Every cell that the prompt uses is empty.")
         if not (any(files.values()) or self._template.columns) and self._with_images:
             raise PromptError("It has no image.")

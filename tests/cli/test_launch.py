@@ -135,6 +135,7 @@ def test_mistakes_are_named(home, monkeypatch):
             (["codex", "-m", "m"], "npm install -g @openai/codex"),
             (["claude", "-m", "m", "--context", 0], "context"),
             (["claude", "-m", "m", "--host", f"127.0.0.1:{unused.getsockname()[1]}"], "No gemmule server answers"),
+            (["claude", "-m", "m", "--host", "ftp://127.0.0.1"], "--host must be a URL"),
             (["claude", "-m", "missing.gguf"], "The server could not start. missing.gguf does not exist"),
         ]:
             with pytest.raises(gemmule.GemmuleError, match=cause):

@@ -17,6 +17,7 @@ import httpx2
 
 from gemmule import GemmuleError, OptionError, StateError, UnsupportedError
 from gemmule.cli.output import note
+from gemmule.cli.remote.client import Client
 from gemmule.cli.serve import absolute_if_found, flags_for
 from gemmule.server.http import address
 from gemmule.server.http.access import is_loopback
@@ -106,10 +107,9 @@ def serving(model: str, host: str | None, load_options: Mapping[str, Any]) -> It
 
 
 def _named(text: str) -> _Server:
-    host, port = address.host_and_port(text, "--host")
-    host = address.connectable(host)
-    url = address.url_of(host, port, "https" if text.startswith("https://") else "http")
-    server = _Server(url, os.environ.get("GEMMULE_API_KEY", "").strip() or "unused", is_loopback(host))
+    url = Client.at(text, None).url
+    is_local = is_loopback(urlsplit(url).hostname or "")
+    server = _Server(url, os.environ.get("GEMMULE_API_KEY", "").strip() or "unused", is_local)
     with suppress(_NoSuchModelError):
         if "gemmule" in server.ask("/api/version"):
             return server

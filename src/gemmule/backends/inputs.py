@@ -27,7 +27,7 @@ class AttentionMetadata:
         tables: list[int],
     ) -> None:
         """It adds its pages to `tables`."""
-        rows: list[tuple[int, int, int, int]] = []
+        starts, stops, table_starts, slots = columns = list[int](), list[int](), list[int](), list[int]()
         self.counts: list[int] = []  # the rows of each sequence
         for segment in segments:
             stop = segment.start + len(segment.tokens)
@@ -37,14 +37,16 @@ class AttentionMetadata:
             visible = segment.visible(window, blocks)
             pages = segment.page_tables[pool]
             first_page = min(visible)[0] // PAGE_TOKENS
-            table_start = len(tables) - first_page
-            for position in positions:
-                slot = pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-                rows.append((*visible[position - segment.start], table_start, slot))
+            if wanted_only:
+                visible = [visible[position - segment.start] for position in positions]
+            starts += [start for start, _ in visible]
+            stops += [end for _, end in visible]
+            table_starts += [len(tables) - first_page] * len(positions)
+            slots += [pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS for position in positions]
             tables += pages[first_page : pages_for(stop)]
             self.counts.append(len(positions))
         # The start and stop of what each row sees, its table's start, and its own slot in the KV cache.
-        self.columns = np.array(rows, np.int64).reshape(-1, 4).T.copy()
+        self.columns = np.array(columns, np.int64)
 
     def tiles(self, height: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """[tile, (first row, rows)], each of one sequence: those of its only row, and the others."""

@@ -3,10 +3,10 @@
 Attention may narrow the rows to those that are wanted, so whatever outlives it waits in `stream.beside`.
 """
 
-from gemmule.families.gemma4.model import per_layer_input
+from gemmule.families.gemma4.model import per_layer_input, start_layer_inputs
 from gemmule.nn.blocks import Layer, ResidualStream, attention, gated_mlp, logits_head
 from gemmule.nn.ops import DecoderOps, Rows
-from gemmule.spec import LAYER_TABLE, MARKER_TABLE, AltUpSpec, ModelSpec
+from gemmule.spec import MARKER_TABLE, AltUpSpec, ModelSpec
 
 LEAST_MEAN_SQUARE = 1e-5  # of a stream that is brought to the first one's magnitude
 
@@ -18,8 +18,7 @@ def forward(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
     if spec.audio and spec.audio.markers:
         first = ops.embed_from(MARKER_TABLE, spec.vocabulary_size - spec.audio.markers, first)
     stream = ResidualStream(ops, spec, first)
-    stream.beside["projected"] = ops.linear(first, "layer_projection")
-    stream.beside["stored"] = ops.stored_rows(LAYER_TABLE)
+    start_layer_inputs(stream, first)
 
     streams = _projected(ops, first, [first] * (altup.streams - 1), "in")
     for layer in stream.layers:

@@ -8,8 +8,7 @@ from gemmule.spec import LAYER_TABLE, ModelSpec
 def forward(ops: DecoderOps[Rows], spec: ModelSpec) -> Rows:
     stream = ResidualStream(ops, spec)
     if spec.layer_table_rows:
-        stream.beside["projected"] = ops.linear(stream.rows(), "layer_projection")
-        stream.beside["stored"] = ops.stored_rows(LAYER_TABLE)
+        start_layer_inputs(stream, stream.rows())
     run_layers(stream)
     return logits_head(stream)
 
@@ -41,13 +40,19 @@ def _mixture_of_experts(stream: ResidualStream[Rows], layer: Layer) -> Rows:
     return ops.rms_norm(mixed, layer.weight("experts_out_norm"))
 
 
+def start_layer_inputs(stream: ResidualStream[Rows], embeddings: Rows) -> None:
+    """The two halves of every layer's own embeddings, side by side."""
+    ops, spec = stream.ops, stream.spec
+    stream.beside["projected"] = ops.scale(ops.linear(embeddings, "layer_projection"), spec.hidden_size**-0.5)
+    stream.beside["stored"] = ops.scale(ops.stored_rows(LAYER_TABLE), spec.layers[0].input_size ** 0.5)
+
+
 def per_layer_input(stream: ResidualStream[Rows], layer: Layer, hidden: Rows) -> Rows:
     """The layer's own embedding of each token, gated by the hidden state."""
     ops = stream.ops
     size = layer.spec.input_size
     projected = ops.columns(stream.beside["projected"], layer.index * size, size)
     stored = ops.columns(stream.beside["stored"], layer.index * size, size)
-    projected = ops.rms_norm(ops.scale(projected, stream.spec.hidden_size**-0.5), "layer_projection_norm")
-    embedding = ops.scale(ops.add(projected, ops.scale(stored, size**0.5)), 0.5**0.5)
+    embedding = ops.add_update(stored, projected, "layer_projection_norm", 0.5**0.5)
     gated = ops.activate(ops.linear(hidden, layer.weight("input_gate")), layer.spec.activation, times=embedding)
     return ops.linear(gated, layer.weight("input_out"))

@@ -1,5 +1,7 @@
 """For the tests of packed weights on PyTorch's devices."""
 
+import os
+
 import gguf
 import numpy as np
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,6 +11,7 @@ from gemmule.backends.torch.repacking import layout_of, repacked
 from gemmule.codecs.formats import FORMATS
 from gemmule.codecs.tensor import Tensor
 
+CUDA_DEVICES = [name for name in os.environ.get("GEMMULE_TEST_DEVICES", "").split() if "cuda" in name]
 # The sizes of a Gemma 4 whose matrices all hold whole blocks of 32.
 WHOLE_BLOCKS = {"hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 24}
 

@@ -1,6 +1,7 @@
 """A table that is too large to load, and of which a step needs only its tokens' rows."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,5 +27,6 @@ class StoredTable:
         rows = self.tensor.rows
         return self._pick([token if 0 <= token < rows else self._default for token in ids])
 
-    def rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def rows(self, ids: Sequence[int]) -> NDArray[Any]:
+        """As a step takes them: here, in float32."""
         return self.tensor.format.decode(self.stored_rows(ids)) * np.float32(self.tensor.scale)

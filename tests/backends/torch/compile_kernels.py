@@ -81,14 +81,9 @@ def attention_and_rope(size, group, kind, dtype):
     spec = SimpleNamespace(heads=group, kv_heads=1, head_size=size, scale=1, window=None, value_norm=group > 2)
     spec.soft_cap = 50 if kind == "capped" else None
     attention.attend(integers, integers, (integers, integers), x.view(2, group, size), cache, spec)
-    ops = fused_ops(
-        dtype,
-        _spec=SimpleNamespace(layers=[SimpleNamespace(attention=spec)]),
-        _decoder=SimpleNamespace(caches=[cache]),
-        _inputs=SimpleNamespace(columns={(None, False): integers}),
-        _rotations_for=lambda _: (x, x),
-    )
-    FusedDecoderOps._fused_rope(ops, x, x, x, 0, ("norm", "norm") if kind == "normalised" else None)
+    ops = fused_ops(dtype, _inputs=SimpleNamespace(columns={(None, False): integers}), _rotations_for=lambda _: (x, x))
+    FusedDecoderOps._fused_rope(ops, x, spec, ("norm" if kind == "normalised" else None,) * 2, (x, x, cache))
+    FusedDecoderOps._fused_rope(ops, x, spec, ("norm", None), None)
 
 
 def norms_and_gates(dtype):
@@ -96,8 +91,9 @@ def norms_and_gates(dtype):
         x = torch.empty(2, size)
         FusedDecoderOps._fused_add_norm(fused_ops(dtype), x, x, "norm", "norm", 1)
     FusedDecoderOps._fused_add_norm(fused_ops(dtype), x, x, None, "norm", 1)
+    FusedDecoderOps._fused_add_norm(fused_ops(dtype), x, x, "norm", None, 1)
     for activation in ("gelu_tanh", "gelu", "silu"):
-        FusedDecoderOps._fused_gate(fused_ops(dtype), x, x, activation)
+        FusedDecoderOps._fused_gate(fused_ops(dtype), x, x, activation, dtype)
 
 
 if __name__ == "__main__":

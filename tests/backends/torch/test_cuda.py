@@ -1,7 +1,6 @@
 """Which steps get Triton's kernels and CUDA graphs. The choice needs no GPU: stand-ins record what they are asked."""
 
 import importlib.util
-import os
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -10,12 +9,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import FIXTURE, random_ids
+from helpers.torch_weights import CUDA_DEVICES
 
 import gemmule
 from gemmule.backends.torch import cuda
 from gemmule.backends.torch import device as torch_devices
-
-CUDA_DEVICES = [name for name in os.environ.get("GEMMULE_TEST_DEVICES", "").split() if "cuda" in name]
 
 
 class SaysCuda:
@@ -61,7 +59,7 @@ def gpu(monkeypatch):
             gpu.calls.append("graph")
             return torch.zeros(1, 512), [0]
 
-    graphs.Graphs = Graphs
+    graphs.Graphs, graphs.PROMPT_ROWS = Graphs, 96
     monkeypatch.setitem(sys.modules, spec.name, graphs)
     return gpu
 
@@ -91,8 +89,8 @@ def test_small_steps_get_a_graph_and_the_others_the_kernel(gpu, monkeypatch):
         model.logits(prompt, positions=[-1])
         return gpu.calls
 
-    assert calls(random_ids(64, seed=1)) == ["graph"]
-    assert calls(random_ids(65, seed=2)) == ["kernel"] * 3  # one for each layer
+    assert calls(random_ids(96, seed=1)) == ["graph"]
+    assert calls(random_ids(97, seed=2)) == ["kernel"] * 3  # one for each layer
     assert calls(model.embed([5, 6])) == ["kernel"] * 3
 
 
@@ -135,6 +133,15 @@ def test_a_graph_that_fails_later_leaves_the_kernels_on(gpu, monkeypatch, caplog
     gpu.fault = RuntimeError("capture failed")
     model.logits(random_ids(5))
     assert gpu.calls == ["graph", *["kernel"] * 3] and "without CUDA graphs" in caplog.text
+
+
+def test_a_prompts_graph_that_fails_leaves_those_of_decoding_on(gpu, monkeypatch):
+    model = load_as_cuda(monkeypatch)
+    gpu.fault = RuntimeError("capture failed")
+    model.logits(random_ids(70), positions=[-1])
+    gpu.fault = None
+    model.logits(random_ids(70, seed=1), positions=[-1]), model.logits([5])
+    assert gpu.calls == ["graph", *["kernel"] * 6, "graph"]
 
 
 @pytest.mark.parametrize(

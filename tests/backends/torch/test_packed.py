@@ -9,10 +9,11 @@ from helpers import random_ids
 from helpers.adapters import adapt
 from helpers.gemma4 import TinyGemma4
 from helpers.tiny import Tiny
-from helpers.torch_weights import WHOLE_BLOCKS, held_bytes, random_matrix, tensor_of
+from helpers.torch_weights import WHOLE_BLOCKS, Watch, held_bytes, random_matrix, tensor_of
 
 import gemmule
 from gemmule.backends.torch import matmuls
+from gemmule.backends.torch.layer_table import LayerTable
 from gemmule.backends.torch.options import TensorOptions
 from gemmule.backends.torch.packed import PackedMatrix
 from gemmule.backends.torch.repacking import layout_of, repacked
@@ -54,6 +55,20 @@ def test_packed_safetensors_keep_their_values(place, codes):
         values = repacked(tensor, layout_of(tensor), place).values().cpu()
         np.testing.assert_allclose(values, tensor.values(), rtol=0, atol=1e-37)
         assert layout_of(replace(tensor, shape=(3, tensor.shape[1] - 8))) is None
+
+
+@pytest.mark.parametrize("name", [*BLOCK_FORMATS, "uint3_g64_bf16", "f32", "f16", "bf16", "tq2_0"])
+def test_the_layer_table_is_decoded_as_on_the_host(place, name):
+    number_format = format_named(name)
+    blocks = np.random.default_rng(0).integers(0, 256, (5, number_format.byte_count(512)), np.uint8) & 0xBB  # finite
+    tensor, ids = tensor_of(blocks, number_format, scale=0.5), [4, -1, 0, 5]
+    table = LayerTable(tensor, 2, place)
+    rows = place.put(table.rows(ids))
+    with Watch() as watch:
+        values = table.decoded(rows)
+    np.testing.assert_allclose(values.cpu(), tensor.values()[[4, 2, 0, 2]], rtol=1e-6, atol=1e-37)
+    assert (rows.dtype == torch.uint8) == (name != "tq2_0")
+    assert not Watch.reads_back(watch.ops) and "aten.lift_fresh.default" not in watch.ops  # so a graph can replay it
 
 
 def test_no_more_than_a_slab_is_expanded(place, monkeypatch):

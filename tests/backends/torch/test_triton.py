@@ -13,25 +13,25 @@ from helpers import mean_kl, random_ids, run_python
 from helpers.engines import load_with
 from helpers.gemma4 import FULL, SLIDING, TinyGemma4
 from helpers.tiny import Tiny
-from helpers.torch_weights import WHOLE_BLOCKS, Watch, random_matrix
+from helpers.torch_weights import CUDA_DEVICES, WHOLE_BLOCKS, Watch, random_matrix, tensor_of
 
 import gemmule
 from gemmule.backends.inputs import AttentionMetadata
 from gemmule.backends.torch.attention import LayerCache
 from gemmule.backends.torch.fallbacks import Fallbacks
 from gemmule.backends.torch.options import TensorOptions
+from gemmule.backends.torch.repacking import FLOATS, layout_of, repacked
 from gemmule.codecs.blocks import BLOCK_FORMATS
+from gemmule.codecs.grouped import format_named
 from gemmule.core.step import PAGE_TOKENS, Segment
 from gemmule.spec import AttentionSpec, RopeSpec
 
 interpreter = pytest.importorskip("triton.runtime.interpreter", reason="Triton is for Linux alone")
 
-from gemmule.backends.torch.cuda import attention, fused, matmuls  # noqa: E402
-
-DEVICES = [name for name in os.environ.get("GEMMULE_TEST_DEVICES", "").split() if "cuda" in name]
+from gemmule.backends.torch.cuda import attention, fused, matmuls, tiled_product, unpacking, vector_product  # noqa: E402
 
 
-@pytest.fixture(params=DEVICES or ["torch:cpu", "torch:cuda"])
+@pytest.fixture(params=CUDA_DEVICES or ["torch:cpu", "torch:cuda"])
 def device(request, monkeypatch):
     """With an interpreter that rounds to bfloat16 as a GPU does, and does not multiply its bits as integers."""
     builder, convert = interpreter.InterpreterBuilder, interpreter._convert_float
@@ -83,13 +83,47 @@ def test_every_format_against_the_gguf_package(device, name):
         assert_product(kernels.product(place.put(x), matrix), x, values, place.dtype)
 
 
+@pytest.mark.parametrize("name", ["uint1_g128_f16", "uint3_g64_bf16", "int2_g16_f32", "uint8_g256_f16", "nf4_g64_f32"])
+def test_formats_of_packed_safetensors(device, name):
+    place, kernels, number_format = place_on(device), matmuls.TritonMatmuls(Fallbacks()), format_named(name)
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(0, 256, (5 * 512 // number_format.block_values, number_format.block_bytes), np.uint8)
+    fields = torch.tensor(blocks[:, : number_format.codes_start]).view(FLOATS[number_format.field.name])
+    blocks[:, : number_format.codes_start] = fields.copy_(torch.tensor(rng.normal(0, 0.1, fields.shape))).view(
+        torch.uint8
+    )
+    tensor = tensor_of(blocks.reshape(5, -1), number_format)
+    matrix = repacked(tensor, layout_of(tensor), place)
+    np.testing.assert_allclose(kernels.rows(matrix, place.put(np.arange(5))).cpu(), tensor.values(), 1e-6, 1e-7)
+    for x in (inputs(2, 512), inputs(5, 512)):
+        assert_product(kernels.product(place.put(x), matrix), x, tensor.values(), place.dtype)
+
+
+@pytest.mark.parametrize("magnitude", [2.0**-40, 2.0**30])
+def test_inputs_far_from_one(device, magnitude):
+    """The kernels scale their sums."""
+    place, kernels = place_on(device, torch.bfloat16), matmuls.TritonMatmuls(Fallbacks())
+    matrix, values = random_matrix("q6_k", 3, 256, place)
+    for x in (inputs(1, 256) * magnitude, inputs(5, 256) * magnitude):
+        assert_product(kernels.product(place.put(x), matrix), x, values, place.dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("name", "tokens", "rows", "columns"),
-    [("q4_0", 3, 6, 1056), ("q8_0", 16, 67, 160), ("q4_k", 70, 67, 256), ("q6_k", 257, 9, 1280), ("q4_0", 0, 9, 32)],
+    [
+        ("q4_0", 3, 6, 1056),
+        ("q5_k", 2, 11, 768),
+        ("q8_0", 1, 3, 4128),
+        ("q8_0", 16, 67, 160),
+        ("q4_k", 70, 67, 256),
+        ("q6_k", 257, 9, 1280),
+        ("q4_0", 0, 9, 32),
+    ],
 )
 def test_sizes_that_fill_no_tile(device, monkeypatch, dtype, name, tokens, rows, columns):
-    monkeypatch.setattr(matmuls, "BUSY_PROGRAMS", 8)  # some programs then take several steps
+    monkeypatch.setattr(tiled_product, "BUSY_PROGRAMS", 8)  # some programs then take several steps
+    monkeypatch.setattr(vector_product, "MANY_ROWS", 9)
     monkeypatch.setattr(matmuls, "WORKING_BYTES", 5 * columns * dtype.itemsize)
     place, x = place_on(device, dtype), inputs(tokens, columns)
     matrix, values = random_matrix(name, rows + 1, columns, place)
@@ -111,7 +145,7 @@ def test_each_tile_meets_its_expert(device, height):
 @pytest.mark.parametrize(("size", "dtype"), [(512, torch.float32), (40, torch.float32), (64, torch.bfloat16)], ids=str)
 def test_attention_matches_pytorchs(device, monkeypatch, size, dtype):
     """A prompt's chunk and a lone token, whose windows start inside a page."""
-    monkeypatch.setattr(attention, "SPLITS", 2)
+    monkeypatch.setattr(attention, "MOST_SPLITS", 4)
     place, tables, window = place_on(device, dtype), [], 29
     segments = [Segment(30, [0] * 5, [[2, 0]], []), Segment(50, [0], [[3, 1]], [])]
     metadata = AttentionMetadata(segments, 0, window, "inside", False, tables)
@@ -148,8 +182,8 @@ def test_the_check_at_loading_turns_off_a_kernel_with_wrong_results(device, monk
 
 def load_with_kernels(folder, device, monkeypatch, load=gemmule.load, **options):
     if device == "torch:cpu":  # the interpreter takes milliseconds over each program
-        monkeypatch.setattr(matmuls, "VECTOR_TILE", (256, 16))
-        monkeypatch.setattr(matmuls, "TILE_ROWS", 256)
+        monkeypatch.setattr(vector_product, "TILE_ROWS", 256)
+        monkeypatch.setattr(tiled_product, "TILE_ROWS", 256)
     model = load(folder, device=device, threads=1, **options)
     backend = model.runner.engine.backend()
     if device == "torch:cpu":
@@ -196,8 +230,8 @@ def test_a_quantized_model_with_experts(experts, device, monkeypatch, precision)
         (fused, "_add_norm", "norm"),
         (fused, "_gate", "MLP gate"),
         (fused, "_rotate_and_cache", "RoPE"),
-        (matmuls, "_vector_product", "vector product"),
-        (matmuls, "_expand", "unpacking"),
+        (vector_product, "_vector_product", "vector product"),
+        (unpacking, "_expand", "unpacking"),
     ],
 )
 def test_a_kernel_that_fails_turns_off_only_itself(experts, device, monkeypatch, caplog, module, kernel, name):
@@ -253,7 +287,7 @@ def test_every_kernel_compiles_and_fits_each_gpu():
     script = Path(__file__).with_name("compile_kernels.py").read_text()
     output = run_python(script, *shared_bytes, "--formats", "q4_k", "q6_k", env=os.environ | settings)
     kernels = [json.loads(line) for line in output.splitlines()]
-    names = {"_attend", "_join", "_vector_product", "_tiled_product", "_expand"}
+    names = {"_attend", "_join", "_vector_product", "_tiled_product", "_add_parts", "_expand"}
     names |= {"_add_norm", "_gate", "_rotate_and_cache"}
     for capability, most in shared_bytes.items():
         own = [each for each in kernels if each["capability"] == capability]

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from gemmule.backends.inputs import AttentionMetadata, StepInputs
 from gemmule.backends.paging import cache_owners
-from gemmule.backends.tables import StoredTable
 from gemmule.backends.torch.attention import LayerCache, PlainAttention
 from gemmule.backends.torch.audio_ops import TorchAudioOps
 from gemmule.backends.torch.decoder_ops import GRAPH_ROWS, AbortedError, Attend, Decoder, TorchDecoderOps
 from gemmule.backends.torch.drafter import Attends, DraftedModel, TorchDrafter
+from gemmule.backends.torch.layer_table import LayerTable
 from gemmule.backends.torch.logits import StepLogits, TorchLogits
 from gemmule.backends.torch.ops import TorchOps
 from gemmule.backends.torch.options import TensorOptions
@@ -44,7 +44,6 @@ class Shared:
     """What a model's adapters use together with it."""
 
     capacity: Capacity
-    table: StoredTable | None
     ops: type[TorchDecoderOps] = TorchDecoderOps
     triton_attention: bool = False
     encoding: threading.Lock = field(default_factory=threading.Lock)
@@ -64,17 +63,17 @@ class TorchBackend:
     @staticmethod
     def start(network: Network, weights: Weights, capacity: Capacity) -> "TorchBackend":
         spec, options = network.spec, weights.options
-        table = StoredTable(weights.stored[LAYER_TABLE], spec.pad_token) if spec.layer_table_rows else None
         with options.working():
             weights.load()
+            table = LayerTable(weights.stored[LAYER_TABLE], spec.pad_token, options) if spec.layer_table_rows else None
             ropes = {(layer.attention.rope, layer.attention.head_size) for layer in spec.layers}
             frequencies = {key: options.put(rope_frequencies(*key)) for key in ropes}
             caches = _caches(spec, capacity, options)
             states = None
             if network.has_drafter:
                 states = torch.zeros((max(capacity.step_outputs, GRAPH_ROWS), spec.hidden_size), device=options.device)
-        decoder = Decoder(spec, weights, options, caches, frequencies, threading.Event(), states)
-        return TorchBackend(network, decoder, Shared(capacity, table))
+        decoder = Decoder(spec, weights, options, caches, frequencies, threading.Event(), states, table)
+        return TorchBackend(network, decoder, Shared(capacity))
 
     def adapted(self, network: Network, tensors: Mapping[str, Tensor], formats: Mapping[str, str]) -> "TorchBackend":
         weights = AdaptedWeights(self._weights, tensors, formats)
@@ -92,7 +91,8 @@ class TorchBackend:
             try:
                 if self._graphs and self._graphs.takes(segments):
                     replay = partial(self._graphs.run, segments)
-                    rows, wanted = self._decoder.fallbacks.run(GRAPHS, replay, without_a_graph)
+                    is_long = sum(len(segment.tokens) for segment in segments) > GRAPH_ROWS
+                    rows, wanted = self._decoder.fallbacks.run(GRAPHS, replay, without_a_graph, is_long)
                 else:
                     rows, wanted = without_a_graph()
             except AbortedError:
@@ -125,7 +125,7 @@ class TorchBackend:
         return self._network.forward(self._step_ops(segments))
 
     def _step_ops(self, segments: Sequence[Segment]) -> TorchDecoderOps:
-        inputs = StepInputs(self._spec, segments, self._shared.table, self._options.put)
+        inputs = StepInputs(self._spec, segments, self._decoder.table, self._options.put)
         return self._shared.ops(self._decoder, inputs, self._attends(self._spec, inputs))
 
     def abort(self) -> None:
@@ -218,7 +218,7 @@ class TorchBackend:
         """Each graph is captured by the first step that needs it."""
         from gemmule.backends.torch.cuda.graphs import Graphs
 
-        return Graphs(self._network, self._shared.ops, self._decoder, self._shared.capacity, self._shared.table)
+        return Graphs(self._network, self._shared.ops, self._decoder, self._shared.capacity)
 
 
 def _caches(spec: ModelSpec, capacity: Capacity, options: TensorOptions) -> list[LayerCache]:

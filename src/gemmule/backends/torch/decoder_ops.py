@@ -10,6 +10,7 @@ import torch
 from gemmule.backends.inputs import StepInputs
 from gemmule.backends.torch.attention import LayerCache
 from gemmule.backends.torch.fallbacks import Fallbacks
+from gemmule.backends.torch.layer_table import LayerTable
 from gemmule.backends.torch.ops import TorchOps, rotate_heads, rotations
 from gemmule.backends.torch.options import TensorOptions
 from gemmule.backends.torch.weights import Weights
@@ -18,7 +19,8 @@ from gemmule.spec import EXPERT_MATRICES, AttentionSpec, ModelSpec, RopeSpec
 
 Attend = Callable[[torch.Tensor, LayerCache, AttentionSpec], torch.Tensor]
 EXPERT_TILE_ROWS = 128
-GRAPH_ROWS = 64  # the most of a step that a CUDA graph replays
+GRAPH_ROWS = 64  # the most rows of logits from a CUDA graph
+PROMPT_ROWS = 512  # the most tokens in a step that a graph replays
 
 
 class AbortedError(Exception):
@@ -36,6 +38,7 @@ class Decoder:
     frequencies: Mapping[tuple[RopeSpec, int], torch.Tensor]  # by head size too
     aborted: threading.Event
     states: torch.Tensor | None = None  # where a drafter wants the final hidden states, a row for each row of logits
+    table: LayerTable | None = None
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
 
@@ -79,7 +82,10 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
     def shared_attention(self, query: torch.Tensor, layer: int, norm: str) -> torch.Tensor:
         spec, cache = self._spec.layers[layer].attention, self._decoder.caches[layer]
         attend = self._attends[spec.window, self._inputs.outputs is not None]
-        return attend(self._rotated(query, spec, norm), cache, spec).flatten(1) if len(query) else query
+        return attend(self._shared_queries(query, spec, norm), cache, spec).flatten(1) if len(query) else query
+
+    def _shared_queries(self, query: torch.Tensor, spec: AttentionSpec, norm: str) -> torch.Tensor:
+        return self._rotated(query, spec, norm)
 
     def _rotated(self, x: torch.Tensor, spec: AttentionSpec, norm: str | None) -> torch.Tensor:
         heads = x.unflatten(1, (-1, spec.head_size))
@@ -106,8 +112,8 @@ class TorchDecoderOps(TorchOps, DecoderOps[torch.Tensor]):
             states[: len(x)] = x
 
     def stored_rows(self, table: str) -> torch.Tensor:
-        assert self._inputs.table_rows is not None
-        return self._inputs.table_rows
+        assert self._decoder.table and self._inputs.table_rows is not None
+        return self._decoder.table.decoded(self._inputs.table_rows)
 
     def columns(self, x: torch.Tensor, start: int, count: int) -> torch.Tensor:
         return x[:, start : start + count]

@@ -13,6 +13,7 @@ from gemmule.backends.device import StoredWeights
 from gemmule.backends.paging import page_bytes
 from gemmule.backends.torch.attention import WORKING_BYTES
 from gemmule.backends.torch.backend import TorchBackend
+from gemmule.backends.torch.decoder_ops import PROMPT_ROWS
 from gemmule.backends.torch.options import TensorOptions
 from gemmule.backends.torch.weights import Weights, loaded_bytes
 from gemmule.codecs.tensor import Tensor
@@ -55,7 +56,8 @@ class TorchDevice:
     def working_bytes(self, spec: ModelSpec) -> int:
         """A step's widest rows, some copies of its logits, and the slices of attention and of weights."""
         widest = max(layer.mlp_size for layer in spec.layers) + 2 * spec.hidden_size
-        return 4 * (4 * self.step_tokens * widest + 4 * 64 * spec.vocabulary_size) + 4 * WORKING_BYTES
+        in_graphs = 2 * PROMPT_ROWS if self._options.device.type == "cuda" else 0  # which keep memory of their own
+        return 4 * (4 * (self.step_tokens + in_graphs) * widest + 4 * 64 * spec.vocabulary_size) + 4 * WORKING_BYTES
 
     def start(self, network: Network, weights: StoredWeights, capacity: Capacity, threads: int) -> TorchBackend:
         tensors, formats = weights

@@ -71,22 +71,30 @@ def layout_of(tensor: Tensor) -> Layout | None:
     return layout if tensor.scale == 1 else replace(layout, field=torch.float32)  # which takes the scale in
 
 
-def repacked(tensor: Tensor, layout: Layout, options: TensorOptions) -> PackedMatrix:
+def table_of(layout: Layout, options: TensorOptions) -> torch.Tensor | None:
+    return options.put(np.array(layout.table, np.float32)) if layout.table else None
+
+
+def planes_of(tensor: Tensor, layout: Layout, stored: torch.Tensor) -> Planes:
+    """Of some of a tensor's rows, as they are stored."""
     _, read = _described(tensor.format)
+    fields = read(stored.view(-1, tensor.format.block_bytes))
+    if layout.factor_bits == 4:
+        fields = fields._replace(factors=fields.factors | fields.offset_factors << 4, offset_factors=None)
+    parts = [
+        squeezed(fields.codes, layout.low_bits),
+        squeezed(fields.codes >> layout.low_bits, layout.high_bits) if layout.high_bits else None,
+        *(None if each is None else each.float() * tensor.scale for each in (fields.scales, fields.offsets)),
+        *(None if each is None else each.view(torch.int8) for each in (fields.factors, fields.offset_factors)),
+    ]
+    return Planes._make(None if part is None else part.reshape(len(stored), -1) for part in parts)
+
+
+def repacked(tensor: Tensor, layout: Layout, options: TensorOptions) -> PackedMatrix:
     shapes = layout.plane_shapes(tensor.shape[1])
     planes = [each and torch.empty((tensor.rows, each[0]), dtype=each[1], device=options.device) for each in shapes]
     for row, slab in tensor.slabs():
-        fields = read(options.put(slab).view(-1, tensor.format.block_bytes))
-        if layout.factor_bits == 4:
-            fields = fields._replace(factors=fields.factors | fields.offset_factors << 4, offset_factors=None)
-        parts = [
-            squeezed(fields.codes, layout.low_bits),
-            squeezed(fields.codes >> layout.low_bits, layout.high_bits) if layout.high_bits else None,
-            *(None if each is None else each.float() * tensor.scale for each in (fields.scales, fields.offsets)),
-            *(None if each is None else each.view(torch.int8) for each in (fields.factors, fields.offset_factors)),
-        ]
-        for plane, part in zip(planes, parts, strict=True):
+        for plane, part in zip(planes, planes_of(tensor, layout, options.put(slab)), strict=True):
             if plane is not None and part is not None:
-                plane[row : row + len(slab)] = part.reshape(len(slab), -1)
-    table = options.put(np.array(layout.table, np.float32)) if layout.table else None
-    return PackedMatrix(layout, Planes._make(planes), table, options.dtype)
+                plane[row : row + len(slab)] = part
+    return PackedMatrix(layout, Planes._make(planes), table_of(layout, options), options.dtype)

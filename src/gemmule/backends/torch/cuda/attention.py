@@ -13,13 +13,15 @@ from gemmule.core.step import PAGE_TOKENS
 from gemmule.spec import AttentionSpec
 
 TILE_ROWS = 32
-SPLITS = 16  # a lone row's keys are shared among so many programs, or most of the GPU would idle
+# A lone row's keys are shared among several programs, or most of the GPU would idle.
+BUSY_PROGRAMS, FEWEST_SPLITS, MOST_SPLITS = 256, 2, 64
+JOINED_DIMENSIONS = 64
 # Float32 has no tensor cores, so a product's operands lie whole in shared memory and registers. A page of heads of 512
 # would need 96 KB, and Turing has 64. A program thus takes a few keys at a time, and a few of their dimensions.
 FLOAT32_TOKENS, FLOAT32_DEPTH = 16, 32
 
 
-@triton.jit(do_not_specialize=["row_count", "head_stride", "heads", "group"])
+@triton.jit(do_not_specialize=["row_count", "head_stride", "heads", "group", "splits"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -41,25 +43,30 @@ def _attend(
     page_tokens: tl.constexpr,
     block_tokens: tl.constexpr,
     depth: tl.constexpr,
-    splits: tl.constexpr,
+    splits: tl.tensor,
+    is_split: tl.constexpr,
 ) -> None:
-    """A lane is one head of one row. The lanes of a program share a K/V head, and read each page once."""
+    """A lane is one head of one row. The lanes of a program share a K/V head, and read each page once.
+
+    A tile may have no rows.
+    """
     tile, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row, rows_here = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     lane = part // splits * lanes + tl.arange(0, lanes)
     is_used = lane < rows_here * group
-    row, head = first_row + tl.minimum(lane // group, rows_here - 1), kv_head * group + lane % group
+    row, head = first_row + tl.where(is_used, lane // group, 0), kv_head * group + lane % group
     start, stop = tl.load(columns + row).to(tl.int32), tl.load(columns + row_count + row).to(tl.int32)
     table = tables + tl.load(columns + 2 * row_count + first_row)
     dimension, token = tl.arange(0, width), tl.arange(0, block_tokens)
     is_inside = dimension[None, :] < size
+    first_block = tl.min(start) // block_tokens
+    end_block = tl.cdiv(tl.max(tl.where(is_used, stop, 0)), block_tokens)
+    share = tl.cdiv(tl.maximum(end_block - first_block, 0), splits)
+    first_block += part % splits * share
+
     queries += (row * heads + head)[:, None] * size
     if depth == width:
         query = tl.load(queries + dimension[None, :], is_inside, 0.0).to(keys.dtype.element_ty)
-
-    first_block, end_block = tl.min(start) // block_tokens, tl.cdiv(tl.max(stop), block_tokens)
-    share = tl.cdiv(end_block - first_block, splits)
-    first_block += part % splits * share
     top, total = tl.full([lanes], -1e30, tl.float32), tl.zeros([lanes], tl.float32)
     sums = tl.zeros([lanes, width], tl.float32)
     for block in range(first_block, tl.minimum(end_block, first_block + share)):
@@ -85,31 +92,34 @@ def _attend(
         sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
 
+    at = ((tile if is_split else row) * heads + head) * splits + part % splits
     total = tl.maximum(total, 1e-30)  # a split may hold no keys
-    options = ((row if splits == 1 else tile) * heads + head) * splits + part % splits
-    tl.store(out + options[:, None] * size + dimension[None, :], sums / total[:, None], is_used[:, None] & is_inside)
-    if splits > 1:
-        tl.store(log_totals + options, top + tl.log(total), is_used)
+    tl.store(out + at[:, None] * size + dimension[None, :], sums / total[:, None], is_used[:, None] & is_inside)
+    if is_split:
+        tl.store(log_totals + at, top + tl.log(total), is_used)
 
 
-@triton.jit(do_not_specialize=["heads"])
+@triton.jit(do_not_specialize=["heads", "splits"])
 def _join(
     parts: tl.tensor,
     log_totals: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
     heads: tl.tensor,
+    splits: tl.tensor,
     size: tl.constexpr,
     width: tl.constexpr,
-    splits: tl.constexpr,
+    most_splits: tl.constexpr,
 ) -> None:
-    tile, head, dimension = tl.program_id(0), tl.program_id(1), tl.arange(0, width)
-    options = (tile * heads + head) * splits + tl.arange(0, splits)
-    logs = tl.load(log_totals + options)
+    tile, head, split = tl.program_id(0), tl.program_id(1), tl.arange(0, most_splits)
+    dimension, at = tl.program_id(2) * width + tl.arange(0, width), (tile * heads + head) * splits + split
+    row, rows_here = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)  # one, or none
+    is_inside, is_part = dimension < size * rows_here, split < splits * rows_here
+    logs = tl.load(log_totals + at, is_part, -2e30)
+    results = tl.load(parts + at[:, None] * size + dimension[None, :], is_part[:, None] & is_inside[None, :], 0.0)
     weights = tl.exp(logs - tl.max(logs))
-    results = tl.load(parts + options[:, None] * size + dimension[None, :], dimension[None, :] < size, 0.0)
     joined = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (tl.load(tiles + 2 * tile) * heads + head) * size + dimension, joined, dimension < size)
+    tl.store(out + (row * heads + head) * size + dimension, joined, is_inside)
 
 
 def tiles_of(metadata: AttentionMetadata, options: TensorOptions) -> tuple[torch.Tensor, torch.Tensor]:
@@ -131,7 +141,6 @@ def attend(
     group = spec.heads // spec.kv_heads
     out = torch.empty_like(query, dtype=cache.keys.dtype)
     width = max(16, triton.next_power_of_2(spec.head_size))
-    sizes = {"heads": spec.heads, "size": spec.head_size, "width": width}
     row_bytes = width * cache.keys.element_size()
     is_float32 = cache.keys.dtype == torch.float32
 
@@ -139,21 +148,26 @@ def attend(
         _attend[len(these), spec.kv_heads, triton.cdiv(rows * group, lanes) * splits](
             *(query, cache.keys, cache.values, columns, tables, these, *results),
             *(len(query), cache.keys.shape[1] * PAGE_TOKENS, float(spec.scale), float(spec.soft_cap or 0)),
-            group=group,
+            *(spec.heads, group, spec.head_size, width),
             lanes=lanes,
             page_tokens=PAGE_TOKENS,
             block_tokens=FLOAT32_TOKENS if is_float32 else PAGE_TOKENS,
             depth=min(FLOAT32_DEPTH, width) if is_float32 else width,
             splits=splits,
+            is_split=splits > 1,
             num_stages=2 if row_bytes <= 512 else 1,  # within the shared memory of consumer cards
-            **sizes | OPTIONS,
+            **OPTIONS,
         )
 
     if len(tall):
         launch(tall, TILE_ROWS, 64 if row_bytes <= 512 else 16, 1, out, out)
     if len(lone):
-        parts = query.new_empty((len(lone), spec.heads, SPLITS, spec.head_size))
-        log_totals = query.new_empty(parts.shape[:-1])
-        launch(lone, 1, 16, SPLITS, parts, log_totals)
-        _join[len(lone), spec.heads](parts, log_totals, lone, out, splits=SPLITS, **sizes | OPTIONS)
+        splits = min(max(BUSY_PROGRAMS // (len(lone) * spec.kv_heads), FEWEST_SPLITS), MOST_SPLITS)
+        parts = query.new_empty((len(lone), spec.heads, splits, spec.head_size), dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:-1])
+        launch(lone, 1, 16, splits, parts, log_totals)
+        _join[len(lone), spec.heads, triton.cdiv(spec.head_size, JOINED_DIMENSIONS)](
+            *(parts, log_totals, lone, out, spec.heads, splits, spec.head_size, JOINED_DIMENSIONS, MOST_SPLITS),
+            **OPTIONS,
+        )
     return out

@@ -9,11 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmule.backends.torch.attention import LayerCache
 from gemmule.backends.torch.cuda import OPTIONS
 from gemmule.backends.torch.decoder_ops import TorchDecoderOps
-from gemmule.spec import Activation
+from gemmule.spec import Activation, AttentionSpec
 
 GATE_BLOCK = 1024
+NORM = "Triton's norm"
 
 
 @triton.jit
@@ -25,6 +27,8 @@ def _inverse_rms(x: tl.tensor, size: tl.tensor, epsilon: tl.tensor) -> tl.tensor
 def _add_norm(
     residuals: tl.tensor,
     updates: tl.tensor,
+    residual_stride: tl.tensor,
+    update_stride: tl.tensor,
     update_norm: tl.tensor,
     next_norm: tl.tensor,
     totals: tl.tensor,
@@ -34,15 +38,17 @@ def _add_norm(
     size: tl.tensor,
     width: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, width)
-    at, is_inside = tl.program_id(0).to(tl.int64) * size + column, column < size
-    update = tl.load(updates + at, is_inside, 0.0)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, width)
+    is_inside = column < size
+    residual = tl.load(residuals + row * residual_stride + column, is_inside, 0.0)
+    update = tl.load(updates + row * update_stride + column, is_inside, 0.0)
     if update_norm is not None:
         update = update * _inverse_rms(update, size, epsilon) * tl.load(update_norm + column, is_inside, 0.0)
-    total = (tl.load(residuals + at, is_inside, 0.0) + update) * gain
-    tl.store(totals + at, total, is_inside)
-    normed = total * _inverse_rms(total, size, epsilon) * tl.load(next_norm + column, is_inside, 0.0)
-    tl.store(out + at, normed, is_inside)
+    total = (residual + update) * gain
+    tl.store(totals + row * size + column, total, is_inside)
+    if next_norm is not None:
+        normed = total * _inverse_rms(total, size, epsilon) * tl.load(next_norm + column, is_inside, 0.0)
+        tl.store(out + row * size + column, normed, is_inside)
 
 
 @triton.jit
@@ -90,20 +96,20 @@ def _rotated(
 @triton.jit(do_not_specialize=["head_stride"], do_not_specialize_on_alignment=["slots"])
 def _rotate_and_cache(
     queries: tl.tensor,
+    query_stride: tl.tensor,
+    out: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    query_stride: tl.tensor,
     key_stride: tl.tensor,
     value_stride: tl.tensor,
+    slots: tl.tensor,
+    key_pages: tl.tensor,
+    value_pages: tl.tensor,
+    head_stride: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    slots: tl.tensor,
-    out: tl.tensor,
-    key_pages: tl.tensor,
-    value_pages: tl.tensor,
-    head_stride: tl.tensor,
     epsilon: tl.tensor,
     value_norm: tl.constexpr,
     group: tl.constexpr,
@@ -111,7 +117,7 @@ def _rotate_and_cache(
     size: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """A program takes one K/V head of one row, with its group of query heads."""
+    """A program takes one K/V head of one row, with its group of query heads. Without keys, it only rotates those."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     lane, dimension = tl.arange(0, lanes)[:, None], tl.arange(0, width)[None, :]
     is_inside = dimension < size
@@ -120,61 +126,96 @@ def _rotate_and_cache(
 
     starts, is_query = (kv_head * group + lane) * size, is_inside & (lane < group)
     query = _rotated(queries + row * query_stride + starts, is_query, query_norm, cos, sin, epsilon, size, width)
+    if keys is not None:  # every load comes before the first store, so that they are all under way at once
+        at = (kv_head * head_stride + tl.load(slots + row)) * size + dimension
+        value = tl.load(values + row * value_stride + kv_head * size + dimension, is_inside, 0.0)
+        key = _rotated(keys + row * key_stride + kv_head * size, is_inside, key_norm, cos, sin, epsilon, size, width)
+        if value_norm:
+            value *= _inverse_rms(value, size, epsilon)
+        tl.store(key_pages + at, key, is_inside)
+        # A NaN or an infinity would reach the page's next user.
+        tl.store(value_pages + at, tl.where(tl.abs(value) < 3e38, value, 0.0), is_inside)
     tl.store(out + row * tl.num_programs(1) * group * size + starts + dimension, query, is_query)
 
-    at = (kv_head * head_stride + tl.load(slots + row)) * size + dimension
-    key = _rotated(keys + row * key_stride + kv_head * size, is_inside, key_norm, cos, sin, epsilon, size, width)
-    tl.store(key_pages + at, key, is_inside)
-    value = tl.load(values + row * value_stride + kv_head * size + dimension, is_inside, 0.0)
-    if value_norm:
-        value *= _inverse_rms(value, size, epsilon)
-    # A NaN or an infinity would reach the page's next user.
-    tl.store(value_pages + at, tl.where(tl.abs(value) < 3e38, value, 0.0), is_inside)
+
+def _in_rows(x: torch.Tensor) -> torch.Tensor:
+    """The kernels take any distance between rows, but none between columns."""
+    return x if x.stride(1) == 1 else x.contiguous()
 
 
 class FusedDecoderOps(TorchDecoderOps):
     """What only matmuls read is stored in their type at once."""
 
+    def add_update(
+        self, residual: torch.Tensor, update: torch.Tensor, update_norm: str | None, gain: float
+    ) -> torch.Tensor:
+        plain = partial(super().add_update, residual, update, update_norm, gain)
+        return self._decoder.fallbacks.run(
+            NORM, lambda: self._fused_add_norm(residual, update, update_norm, None, gain)[0], plain
+        )
+
     def add_norm(
         self, residual: torch.Tensor, update: torch.Tensor, update_norm: str | None, next_norm: str, gain: float = 1.0
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        arguments = (residual, update, update_norm, next_norm, gain)
-        fused, plain = partial(self._fused_add_norm, *arguments), partial(super().add_norm, *arguments)
-        return self._decoder.fallbacks.run("Triton's norm", fused, plain)
+        def plain() -> tuple[torch.Tensor, torch.Tensor]:
+            total = TorchDecoderOps.add_update(self, residual, update, update_norm, gain)
+            return total, self.rms_norm(total, next_norm)
+
+        fused = partial(self._fused_add_norm, residual, update, update_norm, next_norm, gain)
+        return self._decoder.fallbacks.run(NORM, fused, plain)
+
+    def activate(self, x: torch.Tensor, activation: Activation, times: torch.Tensor | None = None) -> torch.Tensor:
+        if times is None or x.shape != times.shape:
+            return super().activate(x, activation, times)
+        return self._gated(x.flatten(0, -2), times.flatten(0, -2), activation, torch.float32).view(x.shape)
 
     def gated_mlp(self, x: torch.Tensor, gate: str, up: str, down: str, activation: Activation) -> torch.Tensor:
         gates, ups = self.project(x, (gate, up))
-        fused = partial(self._fused_gate, gates, ups, activation)
-        plain = partial(self.activate, gates, activation, times=ups)
-        return self.linear(self._decoder.fallbacks.run("Triton's MLP gate", fused, plain), down)
+        return self.linear(self._gated(gates, ups, activation, self._options.dtype), down)
+
+    def _gated(
+        self, gates: torch.Tensor, ups: torch.Tensor, activation: Activation, dtype: torch.dtype
+    ) -> torch.Tensor:
+        fused = partial(self._fused_gate, _in_rows(gates), _in_rows(ups), activation, dtype)
+        plain = partial(super().activate, gates, activation, times=ups)
+        return self._decoder.fallbacks.run("Triton's MLP gate", fused, plain)
 
     def _rotate_and_cache(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int, norms: tuple[str, str] | None
     ) -> torch.Tensor:
-        arguments = (query, key, value, layer, norms)
-        fused, plain = partial(self._fused_rope, *arguments), partial(super()._rotate_and_cache, *arguments)
-        size = self._spec.layers[layer].attention.head_size
-        return self._decoder.fallbacks.run(f"Triton's RoPE for heads of {size}", fused, plain)
+        spec, cache = self._spec.layers[layer].attention, self._decoder.caches[layer]
+        fused = partial(self._fused_rope, query, spec, norms or (None, None), (key, value, cache))
+        plain = partial(super()._rotate_and_cache, query, key, value, layer, norms)
+        return self._decoder.fallbacks.run(f"Triton's RoPE for heads of {spec.head_size}", fused, plain)
+
+    def _shared_queries(self, query: torch.Tensor, spec: AttentionSpec, norm: str) -> torch.Tensor:
+        fused = partial(self._fused_rope, query, spec, (norm, None), None)
+        plain = partial(super()._shared_queries, query, spec, norm)
+        return self._decoder.fallbacks.run(f"Triton's RoPE for heads of {spec.head_size}", fused, plain)
 
     def _fused_add_norm(
-        self, residual: torch.Tensor, update: torch.Tensor, update_norm: str | None, next_norm: str, gain: float
+        self, residual: torch.Tensor, update: torch.Tensor, update_norm: str | None, next_norm: str | None, gain: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        rows, size = residual.shape
-        total = residual.new_empty((rows, size))
-        out = torch.empty_like(total, dtype=torch.float32 if next_norm == "final_norm" else self._options.dtype)
-        norms = (self._tensors[update_norm] if update_norm else None, self._tensors[next_norm])
+        """Without `next_norm`, both results are the sum."""
+        residual, update, (rows, size) = _in_rows(residual), _in_rows(update), residual.shape
+        total = out = residual.new_empty((rows, size))
+        if next_norm:
+            out = torch.empty_like(total, dtype=torch.float32 if next_norm == "final_norm" else self._options.dtype)
+        norms = (self._tensors[name] if name else None for name in (update_norm, next_norm))
         if rows:
             _add_norm[(rows,)](
-                *(residual.contiguous(), update.contiguous(), *norms, total, out, float(gain), float(self._epsilon)),
-                *(size, triton.next_power_of_2(size)),
+                *(residual, update, residual.stride(0), update.stride(0), *norms, total, out),
+                *(float(gain), float(self._epsilon), size, triton.next_power_of_2(size)),
                 num_warps=8,
                 **OPTIONS,
             )
         return total, out
 
-    def _fused_gate(self, gates: torch.Tensor, ups: torch.Tensor, activation: Activation) -> torch.Tensor:
+    def _fused_gate(
+        self, gates: torch.Tensor, ups: torch.Tensor, activation: Activation, dtype: torch.dtype
+    ) -> torch.Tensor:
         rows, size = gates.shape
-        hidden = gates.new_empty((rows, size), dtype=self._options.dtype)
+        hidden = gates.new_empty((rows, size), dtype=dtype)
         if rows:
             _gate[rows, triton.cdiv(size, GATE_BLOCK)](
                 gates, ups, hidden, gates.stride(0), ups.stride(0), size, activation, GATE_BLOCK, **OPTIONS
@@ -182,15 +223,21 @@ class FusedDecoderOps(TorchDecoderOps):
         return hidden
 
     def _fused_rope(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int, norms: tuple[str, str] | None
+        self,
+        query: torch.Tensor,
+        spec: AttentionSpec,
+        norms: tuple[str | None, str | None],
+        written: tuple[torch.Tensor, torch.Tensor, LayerCache] | None,
     ) -> torch.Tensor:
-        spec, cache = self._spec.layers[layer].attention, self._decoder.caches[layer]
         out, group = query.new_empty((len(query), spec.heads, spec.head_size)), spec.heads // spec.kv_heads
+        caching: tuple[object, ...] = (None,) * 8
+        if written:
+            key, value, cache = written
+            slots, head_stride = self._inputs.columns[spec.window, False][3], cache.keys.stride(0) // spec.head_size
+            caching = (key, value, key.stride(0), value.stride(0), slots, cache.keys, cache.values, head_stride)
         _rotate_and_cache[len(query), spec.kv_heads](
-            *(query, key, value, query.stride(0), key.stride(0), value.stride(0)),
-            *((self._tensors[name] for name in norms) if norms else (None, None)),
-            *(*self._rotations_for(spec), self._inputs.columns[spec.window, False][3], out, cache.keys, cache.values),
-            *(cache.keys.stride(0) // spec.head_size, float(self._epsilon), spec.value_norm),
+            *(query, query.stride(0), out, *caching, *(self._tensors[name] if name else None for name in norms)),
+            *(*self._rotations_for(spec), float(self._epsilon), spec.value_norm),
             *(group, triton.next_power_of_2(group), spec.head_size, triton.next_power_of_2(spec.head_size)),
             **OPTIONS,
         )

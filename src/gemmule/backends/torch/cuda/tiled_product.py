@@ -45,7 +45,7 @@ def _tiled_product(
     if owners is not None:
         stored += tl.load(owners + batch) * rows
     steps: tl.constexpr = (columns // 8 + octets - 1) // octets
-    run: tl.constexpr = min(group // 8, octets)  # the octets of a step that share a scale
+    run: tl.constexpr = group // 8 if group < 8 * octets else octets  # the octets of a step that share a scale
     x += (batch * tokens + tl.minimum(token, tokens - 1))[None, :] * columns
     # Triton unpacks in the registers that tensor cores read, but only if all operands come from loads or constants.
     # So the pairs' numbers pass through a load that reads nothing.

@@ -74,10 +74,11 @@ def _vector_product(
     high_bits: tl.constexpr = 0 if planes.high is None else planes.high.dtype.element_ty.primitive_bitwidth // 8
     span: tl.constexpr = 2 if bits <= 4 else 1
     steps: tl.constexpr = (columns // (8 * span) + lanes - 1) // lanes
+    unroll: tl.constexpr = 3 if steps > 3 else steps  # in Triton 3.4, min gives no constant
     piece: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth  # of the inputs, in one load
     row, sums = stored + tl.arange(0, tile_rows), tl.full([tile_rows, lanes], 0.0, tl.float32)
     # Unrolling keeps many loads under way at once. Unrolled in full, a long row would need too many registers.
-    for start in tl.range(0, columns // (8 * span), lanes, loop_unroll_factor=min(3, steps)):
+    for start in tl.range(0, columns // (8 * span), lanes, loop_unroll_factor=unroll):
         lane = start + tl.arange(0, lanes)
         is_inside, at = (lane < columns // (8 * span))[None, :], by_lane(row, columns // (8 * span), lane)
         low = _words(planes.low, at, is_inside, 8 * span * bits)

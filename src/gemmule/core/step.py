@@ -55,8 +55,8 @@ class Segment:
 
     def visible(self, window: int | None, blocks: Blocks) -> list[tuple[int, int]]:
         """For each token, the start and stop of the positions that it sees."""
-        stops = range(self.start + 1, self.start + len(self.tokens) + 1)
-        visible = [(stop - window if window and stop > window else 0, stop) for stop in stops]
+        positions = range(self.start, self.start + len(self.tokens))
+        visible = [(first_visible(position, window), position + 1) for position in positions]
         if blocks == "ignored":
             return visible
         for start, stop in self.blocks:

@@ -287,7 +287,7 @@ def test_every_kernel_compiles_and_fits_each_gpu():
     script = Path(__file__).with_name("compile_kernels.py").read_text()
     output = run_python(script, *shared_bytes, "--formats", "q4_k", "q6_k", env=os.environ | settings)
     kernels = [json.loads(line) for line in output.splitlines()]
-    names = {"_attend", "_join", "_vector_product", "_tiled_product", "_add_parts", "_expand"}
+    names = {"_attend", "_join", "_vector_product", "_tiled_product", "_expand"}
     names |= {"_add_norm", "_gate", "_rotate_and_cache"}
     for capability, most in shared_bytes.items():
         own = [each for each in kernels if each["capability"] == capability]

@@ -11,7 +11,6 @@ from gemmule.backends.torch.packed import OCTET, PackedMatrix
 TILE_ROWS = 64
 STEP_BYTES = 256  # of a token's inputs. That keeps a tile within the shared memory of consumer cards
 BUSY_PROGRAMS = 512  # with fewer, some of a large GPU would idle
-ADDED_BLOCK = 512
 
 
 @triton.jit
@@ -69,30 +68,18 @@ def _tiled_product(
     tl.store(out + at_out, sums * (1 / SUM_UNIT), (token < tokens)[None, :] & (row < rows)[:, None])
 
 
-@triton.jit(do_not_specialize=["count"])
-def _add_parts(parts: tl.tensor, out: tl.tensor, count: tl.tensor, size: tl.tensor, block: tl.constexpr) -> None:
-    at, total = tl.program_id(0) * block + tl.arange(0, block), tl.full([block], 0.0, tl.float32)
-    for first in range(0, count, 8):
-        part = first + tl.arange(0, 8)[:, None]
-        total += tl.sum(tl.load(parts + part * size + at[None, :], (part < count) & (at < size)[None, :], 0.0), 0)
-    tl.store(out + at, total, at < size)
-
-
 def products(x: torch.Tensor, matrix: PackedMatrix, rows: int, owners: torch.Tensor | None) -> torch.Tensor:
     """From [batch, token, column] to [batch, token, row]. `owners` picks each batch's run of `rows` rows."""
     batch, tokens, columns = x.shape
-    x, out = x.to(matrix.dtype).contiguous(), x.new_empty((batch, tokens, rows), dtype=torch.float32)
+    x = x.to(matrix.dtype).contiguous()
     tile_tokens, octets = 16 if tokens <= 16 else 64, STEP_BYTES // (OCTET * x.element_size())
     programs = triton.cdiv(rows, TILE_ROWS) * triton.cdiv(tokens, tile_tokens)
     steps = triton.cdiv(columns, OCTET * octets)
     share = triton.cdiv(steps, max(1, BUSY_PROGRAMS // (programs * batch)))
-    count = triton.cdiv(steps, share)
-    parts = out.new_empty((count, *out.shape)) if count > 1 else out
-    _tiled_product[programs, count, batch](
+    parts = x.new_empty((triton.cdiv(steps, share), batch, tokens, rows), dtype=torch.float32)
+    _tiled_product[programs, len(parts), batch](
         *(x, owners, parts, tokens, rows, share, *described(matrix), tile_tokens, TILE_ROWS, octets),
         num_stages=3,
         **OPTIONS,
     )
-    if count > 1:
-        _add_parts[(triton.cdiv(out.numel(), ADDED_BLOCK),)](parts, out, count, out.numel(), ADDED_BLOCK, **OPTIONS)
-    return out
+    return parts.sum(0) if len(parts) > 1 else parts[0]
